@@ -1,0 +1,1 @@
+"""A small PyTorch training framework whose profiler tells you where your memory went."""

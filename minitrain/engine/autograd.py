@@ -1,0 +1,29 @@
+"""What torch's autograd engine is doing now. These queries have no public spelling."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def next_node_number() -> int:
+    """The number that the next autograd node made on this thread will get."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def running_node() -> Any:
+    return torch._C._current_autograd_node()
+
+
+def running_backward() -> int | None:
+    """An id for the backward pass that this thread is in, if any."""
+    task = torch._C._current_graph_task_id()
+    return None if task == -1 else task
+
+
+def after_this_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -1,0 +1,209 @@
+"""The engine: a model, its optimizer and criterion, and one step of training."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from minitrain.engine import parallel
+from minitrain.engine.batch import count_targets, own_loss, split
+from minitrain.engine.gradients import clip_gradients
+from minitrain.engine.group import Group, form_group
+from minitrain.engine.intercept import unwrap
+from minitrain.engine.nested import map_tensors
+from minitrain.engine.ophook import BaseOpHook, OpHookSet
+from minitrain.engine.recompute import checkpoint_activations
+from minitrain.engine.schedule import BaseSchedule, NonPipelineSchedule
+from minitrain.errors import UsageError
+
+_PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next((p.device for p in model.parameters()), torch.device("cpu"))
+
+
+class Engine:
+    """Runs steps on the device that the model is on.
+
+    In a process group of several ranks, a model that is not sharded or wrapped already is run
+    under DistributedDataParallel. `engine.model` is always the model that was passed in.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        criterion: Callable[[Any, Any], Tensor] | None = None,
+        *,
+        schedule: BaseSchedule | None = None,
+        ophooks: Iterable[BaseOpHook] = (),
+        gradient_accumulation: int = 1,
+        gradient_clipping: float | None = None,
+        precision: str = "fp32",
+        activation_checkpointing: Sequence[str] = (),
+        compile: bool = False,
+        find_unused_parameters: bool = False,
+    ) -> None:
+        if precision.lower() not in _PRECISIONS:
+            raise UsageError(f"precision must be fp32, bf16 or fp16, not {precision!r}.")
+        if gradient_accumulation < 1:
+            raise UsageError("gradient_accumulation must be 1 or more.")
+        if gradient_clipping is not None and gradient_clipping < 0:
+            raise UsageError("gradient_clipping must not be negative.")
+        self.model, self.optimizer, self.criterion = model, optimizer, criterion
+        self.schedule = schedule or NonPipelineSchedule()
+        self.gradient_accumulation = gradient_accumulation
+        self.gradient_clipping = gradient_clipping
+        self.device = device_of(model)
+        self.training = True
+        self.grad_norm: Tensor | None = None  # before clipping; set until the next step
+        self.skipped_update = False  # the latest update overflowed in fp16
+        self._dtype = _PRECISIONS[precision.lower()]
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=self._dtype is torch.float16)
+        self._loss_scale = 1.0
+
+        if isinstance(criterion, nn.Module):
+            criterion.to(self.device)
+        if activation_checkpointing:
+            checkpoint_activations(model, activation_checkpointing)
+        if compile:
+            model.compile()
+        self._runner = model
+        wrapped = parallel.is_sharded(model) or hasattr(model, "no_sync")
+        if parallel.world_size() > 1 and not wrapped:
+            self._runner = nn.parallel.DistributedDataParallel(
+                model, find_unused_parameters=find_unused_parameters
+            )
+        self._ophooks = OpHookSet(model)
+        for hook in ophooks:
+            self.add_hook(hook)
+        self.schedule.initialize(self)
+
+    @property
+    def ophooks(self) -> list[BaseOpHook]:
+        return list(self._ophooks.hooks)
+
+    def add_hook(self, hook: BaseOpHook) -> None:
+        """Add an ophook. A second one of the same type gives a warning and is not added."""
+        self._ophooks.add(hook)
+
+    def remove_hook(self, hook: BaseOpHook | type[BaseOpHook]) -> None:
+        """Remove an ophook, given as itself or as its type."""
+        self._ophooks.remove(hook)
+
+    def train(self) -> None:
+        self.training = True
+        self._runner.train()
+
+    def eval(self) -> None:
+        self.training = False
+        self._runner.eval()
+
+    def step(self, batches: Iterable[Any]) -> tuple[Any, Any, Tensor]:
+        """Make one update from the next `gradient_accumulation` batches, or evaluate the next one.
+
+        Returns the last micro-batch's output and label, and the loss of the whole step, detached.
+        Raises StopIteration when there is no batch left.
+        """
+        if isinstance(batches, Mapping) or (
+            isinstance(batches, tuple | list) and any(isinstance(b, Tensor) for b in batches)
+        ):
+            batches = [batches]  # one batch, not a series of them
+        group = self._next_group(batches)
+        if group is None:
+            raise StopIteration
+        return self._run_group(group)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the model at the engine's precision, through DDP if there is one."""
+        with self._autocast():
+            return self._runner(*args, **kwargs)
+
+    def forward(self, batch: Any) -> tuple[Any, Any, Tensor]:
+        """The output, label and loss of a batch that is on the device."""
+        args, kwargs, label = split(batch)
+        with self._autocast():
+            output = self._runner(*args, **kwargs)
+            if self.criterion is None:
+                return output, label, own_loss(output)
+            return output, label, self.criterion(getattr(output, "logits", output), label)
+
+    def backward(self, loss: Tensor) -> None:
+        """Add the gradient of the current micro-batch's share of the step."""
+        # With no target the loss is 0/0. Only other ranks, waiting in a collective, need it run.
+        if not self.training or (self._loss_scale == 0 and parallel.world_size() == 1):
+            return
+        try:
+            self.scaler.scale(loss if self._loss_scale == 1 else loss * self._loss_scale).backward()
+        finally:
+            self._ophooks.close_backward()
+
+    def _autocast(self) -> contextlib.AbstractContextManager[Any]:
+        if self._dtype is None:
+            return contextlib.nullcontext()
+        return torch.autocast(self.device.type, self._dtype)
+
+    def _to_device(self, batch: Any) -> Any:
+        # Only a copy towards an accelerator is safe to leave unfinished.
+        early = self.device.type != "cpu"
+        return map_tensors(lambda tensor: tensor.to(self.device, non_blocking=early), batch)
+
+    def _next_group(self, batches: Iterable[Any]) -> Group | None:
+        model = unwrap(self.model)
+        return form_group(
+            list(itertools.islice(batches, self.gradient_accumulation if self.training else 1)),
+            lambda batch: count_targets(batch, model, self.criterion),
+            getattr(self.criterion, "reduction", None) == "sum",
+            self.device,
+        )
+
+    def _run_group(
+        self, group: Group, after_batch: Callable[[Any, Any, Tensor], None] | None = None
+    ) -> tuple[Any, Any, Tensor]:
+        total = self.grad_norm = None
+        for index, micro in enumerate(group.micro_batches, 1):
+            result = None  # or the previous output would live through this forward
+            self._loss_scale = micro.share * parallel.world_size()  # DDP and FSDP average
+            with (
+                torch.set_grad_enabled(self.training),
+                parallel.gradient_sync(self._runner, index == len(group.micro_batches)),
+            ):
+                result = self.schedule.forward_backward_step(self, self._to_device(micro.batch))
+            result = map_tensors(Tensor.detach, tuple(result))
+            if micro.share:
+                part = result[2] if micro.share == 1 else result[2].float() * micro.share
+                total = part if total is None else total + part
+            if after_batch is not None and not micro.filler:
+                after_batch(*result)
+        self._loss_scale = 1.0
+        if self.training:
+            self._update()
+        assert result is not None
+        if parallel.world_size() > 1 or total is None:
+            total = torch.zeros((), device=self.device) + (0 if total is None else total.sum())
+            if parallel.world_size() > 1:
+                torch.distributed.all_reduce(total)
+        return result[0], result[1], total
+
+    def _update(self) -> None:
+        parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
+        self.skipped_update = False
+        if self.scaler.is_enabled() and any(p.grad is not None for p in parameters):
+            self.scaler.unscale_(self.optimizer)
+            self.skipped_update = self._overflowed()
+        if not self.skipped_update:
+            if self.gradient_clipping:
+                self.grad_norm = clip_gradients(parameters, self.gradient_clipping)
+            self.schedule.optimizer_step(self)
+        for hook in self._ophooks.hooks:
+            hook.post_iter()
+        self.optimizer.zero_grad()
+
+    def _overflowed(self) -> bool:
+        scale = self.scaler.get_scale()
+        self.scaler.update()
+        return self.scaler.get_scale() < scale

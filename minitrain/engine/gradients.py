@@ -1,0 +1,50 @@
+"""Norms and clipping that are accurate in half precision, without an fp32 copy of the model."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, distributed, nn
+
+_HALF = (torch.bfloat16, torch.float16)
+_CHUNK = 2**16  # elements that the CPU widens at a time
+
+
+def _is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "to_local")
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def _norms(tensor: Tensor) -> list[Tensor]:
+    tensor = tensor.coalesce().values() if tensor.is_sparse else _local(tensor)
+    if tensor.dtype not in _HALF:
+        return [torch.linalg.vector_norm(tensor)]
+    # CUDA widens as it sums. The CPU makes an fp32 copy first, so it gets one piece at a time.
+    pieces = tensor.reshape(-1).split(_CHUNK) if tensor.is_cpu else (tensor,)
+    return [torch.linalg.vector_norm(piece, dtype=torch.float32) for piece in pieces]
+
+
+@torch.no_grad()
+def total_norm(tensors: Iterable[Tensor]) -> Tensor:
+    """The 2-norm of all `tensors` as one vector. If they are sharded, every rank must call it."""
+    tensors = list(tensors)
+    if not tensors:
+        return torch.zeros(())
+    norm = torch.linalg.vector_norm(torch.stack([n for t in tensors for n in _norms(t)]))
+    if _is_sharded(tensors[0]):
+        distributed.all_reduce(norm.square_())
+        norm.sqrt_()
+    return norm
+
+
+@torch.no_grad()
+def clip_gradients(parameters: Iterable[nn.Parameter], max_norm: float) -> Tensor:
+    """Scale the gradients down to `max_norm`, and return the norm that they had."""
+    gradients = [p.grad for p in parameters if p.grad is not None]
+    norm = total_norm(gradients)
+    if gradients:
+        scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+        torch._foreach_mul_([_local(gradient) for gradient in gradients], scale)
+    return norm

@@ -1,0 +1,117 @@
+"""Observe a module's calls without putting hooks on it.
+
+Forward hooks travel with copies and pickles, switch off the fused path of TransformerEncoderLayer,
+miss a KeyboardInterrupt and are traced by torch.compile. The slot that `Module.compile` fills has
+none of these faults: `__call__` goes through it, and torch leaves it out of a module's state.
+"""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import nn
+from torch._C._dynamo import eval_frame
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_SLOT = "_compiled_call_impl"
+
+
+def never_compiled(function: Function, *, callees: bool = True) -> Function:
+    """Keep torch.compile off a function that runs between compiled frames, at no cost per call."""
+    action = eval_frame._FrameAction
+    strategy = eval_frame._FrameExecStrategy(
+        action.SKIP, action.SKIP if callees else action.DEFAULT
+    )
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+class Observer(Protocol):
+    def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
+    def leave(self, module: nn.Module, output: Any) -> None: ...
+
+
+class _Interceptor:
+    def __init__(self, module: nn.Module) -> None:
+        self.module: Callable[[], Any] = weakref.ref(module)
+        self.compiled = vars(module).get(_SLOT)
+        self.observers: tuple[Observer, ...] = ()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module = self.module()
+        call = self.compiled or module._call_impl
+        if torch.compiler.is_dynamo_compiling():
+            return call(*args, **kwargs)
+        # nn.DataParallel's replicas share the slot with the original, so only the caller knows.
+        caller = sys._getframe(1).f_locals.get("self", module)
+        if caller is not module:
+            return caller._call_impl(*args, **kwargs)
+        entered: list[Observer] = []
+        output = None
+        try:
+            self._enter(entered, module, args, kwargs)
+            output = call(*args, **kwargs)
+            return output
+        finally:
+            self._leave(entered, module, output)
+
+    never_compiled(__call__, callees=False)
+
+    @never_compiled
+    def _enter(self, entered: list[Observer], module: nn.Module, args: Any, kwargs: Any) -> None:
+        for observer in self.observers:
+            observer.enter(module, args, kwargs)
+            entered.append(observer)
+
+    @never_compiled
+    def _leave(self, entered: list[Observer], module: nn.Module, output: Any) -> None:
+        for observer in reversed(entered):
+            observer.leave(module, output)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Recurrent and parametrized modules copy their whole __dict__; the copy gets None here.
+        return type(None), ()
+
+
+def observe(module: nn.Module, observer: Observer) -> Callable[[], None]:
+    """Tell `observer` of each call of `module`, until the returned function is called."""
+    slots = vars(module)
+    if not isinstance(slots.get(_SLOT), _Interceptor):
+        slots[_SLOT] = _Interceptor(module)
+    interceptor: Any = slots[_SLOT]
+    interceptor.observers += (observer,)
+
+    def stop() -> None:
+        interceptor.observers = tuple(o for o in interceptor.observers if o is not observer)
+        if not interceptor.observers and slots.get(_SLOT) is interceptor:
+            del slots[_SLOT]
+            if interceptor.compiled is not None:
+                slots[_SLOT] = interceptor.compiled
+
+    return stop
+
+
+def is_compiled(module: nn.Module) -> bool:
+    slot = vars(module).get(_SLOT)
+    compiled = slot.compiled if isinstance(slot, _Interceptor) else slot
+    return compiled is not None or "_orig_mod" in module._modules
+
+
+def observable(model: nn.Module) -> Iterator[nn.Module]:
+    """Each module once, apart from those inside a compiled one, whose calls no longer exist."""
+    inside: set[nn.Module] = set()
+    for module in model.modules():
+        if module not in inside:
+            yield module
+            if is_compiled(module):
+                inside.update(module.modules())
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The user's model inside any DistributedDataParallel and torch.compile wrappers."""
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrap(model.module)
+    inner = model._modules.get("_orig_mod")
+    return model if inner is None else unwrap(inner)

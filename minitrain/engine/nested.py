@@ -1,0 +1,42 @@
+"""Tensors inside batches and outputs: tuples, lists, mappings and dataclasses, at any depth."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+from torch import Tensor
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, tuple | list):
+        items: Any = value
+    elif isinstance(value, Mapping):
+        items = value.values()
+    elif dataclasses.is_dataclass(type(value)):
+        items = (getattr(value, field.name, None) for field in dataclasses.fields(value))
+    else:
+        return []
+    return [tensor for item in items for tensor in tensors_in(item)]
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """A copy of `value`, of the same types, with `function` applied to each tensor."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, tuple | list):
+        items = [map_tensors(function, item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, Mapping):
+        mapping = copy.copy(value) if isinstance(value, MutableMapping) else {}
+        for key, item in value.items():
+            mapping[key] = map_tensors(function, item)
+        return mapping
+    if dataclasses.is_dataclass(type(value)):
+        value = copy.copy(value)
+        for field in dataclasses.fields(value):
+            item = getattr(value, field.name, None)
+            object.__setattr__(value, field.name, map_tensors(function, item))
+    return value

@@ -1,0 +1,94 @@
+"""Ophooks: code that runs before and after every module's forward and backward."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from minitrain.engine import autograd
+from minitrain.engine.backward_calls import BackwardCalls
+from minitrain.engine.intercept import observable, observe
+
+
+class BaseOpHook:
+    """Override any of the five methods. Each `pre` is followed by its `post`, even on an error."""
+
+    def pre_fwd_exec(self, module: nn.Module, *args: Any) -> None:
+        """Before a module's forward. `args` are its positional inputs."""
+
+    def post_fwd_exec(self, module: nn.Module, *args: Any) -> None:
+        """After a module's forward. `args[0]` is its output, or None if it raised."""
+
+    def pre_bwd_exec(self, module: nn.Module, *args: Any) -> None:
+        """Before the first backward op of one call of a module."""
+
+    def post_bwd_exec(self, module: nn.Module, *args: Any) -> None:
+        """After the last backward op of that call."""
+
+    def post_iter(self) -> None:
+        """After the optimizer, while the gradients are still there."""
+
+    @property
+    def recomputing(self) -> bool:
+        """In a forward event: whether activation checkpointing is repeating the call."""
+        return autograd.running_backward() is not None
+
+
+class OpHookSet:
+    """The ophooks of one model. While there are none, the model is left untouched."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.hooks: tuple[BaseOpHook, ...] = ()
+        self._model = model
+        self._stops: list[Callable[[], None]] = []
+        self._backward = BackwardCalls(self._pre_backward, self._post_backward)
+        self._follows_backward = False
+
+    def add(self, hook: BaseOpHook) -> None:
+        if not isinstance(hook, BaseOpHook):
+            raise TypeError(f"An ophook is an instance of a BaseOpHook subclass, not {hook!r}.")
+        if any(type(other) is type(hook) for other in self.hooks):
+            name = type(hook).__name__
+            warnings.warn(f"The engine has a {name} already; this one is not added.", stacklevel=3)
+        else:
+            self._set((*self.hooks, hook))
+
+    def remove(self, hook: BaseOpHook | type[BaseOpHook]) -> None:
+        rest = tuple(other for other in self.hooks if other is not hook and type(other) is not hook)
+        if len(rest) == len(self.hooks):
+            warnings.warn(f"{hook!r} is not one of the engine's ophooks.", stacklevel=3)
+        self._set(rest)
+
+    def _set(self, hooks: tuple[BaseOpHook, ...]) -> None:
+        self.hooks = hooks
+        self._follows_backward = any(
+            getattr(getattr(hook, name), "__func__", None) is not getattr(BaseOpHook, name)
+            for hook in hooks
+            for name in ("pre_bwd_exec", "post_bwd_exec")
+        )
+        while self._stops:
+            self._stops.pop()()
+        if hooks:
+            self._stops = [observe(module, self) for module in observable(self._model)]
+
+    def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        for hook in self.hooks:
+            hook.pre_fwd_exec(module, *args)
+        self._backward.enter(module)
+
+    def leave(self, module: nn.Module, output: Any) -> None:
+        self._backward.leave(output if self._follows_backward else None)
+        for hook in self.hooks:
+            hook.post_fwd_exec(module, output)
+
+    def close_backward(self) -> None:
+        self._backward.close()
+
+    def _pre_backward(self, module: nn.Module) -> None:
+        for hook in self.hooks:
+            hook.pre_bwd_exec(module)
+
+    def _post_backward(self, module: nn.Module) -> None:
+        for hook in self.hooks:
+            hook.post_bwd_exec(module)

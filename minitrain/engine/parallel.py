@@ -1,0 +1,90 @@
+"""Several processes: who we are, sharding, and keeping ranks in step on uneven data."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import distributed, nn
+
+
+def world_size() -> int:
+    return distributed.get_world_size() if distributed.is_initialized() else 1
+
+
+def rank() -> int:
+    return distributed.get_rank() if distributed.is_initialized() else 0
+
+
+@contextmanager
+def process_group(device: torch.device) -> Iterator[None]:
+    """Under torchrun, join the job for the length of the block."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or distributed.is_initialized():
+        yield
+        return
+    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    yield
+    # Not after an error: the other ranks would never arrive, and torchrun ends them.
+    sum_over_ranks([0], device)
+    distributed.destroy_process_group()
+
+
+def sum_over_ranks(values: Sequence[float], device: torch.device) -> list[float]:
+    if world_size() == 1:
+        return list(values)
+    totals = torch.tensor(values, dtype=torch.float64, device=device)
+    distributed.all_reduce(totals)
+    return totals.tolist()
+
+
+def from_rank(source: int, value: Any) -> Any:
+    """The `value` of rank `source`, on every rank."""
+    box = [value]
+    if world_size() > 1:
+        distributed.broadcast_object_list(box, src=source)
+    return box[0]
+
+
+def shard(model: nn.Module, device: torch.device) -> None:
+    """Apply FSDP2 to each item of the outermost lists of modules, and then to the rest."""
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = distributed.init_device_mesh(device.type, (world_size(),))
+    uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
+    for block in repeated_blocks(model):
+        own = Counter(id(p) for _, p in block.named_parameters(remove_duplicate=False))
+        if own and all(uses[key] == count for key, count in own.items()):  # no weight tied outside
+            fully_shard(block, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+
+
+def repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The callable items of the outermost ModuleLists and Sequentials: a model's layers."""
+    for child in module.children():
+        listed = isinstance(module, nn.ModuleList | nn.Sequential)
+        if listed and not isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield child
+        else:
+            yield from repeated_blocks(child)
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return hasattr(model, "set_requires_gradient_sync")
+
+
+@contextmanager
+def gradient_sync(model: Any, wanted: bool) -> Iterator[None]:
+    """Let DDP skip the all-reduce of a micro-batch that is not the last.
+
+    FSDP always syncs: its reduce-scatter is what shards the gradients, and skipping it would keep
+    them whole on every rank.
+    """
+    if wanted or not hasattr(model, "no_sync"):
+        yield
+    else:
+        with model.no_sync():
+            yield

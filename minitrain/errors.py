@@ -1,0 +1,20 @@
+"""Mistakes that the user can correct, and how they are worded."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(ValueError):
+    """A mistake in a config, flag or path. The command prints it alone and exits with 2."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence, with a leading space, that offers the nearest choice; empty if none is near."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    near = difflib.get_close_matches(word.lower(), by_lower, n=1)
+    return f" Did you mean {by_lower[near[0]]}?" if near else ""
+
+
+def plain(text: str) -> str:
+    """Users' text, with what would steer a terminal spelt out."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
