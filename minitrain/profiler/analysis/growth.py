@@ -1,0 +1,125 @@
+"""Tell lasting growth from noise, a warm-up, or a cache that fills and stops."""
+
+import itertools
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from minitrain.profiler.run.records import Step
+
+_REMEMBERED = 2048  # rises
+_WINDOWS = 5
+_LEAST_PROCESS_GROWTH = 16 * 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class Growth:
+    since: int  # the step before the first rise
+    latest: int  # the step of the latest rise
+    rises: int
+    interval: int  # steps between rises
+    per_step: float
+
+
+class _Level(NamedTuple):
+    step: int
+    value: int
+    earlier_high: int
+
+
+class Floor:
+    """The levels that a series has reached and never gone below again."""
+
+    def __init__(self) -> None:
+        self._levels: list[_Level] = []
+        self._high = self._now = 0
+        self.last_fall = -1
+
+    def add(self, step: int, value: int) -> None:
+        levels, level = self._levels, None
+        while levels and levels[-1].value > value:
+            level, self.last_fall = levels.pop(), step
+        if not levels or levels[-1].value < value:
+            levels.append(level._replace(value=value) if level else _Level(step, value, self._high))
+            if len(levels) > 2 * _REMEMBERED:
+                del levels[1:_REMEMBERED]
+        self._high, self._now = max(self._high, value), step
+
+    def growth(self, least_rises: int) -> Growth | None:
+        """The run of regular rises that reaches the present, if there is one."""
+        levels = self._levels[-_REMEMBERED:]
+        if len(levels) <= least_rises:
+            return None
+        gaps = [after.step - before.step for before, after in itertools.pairwise(levels)]
+        recent = gaps[-16:]
+        interval = statistics.median_low(recent)
+        if self._now - levels[-1].step > min(max(recent), 4 * interval):
+            return None  # it has stopped
+        longest = max(4 * interval, 8)
+        rises = sum(1 for _ in itertools.takewhile(lambda gap: gap <= longest, reversed(gaps)))
+        rises = min(rises + 1, len(gaps))  # the first rise may follow any quiet
+        base, first, last = levels[-rises - 1], levels[-rises], levels[-1]
+        if rises < least_rises or last.value <= first.earlier_high:
+            return None  # it has been this high before, and was given back
+        middle = levels[-(rises + 1) // 2]
+        early = (middle.value - first.value) / max(1, middle.step - first.step)
+        late = (last.value - middle.value) / max(1, last.step - middle.step)
+        if late < early / 2:
+            return None  # it is levelling off
+        rate = (last.value - first.value) / (last.step - first.step)
+        since = max(base.step, first.step - interval)
+        if len(self._levels) > _REMEMBERED and rises == len(gaps):
+            since = max(
+                self._levels[0].step, int(since - (base.value - self._levels[0].value) / rate)
+            )
+        return Growth(since, last.step, rises, interval, rate)
+
+
+@dataclass(frozen=True, slots=True)
+class TensorGrowth:
+    timing: Growth
+    bytes_per_step: float | None  # None while batches of varying size hide it
+    blocks_per_step: float
+
+
+class TensorTrend:
+    """What is live at the end of each step. Fed one step at a time, in constant memory."""
+
+    def __init__(self) -> None:
+        self._bytes, self._blocks, self._batches = Floor(), Floor(), Floor()
+
+    def add(self, step: Step) -> None:
+        if step.end_bytes is not None and step.blocks is not None:
+            self._bytes.add(step.step, step.end_bytes)
+            self._blocks.add(step.step, step.blocks)
+            self._batches.add(step.step, step.batch_bytes or 0)
+
+    def growth(self, least_rises: int = 4) -> TensorGrowth | None:
+        size, blocks = self._bytes.growth(least_rises), self._blocks.growth(least_rises)
+        steady = size is not None and self._bytes.last_fall <= size.since
+        if blocks is not None:
+            return TensorGrowth(blocks, size.per_step if size and steady else None, blocks.per_step)
+        # The same blocks, but larger: a leak by `torch.cat`, unless the batches are growing too.
+        if size is not None and steady and self._batches.growth(2) is None:
+            return TensorGrowth(size, size.per_step, 0)
+        return None
+
+
+def process_growth(steps: Sequence[Step], tensors_inside: bool) -> tuple[int, float] | None:
+    """The first step and the bytes a step by which the process grows, apart from its tensors."""
+    known = [s for s in steps if s.process_bytes is not None]
+    known = known[len(known) // 4 :]  # early growth is the heap settling, and traces
+    width = len(known) // _WINDOWS
+    if width < 2:
+        return None
+    known = known[-width * _WINDOWS :]
+    sizes = [(s.process_bytes or 0) - tensors_inside * (s.end_bytes or 0) for s in known]
+    floors = [min(sizes[start : start + width]) for start in range(0, len(sizes), width)]
+    rises = [after - before for before, after in itertools.pairwise(floors)]
+    typical = statistics.median(rises)
+    # The heap's slack swings with the tensors that pass through it.
+    swing = tensors_inside * max((s.peak_bytes or 0) - (s.end_bytes or 0) for s in known)
+    if min(rises) < typical / 3 or typical * _WINDOWS < max(_LEAST_PROCESS_GROWTH, swing / 2):
+        return None
+    return known[0].step, typical / width

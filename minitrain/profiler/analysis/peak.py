@@ -1,0 +1,76 @@
+"""What a trace's memory is made of, at its peak or at any other moment."""
+
+import itertools
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any
+
+from minitrain.profiler.run.records import CATEGORIES, Block, Trace
+
+ROOT = "(model)"
+NO_MODULE = "(no module)"
+
+
+def module_label(module: str | None) -> str:
+    return NO_MODULE if module is None else module or ROOT
+
+
+def curve(blocks: Iterable[Block], moments: int) -> list[int]:
+    """The live bytes at each of the first `moments` moments."""
+    changes = [0] * moments
+    for block in blocks:
+        changes[block.start] += block.bytes
+        if block.end is not None:
+            changes[block.end] -= block.bytes
+    return list(itertools.accumulate(changes))
+
+
+def live_at(trace: Trace, moment: int) -> list[Block]:
+    """Largest first."""
+    live = [b for b in trace.blocks if b.start <= moment and (b.end is None or moment < b.end)]
+    return sorted(live, key=lambda block: -block.bytes)
+
+
+def phase_at(trace: Trace, moment: int) -> str:
+    return trace.phases[bisect_right(trace.phases, moment, key=itemgetter(0)) - 1][1]
+
+
+def total_by(blocks: Iterable[Block], key: Callable[[Block], Any]) -> dict[Any, int]:
+    """Largest first."""
+    totals: Counter[Any] = Counter()
+    for block in blocks:
+        totals[key(block)] += block.bytes
+    return dict(totals.most_common())
+
+
+@dataclass(frozen=True, slots=True)
+class Peak:
+    trace: Trace
+    curve: list[int]
+    moment: int
+    bytes: int
+    phase: str
+    blocks: list[Block]  # live then, largest first
+
+    @property
+    def categories(self) -> dict[str, int]:
+        return dict.fromkeys(CATEGORIES, 0) | total_by(self.blocks, lambda block: block.category)
+
+    @property
+    def modules(self) -> dict[str, int]:
+        return total_by(self.blocks, lambda block: module_label(block.module))
+
+    @property
+    def last_block(self) -> Block | None:
+        """The allocation that made the peak."""
+        return next((b for b in self.blocks if b.start == self.moment > 0), None)
+
+
+def find_peak(trace: Trace) -> Peak:
+    moments = max((block.end or block.start for block in trace.blocks), default=0) + 1
+    live = curve(trace.blocks, moments)
+    moment = live.index(max(live))
+    return Peak(trace, live, moment, live[moment], phase_at(trace, moment), live_at(trace, moment))

@@ -1,0 +1,141 @@
+"""One rank of a run, analysed: what every view is drawn from."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from minitrain.errors import UsageError
+from minitrain.profiler.analysis.findings import Finding, find_all
+from minitrain.profiler.analysis.peak import Peak, find_peak
+from minitrain.profiler.run.records import FORMAT, Block, Failure, Rank, Step
+
+_WORST_FIRST = ("out_of_memory", "failed", "cut_off", "running", "finished")
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    ranks: list[Rank]
+    rank: Rank
+    status: str  # the worst over the ranks, unless one was asked for
+    peak_bytes: int | None
+    peaks: list[Peak]  # of each trace
+    peak: Peak | None  # of the trace that is shown
+    findings: list[Finding]
+    failures: dict[int, Failure]  # by rank, earliest first: the others follow from it
+
+
+def run_peak(rank: Rank) -> int | None:
+    peaks = [step.peak_bytes for step in rank.steps if step.peak_bytes is not None]
+    peaks += [sizes[0] for sizes in rank.end.phases.values() if sizes] if rank.end else []
+    return max(peaks, default=None)
+
+
+def summarize(
+    ranks: list[Rank], rank: int | None = None, step: int | None = None, mode: str = "train"
+) -> Summary:
+    """By default, the rank with the highest peak and its traced step with the highest peak."""
+    asked = ranks if rank is None else [own for own in ranks if own.rank == rank]
+    if not asked:
+        known = ", ".join(str(own.rank) for own in ranks)
+        raise UsageError(f"The run has no rank {rank}. Its ranks: {known}.")
+    chosen = max(asked, key=lambda own: run_peak(own) or 0)
+    # A run resumed on fewer ranks is not held back by how the others once ended.
+    current = [own for own in asked if own.rank < ranks[0].start.world_size] or asked
+    ends = sorted(((own.end, own.rank) for own in current if own.end), key=lambda e: e[0].time)
+    peaks = [find_peak(trace) for trace in chosen.traces]
+    return Summary(
+        ranks,
+        chosen,
+        min((own.status for own in current), key=_WORST_FIRST.index),
+        run_peak(chosen),
+        peaks,
+        _choose(peaks, step, mode),
+        find_all(chosen, peaks),
+        {number: end.failure for end, number in ends if end.failure},
+    )
+
+
+def _choose(peaks: list[Peak], step: int | None, mode: str) -> Peak | None:
+    if step is None:
+        return max(reversed(peaks), key=lambda peak: peak.bytes, default=None)
+    for peak in peaks:
+        if (peak.trace.step, peak.trace.mode) == (step, mode):
+            return peak
+    traced = ", ".join(str(peak.trace.step) for peak in peaks if peak.trace.mode == mode)
+    raise UsageError(
+        f"{mode.capitalize()} step {step} was not traced. Traced steps: {traced or 'none'}. "
+        f"To trace it, train with profiler.trace=[{step}]."
+    )
+
+
+def block_json(block: Block) -> dict[str, Any]:
+    return {
+        "bytes": block.bytes,
+        "category": block.category or None,
+        "module": block.module,
+        "op": block.op,
+        "source": block.source,
+        "shape": block.shape,
+        "dtype": block.dtype,
+        "recomputed": block.recomputed,
+    }
+
+
+def peak_json(peak: Peak) -> dict[str, Any]:
+    return {
+        "step": peak.trace.step,
+        "mode": peak.trace.mode,
+        "phase": peak.phase,
+        "peak_bytes": peak.bytes,
+        "categories": peak.categories,
+        "modules": [{"name": name, "bytes": size} for name, size in peak.modules.items()],
+        "tensors": [block_json(block) for block in peak.blocks],
+        "recomputed_bytes": sum(block.bytes for block in peak.trace.blocks if block.recomputed),
+        "notes": peak.trace.notes,
+    }
+
+
+def step_json(step: Step) -> dict[str, Any]:
+    return {
+        "step": step.step,
+        "mode": step.mode,
+        "peak_bytes": step.peak_bytes,
+        "end_bytes": step.end_bytes,
+        "process_bytes": step.process_bytes,
+        "reserved_bytes": step.reserved_bytes,
+        "blocks": step.blocks,
+        "batch_shape": step.batch_shape,
+        "phases": {
+            name: {"peak_bytes": sizes and sizes[0], "end_bytes": sizes and sizes[1]}
+            for name, sizes in step.phases.items()
+        },
+    }
+
+
+def failure_json(rank: int, failure: Failure) -> dict[str, Any]:
+    fields = {field.name: getattr(failure, field.name) for field in dataclasses.fields(failure)}
+    return {"rank": rank, **fields, "tensors": [block_json(block) for block in failure.tensors]}
+
+
+def summary_json(summary: Summary) -> dict[str, Any]:
+    """What `show --json` prints."""
+    rank = summary.rank
+    return {
+        "format": FORMAT,
+        "status": summary.status,
+        "incomplete": rank.incomplete,
+        "device": rank.start.device,
+        "rank": rank.rank,
+        "ranks": [
+            {"rank": own.rank, "peak_bytes": run_peak(own), "status": own.status}
+            for own in summary.ranks
+        ],
+        "peak_bytes": summary.peak_bytes,
+        "limit_bytes": rank.start.limit_bytes,
+        "steps": [step_json(step) for step in rank.steps],
+        "traced": [{"step": trace.step, "mode": trace.mode} for trace in rank.traces],
+        "trace": summary.peak and peak_json(summary.peak),
+        "findings": [dataclasses.asdict(finding) for finding in summary.findings],
+        "failure": next((failure_json(*pair) for pair in summary.failures.items()), None),
+        "notes": rank.notes,
+    }

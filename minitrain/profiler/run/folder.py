@@ -1,0 +1,111 @@
+"""Where a run's files lie: claiming a new folder, and finding existing ones."""
+
+import contextlib
+import itertools
+import json
+import os
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from minitrain.errors import UsageError
+from minitrain.profiler.run.records import FORMAT
+
+MARKER = "run.json"
+STEPS = "steps.jsonl"
+HEARTBEAT = "heartbeat.json"
+INCOMPLETE = "incomplete"
+
+
+class RunFolder:
+    """A folder that this job writes its run into."""
+
+    def __init__(self, path: Path, rank: int = 0) -> None:
+        self.path = path.absolute()  # the program may change directory later
+        self.rank = rank
+        self.rank_path = self.path / f"rank-{rank}"
+        self.failed = False
+
+    @property
+    def shown(self) -> str:
+        """The path as the user would type it."""
+        return str(self.path).removeprefix(os.getcwd() + os.sep)
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Turn a failing disk into one warning, and mark the run."""
+        try:
+            yield
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                (self.rank_path / INCOMPLETE).touch()  # an empty file fits on a full disk
+            if not self.failed:
+                self.failed = True
+                message = f"Cannot write to {self.path}: {error.strerror or error}."
+                warnings.warn(f"{message} Training goes on; the run is incomplete.", stacklevel=1)
+
+
+def claim(log_dir: str | os.PathLike[str], rank: int = 0, world_size: int = 1) -> RunFolder:
+    """Take `log_dir` or, if it holds a run, the first of `log_dir-2`, `-3`... that does not.
+
+    The ranks of one job arrive at the same folder without talking to each other.
+    """
+    base = Path(os.path.abspath(Path(log_dir).expanduser()))
+    for number in itertools.count(1):
+        folder = RunFolder(base if number == 1 else Path(f"{base}-{number}"), rank)
+        try:
+            folder.path.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                _join(folder, world_size)
+                if number > 1 and rank == 0:
+                    print(f"{log_dir} holds a run, so this one is {folder.shown}.", file=sys.stderr)
+                return folder
+        except OSError as error:
+            raise UsageError(f"log_dir: cannot create {folder.path}: {error.strerror}.") from None
+    raise AssertionError
+
+
+def _join(folder: RunFolder, world_size: int) -> None:
+    marker, text = folder.path / MARKER, json.dumps({"format": FORMAT, "world_size": world_size})
+    try:
+        with marker.open("x") as file:
+            file.write(text)
+    except FileExistsError:
+        if world_size > 1 and not marker.stat().st_size:
+            time.sleep(0.5)  # another rank has just created it
+        if world_size == 1 or marker.read_text() != text:
+            raise
+    folder.rank_path.mkdir()
+
+
+def rank_folders(run: Path) -> dict[int, Path]:
+    names = {path.parent.name[5:]: path.parent for path in run.glob(f"rank-*/{STEPS}")}
+    return dict(sorted((int(name), path) for name, path in names.items() if name.isdecimal()))
+
+
+def find_runs(root: Path) -> list[Path]:
+    """Every run at or below `root`, the most recently written first."""
+    runs = []
+    for parent, folders, files in os.walk(root):
+        if MARKER in files and any(name.startswith("rank-") for name in folders):
+            runs.append(Path(parent))
+            folders[:] = [name for name in folders if name != "checkpoints"]
+    return sorted(runs, key=last_written, reverse=True)
+
+
+def last_written(run: Path) -> float:
+    files = [run / MARKER, *(path / STEPS for path in rank_folders(run).values())]
+    return max(file.stat().st_mtime for file in files)
+
+
+def resolve_run(path: str | os.PathLike[str]) -> Path:
+    """`path` if it is a run, or else the newest run below it."""
+    root = Path(path).expanduser()
+    if not root.is_dir():
+        raise UsageError(f"{root} is not a folder. Give a run's folder, or one above runs.")
+    runs = [root] if (root / MARKER).exists() else find_runs(root)
+    if not runs:
+        raise UsageError(f"{root} holds no run. Make one with: minitrain train CONFIG")
+    return runs[0]

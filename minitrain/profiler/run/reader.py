@@ -1,0 +1,178 @@
+"""Read a run folder back, whether it is finished, still being written, or damaged."""
+
+import gc
+import gzip
+import json
+import socket
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from minitrain.errors import UsageError
+from minitrain.profiler.run import folder, records
+from minitrain.profiler.run.records import Block, End, Failure, Heartbeat, Kept, Rank, Span, Step
+
+_SILENCE_SECONDS = 60  # after which a run on another host counts as cut off
+_DAMAGE = (OSError, EOFError, zlib.error, ValueError, TypeError, KeyError, AttributeError)
+
+
+class _NewerFormat(UsageError):
+    pass
+
+
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    """Building many small records sets off full collections that cost more than the work."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def read_run(run: Path) -> list[Rank]:
+    """Each rank of the run in the folder `run`."""
+    with _tolerating_damage([], ""):
+        _check_format(json.loads(_read(run / folder.MARKER, run)), run)
+    with gc_paused():
+        ranks = [_read_rank(number, path) for number, path in folder.rank_folders(run).items()]
+    if not any(ranks):
+        raise UsageError(
+            f"{run} holds no readable profile: the profiler was off, or its files are damaged. "
+            "Train again with profiler.enabled=true."
+        )
+    return [rank for rank in ranks if rank]
+
+
+def _read(path: Path, run: Path) -> bytes:
+    # Runs get copied around, and a server reads them: a link must not lead anywhere else.
+    if not path.resolve().is_relative_to(run.resolve()):
+        raise OSError(f"{path} leads outside the run")
+    return path.read_bytes()
+
+
+def _check_format(record: dict[str, Any], run: Path) -> None:
+    if record["format"] > records.FORMAT:
+        raise _NewerFormat(
+            f"{run} has format {record['format']}, and this minitrain reads up to "
+            f"{records.FORMAT}. Upgrade to a newer minitrain to open it."
+        )
+
+
+@contextmanager
+def _tolerating_damage(notes: list[str], note: str) -> Iterator[None]:
+    try:
+        yield
+    except _NewerFormat:
+        raise
+    except _DAMAGE:
+        notes.append(note)
+
+
+def _read_rank(number: int, path: Path) -> Rank | None:
+    run, log = path.parent, _Log(path.parent)
+    with _tolerating_damage([], ""):
+        log.read(_read(path / folder.STEPS, run))
+    if log.start is None:
+        return None
+    damage: list[str] = []
+    if log.damaged:
+        damage.append(f"{log.damaged} damaged line(s) of {folder.STEPS} were skipped.")
+    if log.incomplete or (path / folder.INCOMPLETE).exists():
+        damage.append("The run is incomplete: its disk failed, and some records were lost.")
+    traces = []
+    for name in log.traces:
+        with _tolerating_damage(damage, f"{name} is damaged or missing, and was skipped."):
+            traces.append(_trace(json.loads(gzip.decompress(_read(path / name, run))), run))
+    last_seen = None
+    with _tolerating_damage([], ""):
+        last_seen = Heartbeat(**json.loads(_read(path / folder.HEARTBEAT, run)))
+    status = log.end.status if log.end else "running" if _alive(log.start, path) else "cut_off"
+    notes = [*dict.fromkeys(log.notes), *damage]
+    return Rank(
+        number, log.start, status, log.steps, traces, log.end, last_seen, notes, bool(damage)
+    )
+
+
+class _Log:
+    """The state that a rank's lines add up to."""
+
+    def __init__(self, run: Path) -> None:
+        self.run = run
+        self.start: records.Start | None = None
+        self.end: End | None = None
+        self.steps: list[Step] = []
+        self.traces: dict[str, int] = {}
+        self.notes: list[str] = []
+        self.damaged = 0
+        self.incomplete = False
+
+    def read(self, content: bytes) -> None:
+        decode = json.JSONDecoder().raw_decode
+        # What follows the last newline is still being written, or was cut off.
+        for line in content.decode(errors="replace").split("\n")[:-1]:
+            try:
+                record = decode(line)[0]
+                if "step" in record:
+                    self.steps.append(Step(**record))
+                else:
+                    self._apply(record)
+            except _NewerFormat:
+                raise
+            except _DAMAGE:
+                self.damaged += bool(line.strip())
+
+    def _apply(self, record: dict[str, Any]) -> None:
+        if "start" in record:
+            _check_format(record, self.run)
+            self.start, self.end = records.Start(**record["start"]), None
+            if (cut := self.start.resumed_at) is not None:
+                self.steps = [s for s in self.steps if position(s) < cut]
+                self.traces = {name: at for name, at in self.traces.items() if at < cut}
+        elif "trace" in record:
+            self.traces[record["trace"]] = record["after_steps"]
+        elif "note" in record:
+            self.notes.append(record["note"])
+        else:
+            end = record["end"]
+            if failure := end["failure"]:
+                failure["tensors"] = [Block(*row) for row in failure["tensors"]]
+                end["failure"] = Failure(**failure)
+            self.end = End(**end)
+            self.incomplete |= record["incomplete"]
+
+
+def position(step: Step) -> int:
+    """How many train steps were finished before this step."""
+    return step.step if step.after_steps is None else step.after_steps
+
+
+def _trace(record: dict[str, Any], run: Path) -> records.Trace:
+    _check_format(record, run)
+    return records.Trace(
+        record["step"],
+        record["mode"],
+        [Block(*row) for row in record["blocks"]],
+        [(start, name) for start, name in record["phases"]],
+        [Span(*row) for row in record["spans"]],
+        [Kept(**kept) for kept in record["kept"]],
+        record["notes"],
+    )
+
+
+def _alive(start: records.Start, path: Path) -> bool:
+    try:
+        if start.host != socket.gethostname():
+            return time.time() - (path / folder.HEARTBEAT).stat().st_mtime < _SILENCE_SECONDS
+        process = psutil.Process(start.pid)
+        same = abs(process.create_time() - start.process_started) < 2
+        return same and process.status() != psutil.STATUS_ZOMBIE
+    except (OSError, psutil.Error):
+        return False

@@ -1,0 +1,154 @@
+"""What a run records. Field names are the keys of the files: see docs/run-format.md.
+
+Records that come by the thousand are named tuples, which JSON writes as plain rows.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+FORMAT = 1
+
+CATEGORIES = (
+    "parameters",
+    "buffers",
+    "gradients",
+    "optimizer_state",
+    "inputs",
+    "activations",
+    "temporaries",
+    "retained",
+    "unattributed",
+)
+PARALLEL_CATEGORIES = ("ddp_buckets", "fsdp_gathered")  # reported only where they occur
+
+Phases = dict[str, list[int] | None]  # name -> [peak_bytes, end_bytes]; None without counters
+
+
+@dataclass(frozen=True, slots=True)
+class Start:
+    """Written each time a process starts to record."""
+
+    device: str
+    world_size: int
+    host: str
+    pid: int
+    process_started: float
+    limit_bytes: int | None = None
+    resumed_at: int | None = None  # voids the records from this train step on
+
+
+class Step(NamedTuple):
+    step: int  # train and test steps are counted apart
+    mode: str
+    phases: Phases
+    peak_bytes: int | None = None
+    end_bytes: int | None = None
+    process_bytes: int | None = None
+    blocks: int | None = None
+    reserved_bytes: int | None = None
+    batch_shape: list[int] | None = None  # of the largest tensor of the largest micro-batch
+    batch_bytes: int | None = None
+    collected_bytes: int | None = None  # freed by the cycle collector, if any were
+    warmup: bool | None = None
+    after_steps: int | None = None  # of a test step: how many train steps came before it
+    eval_graph: tuple[str | None, int | None] | None = None  # source and bytes of an unused graph
+
+
+class Block(NamedTuple):
+    """One allocation, live from moment `start` until just before moment `end`.
+
+    Each allocation or free in a trace is one moment. Moment 0 is what was there already.
+    """
+
+    start: int
+    end: int | None
+    bytes: int
+    category: str
+    module: str | None = None
+    op: str | None = None
+    source: str | None = None
+    shape: list[int] | None = None
+    dtype: str | None = None
+    cast_from: str | None = None  # the half-precision dtype that this is an fp32 copy of
+    recomputed: bool = False
+
+
+class Span(NamedTuple):
+    """From moment `start` until the next span, `module` is the innermost one running."""
+
+    start: int
+    module: str | None
+    kind: str  # forward, backward or recompute
+
+
+@dataclass(frozen=True, slots=True)
+class Kept:
+    """What one line allocated in a traced step and did not give back in time."""
+
+    source: str | None
+    bytes: int
+    blocks: int
+    holder: str | None = None  # such as "the list KeepOutputs.seen"
+    entries: int | None = None  # if the holder is a container
+    bounded: bool = False  # the holder has a maximum length
+    how: str | None = None  # view, graph or cycle
+    via: str | None = None  # the line that made the tensor whose graph holds the rest
+
+
+@dataclass(frozen=True, slots=True)
+class Trace:
+    step: int
+    mode: str
+    blocks: list[Block]
+    phases: list[tuple[int, str]]  # the first moment of each
+    spans: list[Span]
+    kept: list[Kept] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    step: int
+    mode: str
+    phase: str
+    error: str
+    out_of_memory: bool = False
+    module: str | None = None
+    source: str | None = None
+    requested_bytes: int | None = None
+    live_bytes: int | None = None
+    reserved_bytes: int | None = None
+    categories: dict[str, int] = field(default_factory=dict)
+    tensors: list[Block] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class End:
+    status: str
+    phases: Phases  # what ran after the last finished step
+    end_bytes: int | None = None
+    failure: Failure | None = None
+    time: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Heartbeat:
+    step: int
+    mode: str
+    phase: str
+    process_bytes: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Rank:
+    """Everything that one rank recorded."""
+
+    rank: int
+    start: Start
+    status: str
+    steps: list[Step]
+    traces: list[Trace] = field(default_factory=list)
+    end: End | None = None
+    last_seen: Heartbeat | None = None
+    notes: list[str] = field(default_factory=list)
+    incomplete: bool = False

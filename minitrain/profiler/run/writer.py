@@ -1,0 +1,71 @@
+"""Write one rank's records, each as soon as it is known."""
+
+import dataclasses
+import gzip
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+from minitrain.profiler.run.folder import HEARTBEAT, STEPS, RunFolder
+from minitrain.profiler.run.records import FORMAT, End, Heartbeat, Start, Step, Trace
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+
+
+_encode = json.JSONEncoder(separators=(",", ":"), default=_fields, check_circular=False).encode
+
+
+def _replace(path: Path, content: bytes) -> None:
+    draft = path.with_name(f".{path.name}")
+    draft.write_bytes(content)
+    draft.replace(path)
+
+
+class RunWriter:
+    def __init__(self, folder: RunFolder, start: Start) -> None:
+        self._folder = folder
+        self._file: io.FileIO | None = None
+        self._torn = False
+        with folder.writing():
+            folder.rank_path.mkdir(parents=True, exist_ok=True)
+            # Unbuffered, so that `kill -9` loses no finished step.
+            self._file = io.FileIO(folder.rank_path / STEPS, "a")
+            self._torn = self._file.tell() > 0  # a killed process may have left half a line
+        self._append({"start": start, "format": FORMAT})
+
+    def step(self, step: Step) -> None:
+        self._append({k: v for k, v in zip(step._fields, step, strict=True) if v is not None})
+
+    def note(self, text: str) -> None:
+        self._append({"note": text})
+
+    def trace(self, trace: Trace, after_steps: int) -> None:
+        name = f"trace-{trace.mode}-{trace.step}.json.gz"
+        with self._folder.writing():
+            content = _encode({"format": FORMAT, **_fields(trace)}).encode()
+            _replace(self._folder.rank_path / name, gzip.compress(content, compresslevel=1))
+            self._append({"trace": name, "after_steps": after_steps})
+
+    def heartbeat(self, heartbeat: Heartbeat) -> None:
+        with self._folder.writing():
+            _replace(self._folder.rank_path / HEARTBEAT, _encode(heartbeat).encode())
+
+    def close(self, end: End) -> None:
+        self._append({"end": end, "incomplete": self._folder.failed})
+        with self._folder.writing():
+            if self._file is not None:
+                self._file.close()
+            (self._folder.rank_path / HEARTBEAT).unlink(missing_ok=True)
+
+    def _append(self, record: dict[str, Any]) -> None:
+        if self._file is None:
+            return
+        line = ("\n" * self._torn + _encode(record) + "\n").encode()
+        self._torn = True
+        with self._folder.writing():
+            while line:
+                line = line[self._file.write(line) :]
+            self._torn = False

@@ -1,0 +1,117 @@
+"""Sentences that the terminal and the page share."""
+
+from collections.abc import Sequence
+
+from minitrain.profiler.analysis.findings import peak_phase
+from minitrain.profiler.analysis.peak import module_label
+from minitrain.profiler.analysis.summary import Summary
+from minitrain.profiler.run.records import Failure, Step
+from minitrain.sizes import format_size
+
+
+def step_name(step: int, mode: str) -> str:
+    return f"step {step}" if mode == "train" else f"test step {step}"
+
+
+def thin(values: Sequence[int], buckets: int) -> list[int]:
+    """The indexes of the lowest and highest value in each bucket, so that no spike is lost."""
+    width = -(-len(values) // buckets)
+    kept = {0, len(values) - 1} if values else set()
+    for start in range(0, len(values), width or 1):
+        bucket = values[start : start + width]
+        kept |= {start + bucket.index(min(bucket)), start + bucket.index(max(bucket))}
+    return sorted(kept)
+
+
+def highest_step(summary: Summary) -> Step | None:
+    """The last step with the run's peak, so that a steady step is named before a warm-up one."""
+    steps = summary.rank.steps
+    top = [step for step in steps if step.peak_bytes == summary.peak_bytes is not None]
+    return next((step for step in top if not step.warmup), top[0] if top else None)
+
+
+def verdict(summary: Summary) -> str:
+    rank, peak, step = summary.rank, summary.peak, highest_step(summary)
+    if summary.peak_bytes is None:
+        if peak is None:
+            return "No tensor memory has been measured."
+        where = f"{peak.phase} of {step_name(peak.trace.step, peak.trace.mode)}"
+        return f"Peak {format_size(peak.bytes)} in {where}, over the traced steps only."
+    if step is not None:
+        where = f"{peak_phase(step)} of {step_name(step.step, step.mode)}"
+    else:
+        phases = rank.end.phases.items() if rank.end else ()
+        where = next(name for name, sizes in phases if sizes and sizes[0] == summary.peak_bytes)
+        failure = rank.end and rank.end.failure
+        where += (
+            f" of {step_name(failure.step, failure.mode)}" if failure else " after the last step"
+        )
+    limit = rank.start.limit_bytes
+    share = f", {summary.peak_bytes / limit:.0%} of the {format_size(limit)} limit" if limit else ""
+    return f"Peak {format_size(summary.peak_bytes)} in {where}{share}."
+
+
+def cut_off(summary: Summary) -> str | None:
+    """Where a killed run was last seen, and which way its memory was going."""
+    rank = summary.rank
+    if rank.status != "cut_off":
+        others = [str(own.rank) for own in summary.ranks if own.status == "cut_off"]
+        return f"Rank {', '.join(others)} was cut off." if summary.status == "cut_off" else None
+    last, beat = rank.steps[-1] if rank.steps else None, rank.last_seen
+    where = f"after {step_name(last.step, last.mode)}" if last else "before its first step ended"
+    if beat and (last is None or (beat.mode == last.mode and beat.step > last.step)):
+        where += f", in {beat.phase} of {step_name(beat.step, beat.mode)}"
+    text = f"The run was cut off, with no last record (killed, perhaps). Last seen {where}."
+    recent = [step for step in rank.steps if step.mode == "train" and not step.warmup][-100:]
+    if len(recent) > 1:
+        trends = [
+            f"{name} went from {format_size(first)} to {format_size(final)}"
+            for name, first, final in (
+                ("tensors", recent[0].end_bytes, recent[-1].end_bytes),
+                ("the process", recent[0].process_bytes, recent[-1].process_bytes),
+            )
+            if first is not None
+        ]
+        text += f" Trend over its last {len(recent)} steps: {', and '.join(trends)}."
+    return text
+
+
+def failure_sentence(rank: int | None, failure: Failure, limit: int | None) -> str:
+    what = "Out of memory" if failure.out_of_memory else "Failed"
+    if failure.error.startswith(("KeyboardInterrupt", "SystemExit")):
+        what = "Interrupted"
+    text = what + (f" on rank {rank}" if rank is not None else "")
+    text += f" in {failure.phase} of {step_name(failure.step, failure.mode)}"
+    text += f", in module {module_label(failure.module)}" if failure.module is not None else ""
+    text += f", at {failure.source}." if failure.source else "."
+    if failure.requested_bytes is None:
+        return f"{text} {failure.error}" if what != "Interrupted" else text
+    text += f" It asked for {format_size(failure.requested_bytes)}"
+    text += (
+        f" with {format_size(failure.live_bytes)} live" if failure.live_bytes is not None else ""
+    )
+    return text + (f", under a limit of {format_size(limit)}." if limit else ".")
+
+
+def reconciliation(summary: Summary) -> str | None:
+    """Tensor bytes set against what `top` and `nvidia-smi` show."""
+    steps, tensors = summary.rank.steps, summary.peak_bytes
+    process = max((step.process_bytes or 0 for step in steps), default=0)
+    reserved = max((step.reserved_bytes or 0 for step in steps), default=0)
+    if not process:
+        return None
+    if reserved:
+        return (
+            f"CUDA reserved {format_size(reserved)} for {format_size(tensors)} of tensors; "
+            "nvidia-smi shows that plus the CUDA context. On the host, the process took "
+            f"{format_size(process)}."
+        )
+    text = f"The process, as top shows it, took up to {format_size(process)}"
+    if tensors is None or summary.rank.start.device != "cpu":
+        return f"{text}."
+    if process < tensors:
+        return f"{text}: less than the tensors, since untouched pages are not resident."
+    return (
+        f"{text}: {format_size(tensors)} of tensors, and {format_size(process - tensors)} of "
+        "Python, libraries, loader workers and the heap's slack."
+    )
