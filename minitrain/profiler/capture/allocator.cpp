@@ -1,0 +1,167 @@
+// The counters that torch has on CUDA and lacks on the CPU, behind a C interface for ctypes.
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/alloc_cpu.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <chrono>
+#include <mutex>
+#include <thread>
+#include <unordered_map>
+#include <vector>
+
+namespace {
+
+struct Block {
+  int64_t size;
+  bool foreign;  // made elsewhere (mapped weights, NumPy, shared memory) and adopted
+};
+
+struct State {
+  std::mutex mutex;
+  std::unordered_map<void*, Block> blocks;
+  int64_t live = 0, peak = 0, allocations = 0, limit = 0;
+  bool logging = false;
+  std::vector<int64_t> log;  // time, pointer and size of what torch's profiler cannot see
+  void (*on_refusal)(int64_t) = nullptr;
+  std::thread::id watcher;
+};
+
+State& state = *new State;  // never destroyed: tensors are still freed during exit
+using Lock = std::lock_guard<std::mutex>;
+
+// The caller holds the lock.
+void count(void* pointer, int64_t size, bool foreign) {
+  state.live += size;
+  state.peak = std::max(state.peak, state.live);
+  if (!foreign && c10::memoryProfilingEnabled()) {
+    c10::reportMemoryUsageToProfiler(pointer, size, state.live, 0, c10::Device(c10::kCPU));
+  } else if (state.logging) {
+    auto now = std::chrono::system_clock::now().time_since_epoch();
+    auto ns = std::chrono::duration_cast<std::chrono::nanoseconds>(now).count();
+    state.log.insert(state.log.end(), {ns, reinterpret_cast<int64_t>(pointer), size});
+  }
+}
+
+void forget(void* pointer, bool foreign) {
+  auto found = state.blocks.find(pointer);
+  if (found == state.blocks.end() || found->second.foreign != foreign) return;
+  count(pointer, -found->second.size, foreign);
+  state.blocks.erase(found);
+}
+
+// Counts a new block, unless it would pass the limit.
+bool admit(void* pointer, int64_t size) {
+  Lock lock(state.mutex);
+  if (state.limit && state.live + size > state.limit) return false;
+  if (!state.blocks.try_emplace(pointer, Block{size, false}).second) {
+    forget(pointer, true);  // an adopted storage moved its data away from here
+    state.blocks[pointer] = {size, false};
+  }
+  state.allocations++;
+  count(pointer, size, false);
+  return true;
+}
+
+void release(void* pointer) {
+  if (!pointer) return;
+  {
+    Lock lock(state.mutex);
+    forget(pointer, false);
+  }
+  c10::free_cpu(pointer);
+}
+
+void announce_refusal(int64_t size) {
+  // The callback takes the GIL, which the thread that waits for a worker might be holding.
+  if (state.on_refusal && state.watcher == std::this_thread::get_id()) state.on_refusal(size);
+}
+
+struct CountingAllocator final : c10::Allocator {
+  c10::DataPtr allocate(size_t size) override {
+    void* pointer = nullptr;
+    try {
+      pointer = c10::alloc_cpu(size);
+    } catch (const c10::Error&) {
+      announce_refusal(size);
+      throw;
+    }
+    if (pointer && !admit(pointer, size)) {
+      c10::free_cpu(pointer);
+      announce_refusal(size);
+      TORCH_CHECK_WITH(OutOfMemoryError, false, "CPU out of memory. Tried to allocate ", size,
+                       " bytes with ", state.live, " live; profiler.limit is ", state.limit, ".");
+    }
+    return {pointer, pointer, &release, c10::Device(c10::kCPU)};
+  }
+  c10::DeleterFnPtr raw_deleter() const override { return &release; }
+  void copy_data(void* to, const void* from, size_t size) const override {
+    default_copy_data(to, from, size);
+  }
+};
+
+}  // namespace
+
+extern "C" {
+
+void mt_install() {
+  c10::SetCPUAllocator(new CountingAllocator, 1);
+  pthread_atfork([] { state.mutex.lock(); }, [] { state.mutex.unlock(); }, [] {
+    state.limit = 0;  // a loader's worker is not part of the device
+    state.logging = false;
+    state.on_refusal = nullptr;
+    state.mutex.unlock();
+  });
+}
+
+void mt_read(int64_t* out, bool reset_peak) {
+  Lock lock(state.mutex);
+  out[0] = state.live;
+  out[1] = state.peak;
+  out[2] = state.blocks.size();
+  out[3] = state.allocations;
+  if (reset_peak) state.peak = state.live;
+}
+
+void mt_watch(int64_t limit, void (*on_refusal)(int64_t)) {
+  Lock lock(state.mutex);
+  state.limit = limit;
+  state.on_refusal = on_refusal;
+  state.watcher = std::this_thread::get_id();
+}
+
+bool mt_adopt(char* pointer, int64_t size) {
+  Lock lock(state.mutex);
+  if (state.blocks.count(pointer)) return false;
+  for (auto& [start, block] : state.blocks) {  // NumPy may hand back part of a known block
+    if (pointer > start && pointer + size <= static_cast<char*>(start) + block.size) return false;
+  }
+  state.blocks[pointer] = {size, true};
+  count(pointer, size, true);
+  return true;
+}
+
+void mt_disown(void* pointer) {
+  Lock lock(state.mutex);
+  forget(pointer, true);
+}
+
+// Starts or stops the log, and hands over rows of three: what was logged when stopping, and
+// otherwise every live block. The rows are valid until the next call.
+int64_t mt_rows(bool start_log, bool stop_log, int64_t** out) {
+  static auto& rows = *new std::vector<int64_t>;
+  Lock lock(state.mutex);
+  rows.clear();
+  if (stop_log) {
+    rows.swap(state.log);
+    state.logging = false;
+  } else {
+    for (auto& [start, block] : state.blocks) {
+      rows.insert(rows.end(), {0, reinterpret_cast<int64_t>(start), block.size});
+    }
+    state.logging |= start_log;
+  }
+  *out = rows.data();
+  return rows.size();
+}
+}

@@ -1,0 +1,202 @@
+"""Find tensors and tell what they are for, by the address of their storage. Holds none of them."""
+
+import gc
+import posixpath
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import shared_cache
+
+from minitrain.engine.nested import tensors_in
+from minitrain.profiler.capture.meters import Meter
+from minitrain.profiler.capture.ophook import module_names
+from minitrain.profiler.run.records import Block
+
+_PLAIN = (Tensor, nn.Parameter)
+_SHARED_AT_ONCE = 16
+_WORTH_A_SEARCH = 0.01  # share of live bytes that pays for a walk over every Python object
+
+
+class Label(NamedTuple):
+    category: str
+    module: str | None
+    shape: list[int] | None  # None if the tensor shows only a part of its storage
+    dtype: str
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def instances_of(base: type, young: bool = False) -> list[Any]:
+    """Every live instance, or only the recently made ones, which is a thousand times quicker."""
+    types, pending = set(), [base]
+    while pending:
+        types.add(pending[-1])
+        pending += type.__subclasses__(pending.pop())
+    objects = gc.get_objects(0) + gc.get_objects(1) if young else gc.get_objects()
+    return [item for item in objects if type(item) in types]  # isinstance would wake lazy proxies
+
+
+def _parts(tensor: Any) -> Iterable[Tensor]:
+    """The plain tensors that hold a tensor's memory: a shard, or a sparse tensor's arrays."""
+    if type(tensor) not in _PLAIN:
+        if nn.parameter.is_lazy(tensor):
+            return ()
+        if hasattr(tensor, "__tensor_flatten__"):
+            inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+            return [part for item in inner if isinstance(item, Tensor) for part in _parts(item)]
+    if tensor.layout == torch.strided:
+        return (tensor,)
+    if tensor.is_sparse:
+        return tensor._indices(), tensor._values()
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+    return ()
+
+
+class Census:
+    def __init__(
+        self, meter: Meter, model: nn.Module, optimizer: torch.optim.Optimizer | None
+    ) -> None:
+        self.meter, self.model, self.optimizer = meter, model, optimizer
+        self.names = module_names(model)
+        self._storages: dict[int, tuple[weakref.ref[Any], Block]] = {}
+        self._ownerless: dict[tuple[int, int], Block] = {}  # by address and size
+
+    def adopt(self, tensor: Tensor) -> Iterator[tuple[int, Tensor]]:
+        """Make sure that the meter counts a tensor. Yields its parts and their addresses."""
+        try:
+            for part in _parts(tensor):
+                if address := self.meter.address(part):
+                    self.meter.adopt(address, part.untyped_storage())
+                    yield address, part
+        except (RuntimeError, AttributeError):
+            return  # no storage to ask for: functorch's wrappers, or a tensor half built
+
+    def count(self, tensor: Tensor) -> None:
+        for _ in self.adopt(tensor):
+            pass
+
+    def count_shared(self) -> None:
+        """Count what loader workers have just sent, such as labels that the model never sees."""
+        if shared_cache and self.meter.device.type == "cpu":
+            for reference in list(shared_cache.values())[-_SHARED_AT_ONCE:]:
+                storage = torch.UntypedStorage._new_with_weak_ptr(reference.cdata)
+                if storage is not None and storage.device.type == "cpu":
+                    self.meter.adopt(storage.data_ptr(), storage)
+
+    def label(self, owned: Iterable[tuple[Tensor, str, str | None]]) -> dict[int, Label]:
+        """Labels for (tensor, category, module) triples. The first claim to a storage wins."""
+        labels: dict[int, Label] = {}
+        for tensor, category, module in owned:
+            for address, part in self.adopt(tensor):
+                whole = not part.is_nested and part.nbytes == part.untyped_storage().nbytes()
+                first = labels.get(address)
+                if first is None or (whole and first.shape is None and first.category == category):
+                    shape = list(part.shape) if whole else None
+                    labels[address] = Label(category, module, shape, dtype_name(part.dtype))
+                elif first.shape is None and first.module and module is not None:
+                    # One flat buffer for several modules belongs to their common parent.
+                    paths = [name.replace(".", "/") for name in (first.module, module)]
+                    shared = posixpath.commonpath(paths).replace("/", ".")
+                    labels[address] = first._replace(module=shared)
+        return labels
+
+    def parameters(self) -> Iterator[tuple[Tensor, str | None]]:
+        """The model's parameters and the optimizer's, each once, with its module."""
+        seen = set()
+        for module, name in self.names.items():
+            for parameter in module._parameters.values():
+                if parameter is not None and id(parameter) not in seen:
+                    seen.add(id(parameter))
+                    yield parameter, name
+        for group in self.optimizer.param_groups if self.optimizer else ():
+            yield from ((p, None) for p in group["params"] if id(p) not in seen)
+
+    def gradients(self) -> dict[int, Label]:
+        return self.label(
+            (parameter.grad, "gradients", module)
+            for parameter, module in self.parameters()
+            if parameter.grad is not None
+        )
+
+    def roles(self) -> dict[int, Label]:
+        """Parameters, buffers, gradients and optimizer state, as they are now."""
+        self.names = module_names(self.model)
+        return self.gradients() | self.label(self._persistent())
+
+    def _persistent(self) -> Iterator[tuple[Tensor, str, str | None]]:
+        parameters = list(self.parameters())
+        sharded = any(hasattr(parameter, "to_local") for parameter, _ in parameters)
+        for parameter, module in parameters:
+            gathered = sharded and not hasattr(parameter, "to_local")
+            yield parameter, "fsdp_gathered" if gathered else "parameters", module
+        for owner, name in self.names.items():
+            yield from ((b, "buffers", name) for b in owner._buffers.values() if b is not None)
+        if self.optimizer is not None:
+            modules = {id(parameter): module for parameter, module in parameters}
+            for key, state in self.optimizer.state.items():
+                for tensor in tensors_in(state):
+                    yield tensor, "optimizer_state", modules.get(id(key))
+
+    def search(self, young: bool = False) -> dict[int, list[Tensor]]:
+        """The tensors that Python can reach, by address. The meter counts them from now on."""
+        tensors = instances_of(Tensor, young)
+        # A gradient has no Python object until someone asks for it.
+        tensors += [t.grad for t in tensors if type(t) is nn.Parameter and t.grad is not None]
+        found: dict[int, list[Tensor]] = {}
+        for tensor in tensors:
+            for address, part in self.adopt(tensor):
+                found.setdefault(address, []).append(part)
+        return found
+
+    def identify(self, blocks: dict[int, Block], total_bytes: int) -> dict[int, Block]:
+        """Find the tensors in `blocks`, add their shapes, and remember them for later traces."""
+        missing, result = dict(blocks), dict(blocks)
+        for young in (True, False):
+            if (
+                sum(b.bytes for b in missing.values())
+                <= (not young) * _WORTH_A_SEARCH * total_bytes
+            ):
+                return result
+            found = self.search(young)
+            for address in missing.keys() & found.keys():
+                block = missing.pop(address)
+                label = self.label((tensor, "", None) for tensor in found[address])[address]
+                block = block._replace(shape=label.shape or block.shape, dtype=label.dtype)
+                result[address] = block
+                self._storages[address] = weakref.ref(found[address][0].untyped_storage()), block
+        self._ownerless |= {
+            (address, block.bytes): Block(0, None, block.bytes, "retained")
+            for address, block in missing.items()
+            if (address, block.bytes) not in self._ownerless
+        }
+        return result
+
+    def remember_ownerless(self, address: int, block: Block) -> None:
+        """Name a lasting block that belongs to no Python tensor, such as a DDP bucket."""
+        self._ownerless[address, block.bytes] = block._replace(start=0)
+
+    def describe(self, sizes: dict[int, int], roles: dict[int, Label]) -> dict[int, Block]:
+        """A block, by address, for each of the live `sizes`."""
+        self._storages = {a: entry for a, entry in self._storages.items() if entry[0]() is not None}
+        self._ownerless = {k: b for k, b in self._ownerless.items() if sizes.get(k[0]) == k[1]}
+        blocks, unknown = {}, {}
+        for address, size in sizes.items():
+            if address in roles:
+                category, module, shape, dtype = roles[address]
+                blocks[address] = Block(0, None, size, category, module, shape=shape, dtype=dtype)
+            elif address in self._storages:
+                earlier = self._storages[address][1]
+                blocks[address] = earlier._replace(start=0, bytes=size, category="retained")
+            elif (address, size) in self._ownerless:
+                blocks[address] = self._ownerless[address, size]
+            else:
+                unknown[address] = Block(0, None, size, "retained")
+        return blocks | self.identify(unknown, sum(sizes.values()))

@@ -1,0 +1,39 @@
+"""What a recorder hands to the tracer: ops, and the allocations inside them."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+
+Use = tuple[int, list[int], torch.dtype]  # address, shape and dtype of a tensor that an op touched
+
+
+@dataclass(slots=True, eq=False)
+class Op:
+    """An op as the user called it, or one node of backward."""
+
+    name: str
+    start: int
+    end: int
+    number: int = -1  # of the autograd node that it would make next, or that it runs
+    is_node: bool = False
+    node: "Op | None" = None  # the backward node around it
+    gathers: bool = False  # part of FSDP's all-gather
+
+
+@dataclass(slots=True)
+class Events:
+    # Time, address, size (negative for a free), op, and the dtype that it is an fp32 copy of.
+    memory: list[tuple[int, int, int, Op | None, str | None]] = field(default_factory=list)
+    # Time, 0, 0, op, and something that `read_uses` turns into the tensors seen at that time.
+    uses: list[tuple[int, int, int, Op, Any]] = field(default_factory=list)
+    ops: list[Op] = field(default_factory=list)  # those that make autograd nodes, and the nodes
+    read_uses: Callable[[Any], Iterable[Use]] = list
+
+
+class Recorder(Protocol):
+    """Records from creation."""
+
+    def stop(self) -> None: ...
+    def events(self) -> Events: ...

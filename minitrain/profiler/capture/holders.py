@@ -1,0 +1,148 @@
+"""Name the variable that keeps a tensor alive, by walking the references to it backwards."""
+
+import gc
+import itertools
+import types
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from minitrain.engine.nested import tensors_in
+from minitrain.profiler.capture.source import is_users, stack, variables
+
+_DEPTH = 6  # each level is one pass over the heap
+_WIDTH = 32  # objects followed at each level; a pass takes longer with each
+_COLLECTIONS = (list, dict, deque, set)
+_ROOTS = (types.ModuleType, type, nn.Module, types.FrameType, types.GeneratorType)
+
+
+class Holder(NamedTuple):
+    name: str | None
+    entries: int | None = None
+    bounded: bool = False
+    cycle: bool = False
+    oldest: tuple[Tensor, ...] = ()  # the tensors in a collection's first entry
+
+
+def _is_globals(value: Any) -> bool:
+    return type(value) is dict and "__builtins__" in value and "__name__" in value
+
+
+def _entries(collection: Any) -> Any:
+    return collection.values() if isinstance(collection, dict) else collection
+
+
+def _key_of(value: Any, mapping: dict[Any, Any]) -> Any:
+    return next((key for key, item in mapping.items() if item is value), "...")
+
+
+class Referrers:
+    """Everything that refers to some tensors, a few levels up. Holds them while it lives."""
+
+    def __init__(self, tensors: dict[int, Tensor]) -> None:
+        """`tensors`, by id, must be the caller's only reference to them."""
+        self._objects: dict[int, Any] = tensors
+        self._parents: dict[int, list[int]] = {}
+        self._variables = {
+            id(value): f"{name} in {frame.f_code.co_name}()"
+            for frame in reversed(list(stack()))
+            if is_users(frame.f_code.co_filename) and frame.f_locals is not frame.f_globals
+            for name, value in variables(frame).items()
+        }
+        level = list(tensors)
+        for _ in range(_DEPTH):
+            level = self._climb(level[:_WIDTH]) if level else []
+
+    def _climb(self, level: list[int]) -> list[int]:
+        self._parents |= {key: [] for key in level}
+        above = []
+        for parent in gc.get_referrers(*[self._objects[key] for key in level]):
+            if parent is self._objects or isinstance(parent, types.FrameType):
+                continue
+            for key in set(map(id, gc.get_referents(parent))).intersection(level):
+                self._parents[key].append(id(parent))
+            if id(parent) not in self._objects:
+                self._objects[id(parent)] = parent
+                if not (issubclass(type(parent), _ROOTS) or _is_globals(parent)):
+                    above.append(id(parent))
+        return above
+
+    def holder(self, tensor: int) -> Holder:
+        edges = list(self._edges_above(tensor))
+        above = {tensor, *(parent for _, parent in edges)}
+        # All that refers to it is in sight, none of it is a variable, and it refers to itself.
+        closed = all(key in self._parents and key not in self._variables for key in above)
+        if closed and edges and all(self._parents[key] for key in above):
+            return Holder(self._name(tensor), cycle=True)
+        sized = [(self._alike(child, parent), n, parent) for n, (child, parent) in enumerate(edges)]
+        entries, _, key = max(sized, default=(0, 0, 0))
+        if entries < 2:
+            return Holder(self._name(tensor))
+        collection = self._objects[key]
+        return Holder(
+            f"the {type(collection).__name__} {self._name(key) or 'of unknown name'}",
+            len(collection),
+            getattr(collection, "maxlen", None) is not None,
+            oldest=tuple(tensors_in(next(iter(_entries(collection))))),
+        )
+
+    def _edges_above(self, start: int) -> Iterator[tuple[int, int]]:
+        pending, seen = deque([start]), {start}
+        while pending:
+            child = pending.popleft()
+            for parent in self._parents.get(child, ()):
+                if parent not in seen:
+                    seen.add(parent)
+                    pending.append(parent)
+                    yield child, parent
+
+    def _alike(self, child: int, parent: int) -> int:
+        """How many entries like `child` the collection `parent` has."""
+        collection, kind = self._objects[parent], type(self._objects[child])
+        if not issubclass(type(collection), _COLLECTIONS) or _is_globals(collection):
+            return 0
+        if self._owner_of_attributes(parent) is not None:
+            return 0
+        return sum(type(entry) is kind for entry in itertools.islice(_entries(collection), 10_000))
+
+    def _owner_of_attributes(self, key: int) -> Any:
+        """The instance or class whose `__dict__` this is."""
+        for parent in self._parents.get(key, ()) if type(self._objects[key]) is dict else ():
+            owner = self._objects[parent]
+            if isinstance(owner, type) or getattr(owner, "__dict__", None) is self._objects[key]:
+                return owner
+        return None
+
+    def _name(self, key: int, depth: int = 0) -> str | None:
+        value, inside = self._objects[key], []
+        for parent in self._parents.get(key, ()):
+            holder = self._objects[parent]
+            if _is_globals(holder):
+                return str(_key_of(value, holder))
+            if (owner := self._owner_of_attributes(parent)) is not None:
+                name = (owner if isinstance(owner, type) else type(owner)).__name__
+                return f"{name}.{_key_of(value, holder)}"
+            if issubclass(type(holder), (*_COLLECTIONS, tuple)):
+                index = repr(_key_of(value, holder)) if isinstance(holder, dict) else "..."
+                inside.append((parent, f"[{index}]"))
+            elif type(holder) is types.CellType:
+                inside.append((parent, ""))
+            elif attribute := _attribute(holder, value):
+                return f"{type(holder).__name__}.{attribute}"
+        if key in self._variables:
+            return self._variables[key]
+        for parent, suffix in inside if depth < _DEPTH else ():
+            if outer := self._name(parent, depth + 1):
+                variable, space, function = outer.partition(" in ")
+                return f"{variable}{suffix}{space}{function}"
+        return None
+
+
+def _attribute(owner: Any, value: Any) -> str | None:
+    if isinstance(owner, types.FunctionType):  # a default argument, or a closure's variable
+        return None
+    slots = {name: getattr(owner, name, None) for name in getattr(type(owner), "__slots__", ())}
+    name = _key_of(value, {**getattr(owner, "__dict__", {}), **slots})
+    return None if name == "..." else str(name)

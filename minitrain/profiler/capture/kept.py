@@ -1,0 +1,92 @@
+"""What a traced step left behind, and who holds it."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from minitrain.profiler.capture.census import Census
+from minitrain.profiler.capture.holders import Referrers
+from minitrain.profiler.run.records import Block, Kept
+
+_PROBES = 12  # lines whose holders are looked up
+
+
+class _Probe(NamedTuple):
+    """What is known of one tensor that outlived the step."""
+
+    address: int
+    holder: str | None
+    entries: int | None  # set only if the holder has entries from earlier steps too
+    bounded: bool
+    how: str | None
+
+
+def find_kept(census: Census, survivors: dict[int, Block], freed: list[Block]) -> list[Kept]:
+    """Group `survivors` by holder, without those that only replace one of `freed`."""
+    surplus = Counter(b.bytes for b in survivors.values()) - Counter(b.bytes for b in freed)
+    probes, visible = _probe(census, survivors)
+    culprits = [probe for probe in probes if probe.entries or probe.how == "cycle"]
+    culprits = culprits or [probe for probe in probes if surplus[survivors[probe.address].bytes]]
+    # Blocks with no tensor that Python can see are held by the autograd graph of one that it can.
+    saved = [b for address, b in survivors.items() if address not in visible and surplus[b.bytes]]
+    roots = [probe for probe in culprits or probes if probe.how == "graph"]
+    root = max(roots, key=lambda probe: survivors[probe.address].start, default=None)
+    if saved and root is not None and root not in culprits:
+        culprits.append(root)
+    kept = []
+    for holder in dict.fromkeys(probe.holder for probe in culprits):
+        own = [probe for probe in culprits if probe.holder == holder]
+        lines = {_line(survivors[probe.address]) for probe in own}
+        blocks = [b for address, b in survivors.items() if address in visible and _line(b) in lines]
+        first, via = own[0], None
+        if root is not None and root in own and saved:
+            first, via, blocks, saved = root, survivors[root.address].source, blocks + saved, []
+        how = None if first.how == "graph" and via is None and first is not root else first.how
+        kept.append(_kept(blocks, holder, first.entries, first.bounded, how, via))
+    if saved:
+        kept.append(_kept(saved))
+    return sorted(kept, key=lambda item: -item.bytes)
+
+
+def _line(block: Block) -> tuple[str | None, str | None, int]:
+    return block.source, block.op, block.bytes
+
+
+def _kept(
+    blocks: list[Block],
+    holder: str | None = None,
+    entries: int | None = None,
+    bounded: bool = False,
+    how: str | None = None,
+    via: str | None = None,
+) -> Kept:
+    by_source: Counter[str | None] = Counter()
+    for block in blocks:
+        by_source[block.source] += block.bytes
+    source = next((source for source, _ in by_source.most_common() if source), None)
+    return Kept(source, by_source.total(), len(blocks), holder, entries, bounded, how, via)
+
+
+def _probe(census: Census, survivors: dict[int, Block]) -> tuple[list[_Probe], set[int]]:
+    found = {address: ts for address, ts in census.search().items() if address in survivors}
+    visible = set(found)
+    by_line = {_line(survivors[a]): a for a in sorted(found, key=lambda a: -survivors[a].bytes)}
+    chosen = list(by_line.values())[:_PROBES]
+    tensors = {id(tensor): tensor for address in chosen for tensor in found[address][:3]}
+    keys = {address: [id(tensor) for tensor in found[address][:3]] for address in chosen}
+    del found  # or its lists would be named as the holders
+    referrers = Referrers(tensors)
+    probes = []
+    for address in chosen:
+        holders = {key: referrers.holder(key) for key in keys[address]}
+        key = max(holders, key=lambda k: (holders[k].entries or 0, bool(holders[k].name)))
+        holder, tensor = holders[key], tensors[key]
+        oldest = [own for entry in holder.oldest for own, _ in census.adopt(entry)]
+        accumulates = not oldest or not survivors.keys() >= set(oldest)
+        how = "graph" if tensor.grad_fn is not None else None
+        if holder.cycle:
+            how = "cycle"
+        elif tensor.nbytes * 2 <= tensor.untyped_storage().nbytes():
+            how = "view"
+        entries = holder.entries if accumulates else None
+        probes.append(_Probe(address, holder.name, entries, holder.bounded, how))
+    return probes, visible

@@ -1,0 +1,156 @@
+"""Record every allocation with torch's profiler: one code path for the CPU and CUDA."""
+
+import functools
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._C._profiler import RecordScope, _ExtraFields_Allocation, _ExtraFields_TorchOp
+from torch.autograd import profiler
+
+from minitrain.profiler.capture.census import dtype_name, instances_of
+from minitrain.profiler.capture.events import Events, Op, Use
+from minitrain.profiler.capture.patch import patch
+
+_NODE = "autograd::engine::evaluate_function: "
+_HALF = (torch.bfloat16, torch.float16)
+# About half of all events. They neither allocate nor show a shape that a real op would not.
+_VIEWS = frozenset(
+    f"aten::{name}"
+    for name in (
+        *("as_strided", "as_strided_", "detach", "expand", "narrow", "permute", "select", "slice"),
+        *("split", "squeeze", "t", "transpose", "unsqueeze", "view", "_unsafe_view", "alias"),
+        *("item", "_local_scalar_dense", "result_type"),
+    )
+)
+
+
+class _OwnProfile(profiler.profile):
+    pass
+
+
+class OtherProfilers:
+    """torch runs one profiler at a time, and the user's own comes first."""
+
+    def __init__(self, before_start: Callable[[], None]) -> None:
+        # One that is warming up has claimed torch's profiler, but does not show as enabled.
+        self._known = weakref.WeakSet(instances_of(profiler.profile))
+
+        def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+            @functools.wraps(original)
+            def start(other: Any, *args: Any, **kwargs: Any) -> Any:
+                if not isinstance(other, _OwnProfile):
+                    before_start()
+                    if isinstance(other, profiler.profile):
+                        self._known.add(other)
+                return original(other, *args, **kwargs)
+
+            return start
+
+        self._undo = [
+            patch(profiler.profile, "_prepare_trace", wrap),
+            patch(profiler.emit_nvtx, "__enter__", wrap),
+            patch(profiler.emit_itt, "__enter__", wrap),
+        ]
+
+    def active(self) -> bool:
+        return torch.autograd._profiler_enabled() or any(
+            getattr(other, "entered", False) and other.kineto_results is None
+            for other in self._known
+        )
+
+    def close(self) -> None:
+        for undo in self._undo:
+            undo()
+
+
+class KinetoRecorder:
+    def __init__(self, device: torch.device) -> None:
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints a line at each start and stop
+        self._device = device
+        self._profile = _OwnProfile(profile_memory=True, record_shapes=True)
+        self._profile.__enter__()
+
+    def stop(self) -> None:
+        self._profile.__exit__(None, None, None)
+
+    def events(self) -> Events:
+        events = Events(read_uses=_inputs)
+        assert self._profile.kineto_results is not None
+        self._outside_ops(self._profile.kineto_results.experimental_event_tree(), events, None)
+        return events
+
+    def _outside_ops(self, tree: list[Any], events: Events, scope: Op | None) -> None:
+        """Walk through labels and backward nodes, down to the ops that the user called."""
+        node = scope and (scope if scope.is_node else scope.node)
+        gathers = scope is not None and scope.gathers
+        for event in tree:
+            name = event.name
+            if name in _VIEWS:
+                continue
+            fields = event.extra_fields
+            if type(fields) is _ExtraFields_Allocation:
+                self._allocation(event, fields, events, scope, None)
+            elif type(fields) is _ExtraFields_TorchOp:
+                start, number = event.start_time_ns, fields.sequence_number
+                op = Op(name, start, event.end_time_ns, number, False, node, gathers)
+                if name.startswith(_NODE):
+                    op.name, op.is_node = name[len(_NODE) :], True
+                    events.ops.append(op)
+                    self._outside_ops(event.children, events, op)
+                    continue
+                kind = RecordScope.FUNCTION if name.startswith("aten::") else fields.scope
+                if kind == RecordScope.BACKWARD_FUNCTION:
+                    self._outside_ops(event.children, events, scope)
+                    continue
+                if number >= 0:
+                    events.ops.append(op)
+                if kind == RecordScope.FUNCTION and "::" in name:
+                    events.uses.append((start, 0, 0, op, fields))
+                    self._inside_op(event.children, events, op, _cast(name, fields), False)
+                else:
+                    op.gathers |= name.startswith("FSDP::all_gather")
+                    self._outside_ops(event.children, events, op)
+
+    def _inside_op(
+        self, tree: list[Any], events: Events, op: Op, cast: str | None, allocated: bool
+    ) -> bool:
+        for event in tree:
+            name = event.name
+            if name in _VIEWS:
+                continue
+            fields = event.extra_fields
+            if type(fields) is _ExtraFields_Allocation:
+                allocated |= self._allocation(event, fields, events, op, cast)
+            elif type(fields) is _ExtraFields_TorchOp:
+                if allocated and not name.startswith("aten::empty"):
+                    events.uses.append((event.start_time_ns, 0, 0, op, fields))
+                inner = cast or _cast(name, fields)
+                allocated = self._inside_op(event.children, events, op, inner, allocated)
+        return allocated
+
+    def _allocation(
+        self, event: Any, fields: Any, events: Events, op: Op | None, cast: str | None
+    ) -> bool:
+        if fields.device != self._device:
+            return False
+        size = fields.alloc_size
+        events.memory.append((event.start_time_ns, fields.ptr, size, op, cast))
+        return bool(size > 8)  # nobody needs the shape of a scalar inside an op
+
+
+def _cast(name: str, fields: Any) -> str | None:
+    if name != "aten::_to_copy" or not (inputs := _inputs(fields)):
+        return None
+    return dtype_name(inputs[0][2]) if inputs[0][2] in _HALF else None
+
+
+def _inputs(fields: Any) -> list[Use]:
+    uses = []
+    for value in fields.inputs:
+        for item in value if type(value) is list else (value,):
+            if address := getattr(item, "storage_data_ptr", None):
+                uses.append((address, item.sizes, item.dtype))
+    return uses

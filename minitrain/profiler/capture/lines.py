@@ -1,0 +1,131 @@
+"""Which line of the user's code runs when, from `sys.settrace`.
+
+torch's own `with_stack` has no line for operators such as `a * b`.
+"""
+
+import sys
+import threading
+import time
+from bisect import bisect_right
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from torch._dynamo.callback import callback_handler
+
+from minitrain.engine.intercept import never_compiled
+from minitrain.profiler.capture.source import is_users, source, stack, variables
+
+_CHECK_EVERY = 4096
+
+
+class _Both:
+    """A frame's trace function when a debugger or coverage has one too."""
+
+    def __init__(self, ours: Any, theirs: Any) -> None:
+        self.ours, self.theirs = ours, theirs
+
+    @never_compiled
+    def __call__(self, frame: FrameType, event: str, arg: Any) -> "_Both":
+        self.ours(frame, event, arg)
+        self.theirs = self.theirs(frame, event, arg) or self.theirs
+        return self
+
+
+class LineLog:
+    """Records from creation until `stop`. `check(lines)` is called now and then, to set a bound."""
+
+    def __init__(self, check: Callable[[int], None]) -> None:
+        # Three flat lists: a tuple for each line would set off the garbage collector.
+        self._times: list[int] = [0]
+        self._files: list[str | None] = [None]
+        self._lines: list[int] = [0]
+        self._callers: list[int] = []
+        self._check = check
+        self._importing = self._stopped = False
+        self._previous: Any = sys.gettrace()
+        self._thread = threading.get_ident()
+        self._paused: int | None = None
+        self._on_call, self._on_line = self._call, self._line  # bound once, to compare by identity
+        callback_handler.register_start_callback(self._pause)
+        callback_handler.register_end_callback(self._resume)
+        for frame in stack():  # a plain loop is running already
+            if is_users(frame.f_code.co_filename):
+                theirs = frame.f_trace
+                frame.f_trace = _Both(self._on_line, theirs) if theirs else self._on_line
+        sys.settrace(self._on_call)
+
+    def follow_this_thread(self) -> None:
+        """CUDA runs backward, and so recomputation, on a thread of its own while ours waits."""
+        if sys.gettrace() is None and threading.get_ident() != self._thread:
+            sys.settrace(self._on_call)
+
+    def stop(self) -> None:
+        if sys.gettrace() is self._on_call:
+            sys.settrace(self._previous)
+        else:  # a debugger took over, so nothing is known past the last line that was seen
+            self._times.append(self._times[-1] + 1)
+            self._files.append(None)
+        self._stopped = True
+        for frame in stack():
+            ours = frame.f_trace is self._on_line
+            if ours or isinstance(frame.f_trace, _Both):
+                frame.f_trace = getattr(frame.f_trace, "theirs", None)
+                if sys.version_info < (3, 11):
+                    variables(frame)  # Python 3.10 cached them for each event
+        if self._pause in callback_handler.start_callbacks:  # torch.compiler.reset clears them
+            callback_handler.remove_start_callback(self._pause)
+            callback_handler.remove_end_callback(self._resume)
+
+    def at(self, when: int) -> str | None:
+        index = bisect_right(self._times, when) - 1
+        filename = self._files[index]
+        return None if filename is None else source(filename, self._lines[index])
+
+    def _pause(self, _compilation: object) -> None:
+        if sys.gettrace() is self._on_call:
+            self._paused = threading.get_ident()
+            sys.settrace(self._previous if self._paused == self._thread else None)
+
+    def _resume(self, _compilation: object) -> None:
+        if self._paused == threading.get_ident():
+            self._paused = None
+            sys.settrace(self._on_call)
+
+    @never_compiled
+    def _call(self, frame: FrameType, event: str, arg: Any) -> Any:
+        if self._stopped:
+            return sys.settrace(None)  # only a followed thread gets here
+        ours: Any = None
+        if not self._importing:
+            filename = frame.f_code.co_filename
+            if is_users(filename):
+                self._callers.append(len(self._times) - 1)
+                ours = self._on_line
+            elif filename == "<frozen importlib._bootstrap>":
+                self._importing, ours = True, self._until_imported
+        if self._previous is None or threading.get_ident() != self._thread:
+            return ours
+        theirs = self._previous(frame, event, arg)
+        sys.settrace(self._on_call)  # coverage puts itself back whenever it is called
+        return _Both(ours, theirs) if ours and theirs else ours or theirs
+
+    @never_compiled
+    def _until_imported(self, frame: FrameType, event: str, arg: Any) -> None:
+        if event == "return":
+            self._importing = False
+
+    @never_compiled
+    def _line(self, frame: FrameType, event: str, arg: Any) -> None:
+        if event == "line":
+            self._files.append(frame.f_code.co_filename)
+            self._lines.append(frame.f_lineno)
+        elif event == "return":
+            caller = self._callers.pop() if self._callers else 0
+            self._files.append(self._files[caller])
+            self._lines.append(self._lines[caller])
+        else:
+            return
+        self._times.append(time.time_ns())
+        if not len(self._times) % _CHECK_EVERY:
+            self._check(len(self._times))

@@ -1,0 +1,183 @@
+"""A device's allocator counters. There is one meter for each device in a process."""
+
+import ctypes
+import functools
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from minitrain.profiler.capture import native
+
+Event = tuple[int, int, int]  # time in ns, address, size (negative for a free)
+
+
+class Reading(NamedTuple):
+    live_bytes: int
+    peak_bytes: int  # since the previous reading that reset it
+    blocks: int
+    allocations: int  # ever made
+    reserved_bytes: int | None = None
+
+
+class Meter:
+    """A device with no counters: it knows only the storages that it has been shown."""
+
+    def __init__(self, device: torch.device, missing: str | None = None) -> None:
+        self.device = device
+        self.missing = missing  # why there are no counters
+        self._adopted: dict[int, tuple[int, weakref.ref[Any]]] = {}
+        self._log: list[Event] | None = None
+
+    def read(self, reset_peak: bool = True) -> Reading | None:
+        return None
+
+    def address(self, tensor: torch.Tensor) -> int:
+        """The key of a plain tensor's storage, or 0 if it takes no memory on this device."""
+        if tensor.device != self.device or tensor.untyped_storage().device.type == "meta":
+            return 0
+        return tensor.untyped_storage().data_ptr()
+
+    def padding(self, size: int) -> int:
+        """The most by which a block of this size can exceed the storage in it."""
+        return 0
+
+    def adopt(self, address: int, storage: torch.UntypedStorage) -> None:
+        """Count a storage until it dies, unless it is counted already."""
+        size = storage.nbytes()
+        if size and self._take(address, size):
+            # torch keeps one Python object for as long as the storage itself lives.
+            self._adopted[address] = size, weakref.ref(storage, lambda _: self._drop(address))
+
+    def _take(self, address: int, size: int) -> bool:
+        if address in self._adopted:
+            return False
+        if self._log is not None:
+            self._log.append((time.time_ns(), address, size))
+        return True
+
+    def _drop(self, address: int) -> None:
+        size, _ = self._adopted.pop(address)
+        if self._log is not None:
+            self._log.append((time.time_ns(), address, -size))
+
+    def blocks(self) -> dict[int, int]:
+        """The size of each live block, by address."""
+        return {address: size for address, (size, _) in self._adopted.copy().items()}
+
+    def start_log(self) -> dict[int, int]:
+        """Return the live blocks, and from now on log the events that torch's profiler misses."""
+        self._log = []
+        return self.blocks()
+
+    def stop_log(self) -> list[Event]:
+        log, self._log = self._log, None
+        return log or []
+
+    def watch(self, limit: int | None, on_refusal: Callable[[int], None] | None) -> None:
+        """Refuse to pass `limit`, and report any refused size before the error unwinds."""
+
+
+class CpuMeter(Meter):
+    def __init__(self) -> None:
+        super().__init__(torch.device("cpu"))
+        self._library = native.load()
+        self._library.mt_install()
+        self._counters = (ctypes.c_int64 * 4)()
+
+    def read(self, reset_peak: bool = True) -> Reading:
+        self._library.mt_read(self._counters, reset_peak)
+        return Reading(*self._counters[:])
+
+    def _take(self, address: int, size: int) -> bool:
+        return bool(self._library.mt_adopt(address, size))
+
+    def _drop(self, address: int) -> None:
+        self._adopted.pop(address, None)
+        self._library.mt_disown(address)
+
+    def _rows(self, start_log: bool = False, stop_log: bool = False) -> list[Event]:
+        rows = ctypes.POINTER(ctypes.c_int64)()
+        length = self._library.mt_rows(start_log, stop_log, ctypes.byref(rows))
+        flat = rows[:length]
+        return list(zip(flat[::3], flat[1::3], flat[2::3], strict=True))
+
+    def blocks(self) -> dict[int, int]:
+        return {address: size for _, address, size in self._rows()}
+
+    def start_log(self) -> dict[int, int]:
+        return {address: size for _, address, size in self._rows(start_log=True)}
+
+    def stop_log(self) -> list[Event]:
+        return self._rows(stop_log=True)
+
+    def watch(self, limit: int | None, on_refusal: Callable[[int], None] | None) -> None:
+        self._callback = native.RefusalCallback(on_refusal or 0)  # must outlive the call
+        self._library.mt_watch(limit or 0, self._callback)
+
+
+class CudaMeter(Meter):
+    """Reads the caching allocator, and owns its peak counter while the profiler is on."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._on_refusal: Callable[[int], None] | None = None
+        self._old_fraction: float | None = None
+        torch.cuda.init()
+        # It cannot be detached again, which is why a device has one meter for good.
+        torch._C._cuda_attach_out_of_memory_observer(self._refused)  # type: ignore[attr-defined]
+
+    def read(self, reset_peak: bool = True) -> Reading:
+        stats = torch.cuda.memory_stats_as_nested_dict(self.device)
+        if reset_peak:
+            torch.cuda.reset_peak_memory_stats(self.device)
+        size, count = stats["allocated_bytes"]["all"], stats["allocation"]["all"]
+        reserved = stats["reserved_bytes"]["all"]["peak"]
+        return Reading(
+            size["current"], size["peak"], count["current"], count["allocated"], reserved
+        )
+
+    def padding(self, size: int) -> int:
+        # Sizes are rounded to 512 bytes, and a large block is not split to save under 1 MiB.
+        return 511 if size <= 2**20 else 2**20 + 511
+
+    def adopt(self, address: int, storage: torch.UntypedStorage) -> None:
+        pass  # the allocator has counted since the process began
+
+    def blocks(self) -> dict[int, int]:
+        return {
+            block["address"]: block["size"]
+            for segment in torch.cuda.memory_snapshot()
+            if segment["device"] == self.device.index
+            for block in segment["blocks"]
+            if block["state"] == "active_allocated"
+        }
+
+    def watch(self, limit: int | None, on_refusal: Callable[[int], None] | None) -> None:
+        self._on_refusal = on_refusal
+        if self._old_fraction is not None:
+            torch.cuda.set_per_process_memory_fraction(self._old_fraction, self.device)
+            self._old_fraction = None
+        if limit:
+            self._old_fraction = torch.cuda.get_per_process_memory_fraction(self.device)
+            total = torch.cuda.mem_get_info(self.device)[1]
+            torch.cuda.empty_cache()  # the limit is checked only when the cache has to grow
+            torch.cuda.set_per_process_memory_fraction(min(1.0, limit / total), self.device)
+
+    def _refused(self, device: int, size: int, _allowed: int, _free: int) -> None:
+        if self._on_refusal is not None and device == self.device.index:
+            self._on_refusal(size)
+
+
+@functools.cache
+def meter_for(device: torch.device) -> Meter:
+    if device.type == "cuda" and torch.cuda.get_allocator_backend() == "native":
+        return CudaMeter(device)
+    if device.type != "cpu":
+        return Meter(device, "only the CPU and CUDA's native allocator have counters")
+    try:
+        return CpuMeter()
+    except native.Unavailable as reason:
+        return Meter(device, str(reason))

@@ -1,0 +1,87 @@
+"""Process memory, sampled in the background."""
+
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+import psutil
+
+_HISTORY = 10_000  # samples and peaks that are kept
+_REST_FACTOR = 200  # looking for workers is slow, so it gets at most 1/200 of a core
+
+
+class AsyncMemoryMonitor:
+    """Samples this process's resident memory, plus what its children hold privately.
+
+    Pages that loader workers share with the parent are counted once.
+    """
+
+    def __init__(self, interval: float = 0.01, on_second: Callable[[], None] | None = None) -> None:
+        if interval <= 0:
+            raise ValueError("interval is the number of seconds between samples, above 0.")
+        self.interval = interval
+        self.latest: int | None = None
+        self._on_second = on_second
+        self._process = psutil.Process()
+        self._thread: threading.Thread | None = None
+        self._stop = threading.Event()
+        self._children_bytes = self._peak = self._recent_peak = 0
+        self._samples: deque[tuple[float, int]] = deque(maxlen=_HISTORY)
+
+    def start(self) -> None:
+        if self._thread is None:
+            self._stop.clear()
+            self._peak = self._recent_peak = 0
+            self._measure_children()
+            self._sample()
+            self._thread = threading.Thread(target=self._run, name="minitrain-memory", daemon=True)
+            self._thread.start()
+
+    def finish(self) -> int | None:
+        """Stop, and return the most bytes seen since `start`; None if it was not running."""
+        if self._thread is None:
+            return None
+        self._stop.set()
+        self._thread.join()
+        self._thread = None
+        self._measure_children()
+        self._sample()
+        return self._peak
+
+    def take_peak(self) -> int:
+        """The most bytes seen since the previous call, this moment included."""
+        self._sample()
+        peak, self._recent_peak = self._recent_peak, 0
+        return peak
+
+    def state_dict(self) -> dict[str, list[float] | list[int]]:
+        """The latest 10,000 samples: `time_stamps` in Unix seconds, and `mem_stats` in bytes."""
+        samples = self._samples.copy()
+        return {"time_stamps": [t for t, _ in samples], "mem_stats": [b for _, b in samples]}
+
+    def _sample(self) -> None:
+        size = self.latest = self._process.memory_info().rss + self._children_bytes
+        self._peak, self._recent_peak = max(self._peak, size), max(self._recent_peak, size)
+        self._samples.append((time.time(), size))
+
+    def _measure_children(self) -> None:
+        total = 0
+        for child in self._process.children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                total += child.memory_full_info().uss
+        self._children_bytes = total
+
+    def _run(self) -> None:
+        children_due = second_due = 0.0
+        while not self._stop.wait(self.interval):
+            now = time.monotonic()
+            if now >= children_due:
+                began = time.thread_time()
+                self._measure_children()
+                children_due = now + min(5.0, (time.thread_time() - began) * _REST_FACTOR)
+            self._sample()
+            if self._on_second is not None and now >= second_due:
+                second_due = now + 1
+                self._on_second()

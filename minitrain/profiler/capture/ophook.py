@@ -1,0 +1,70 @@
+"""The ophook that tells a trace which module is running."""
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from minitrain.engine.ophook import BaseOpHook
+from minitrain.registry import OPHOOKS
+
+
+def module_names(model: nn.Module) -> dict[nn.Module, str]:
+    """Names as in the user's own model, without the levels that DDP and torch.compile add."""
+    names: dict[nn.Module, str] = {}
+    pending = [("", model)]
+    while pending:
+        name, module = pending.pop()
+        if module not in names:
+            names[module] = name
+            wraps = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
+            for key, child in reversed(list(module.named_children())):
+                skip = wraps or key in ("_orig_mod", "_checkpoint_wrapped_module")
+                pending.append((name if skip else f"{name}.{key}".removeprefix("."), child))
+    return names
+
+
+class Stamp(NamedTuple):
+    time: int
+    module: str | None  # the innermost one from here on
+    recomputing: bool
+
+
+@OPHOOKS.register_module
+class MemTracerOpHook(BaseOpHook):
+    """Notes when each module's forward starts and ends, on the steps that MemProfiler traces.
+
+    Backward needs no hook: each of its ops names the forward op that it came from. MemProfiler
+    attaches this hook itself, and adopts one that is already on the engine.
+    """
+
+    def __init__(self) -> None:
+        self.figures: Callable[[], dict[str, dict[str, int | None]]] = dict
+        self._names: dict[nn.Module, str] = {}
+        self._stack: list[str | None] = [None]
+        self._stamps: list[Stamp] = []
+        self._on_enter: Callable[[], None] | None = None
+
+    def state_dict(self) -> dict[str, dict[str, int | None]]:
+        """By module, at the latest traced train step: bytes kept by forward, and both peaks."""
+        return self.figures()
+
+    def start(self, names: dict[nn.Module, str], on_enter: Callable[[], None]) -> None:
+        self._names, self._on_enter = names, on_enter
+        self._stack, self._stamps = [None], [Stamp(0, None, False)]
+
+    def stop(self) -> list[Stamp]:
+        stamps, self._stamps, self._names, self._on_enter = self._stamps, [], {}, None
+        return stamps
+
+    def pre_fwd_exec(self, module: nn.Module, *args: Any) -> None:
+        if self._on_enter is not None:
+            self._stack.append(self._names.get(module, self._stack[-1]))
+            self._stamps.append(Stamp(time.time_ns(), self._stack[-1], self.recomputing))
+            self._on_enter()
+
+    def post_fwd_exec(self, module: nn.Module, *args: Any) -> None:
+        if self._on_enter is not None and len(self._stack) > 1:
+            self._stack.pop()
+            self._stamps.append(Stamp(time.time_ns(), self._stack[-1], self.recomputing))

@@ -1,0 +1,212 @@
+"""Follow a step through its phases, whoever runs the loop, and read the meter at each boundary."""
+
+import functools
+import gc
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import nn
+
+from minitrain.engine import autograd
+from minitrain.engine.intercept import never_compiled, observe, unwrap
+from minitrain.engine.nested import tensors_in
+from minitrain.profiler.capture.census import Census
+from minitrain.profiler.capture.meters import Reading
+from minitrain.profiler.capture.patch import patch
+from minitrain.profiler.capture.source import calling_line
+from minitrain.profiler.capture.tracer import Tracer
+from minitrain.profiler.run.records import Phases
+
+Method = TypeVar("Method", bound=Callable[..., None])
+
+
+def guarded(method: Method) -> Method:
+    """The profiler's own errors go to `self.on_error`, and never into the user's training."""
+
+    @functools.wraps(method)
+    @never_compiled
+    def run(self: Any, *args: Any) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            try:
+                method(self, *args)
+            except Exception as error:
+                self.on_error(error)
+
+    return cast(Method, run)
+
+
+class OpenStep:
+    """What has been seen of the step that is running."""
+
+    def __init__(self) -> None:
+        self.phases: Phases = {}
+        self.reserved_bytes: int | None = None
+        self.batch_bytes = 0
+        self.batch_shape: list[int] | None = None
+        self.collected_bytes = 0
+        self.trained = self.evaluated = False
+        self.eval_graph: tuple[str | None, int | None] | None = None
+
+
+class PhaseLog:
+    """A step starts in `data`. Calling the model starts `forward`, which includes the loss."""
+
+    def __init__(
+        self,
+        census: Census,
+        on_evaluation: Callable[[], None],
+        on_error: Callable[[Exception], None],
+    ) -> None:
+        self.on_error, self._on_evaluation = on_error, on_evaluation
+        self._census, self._meter = census, census.meter
+        self.step = OpenStep()
+        self.tracer: Tracer | None = None
+        self.phase = self._activity = "data"
+        self.failed_in: tuple[int, str] | None = None  # id of an exception, and where it began
+        self.first_node = 0  # of the latest forward
+        self._graph_made_at = 0
+        self._regions: list[str] = []
+        self._live_before: int | None = None
+        self._live_before_gc = 0
+        self.latest = self._meter.read()
+        gc.callbacks.append(self._on_gc)
+        self._undo = [
+            lambda: gc.callbacks.remove(self._on_gc),
+            patch(torch.autograd, "backward", self._wrap_backward),
+            observe(census.model, self),
+        ]
+        if (optimizer := census.optimizer) is not None:
+            self._undo.append(optimizer.register_step_pre_hook(self._before_optimizer).remove)
+            self._undo.append(optimizer.register_step_post_hook(self._after_optimizer).remove)
+
+    def close(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+    def end_step(self) -> tuple[OpenStep, Reading | None]:
+        self._read()
+        step, self.step, self._activity = self.step, OpenStep(), "data"
+        self.phase = self._regions[-1] if self._regions else "data"
+        return step, self.latest
+
+    def _read(self) -> None:
+        reading = self.latest = self._meter.read()
+        step = self.step
+        if reading is None:
+            step.phases[self.phase] = None
+            return
+        earlier = step.phases.get(self.phase)
+        peak = max(earlier[0], reading.peak_bytes) if earlier else reading.peak_bytes
+        step.phases[self.phase] = [peak, reading.live_bytes]
+        if reading.reserved_bytes is not None:
+            step.reserved_bytes = max(step.reserved_bytes or 0, reading.reserved_bytes)
+
+    def _switch(self, activity: str) -> None:
+        self._activity = activity
+        phase = self._regions[-1] if self._regions else activity
+        if phase != self.phase:
+            self._read()
+            self.phase = phase
+            if self.tracer is not None:
+                self.tracer.phase(phase)
+
+    @guarded
+    def enter_region(self, name: str) -> None:
+        self._regions.append(name)
+        self._switch(self._activity)
+
+    @guarded
+    def leave_region(self, error: BaseException | None) -> None:
+        self._note_error(error)
+        self._regions.pop()
+        self._switch(self._activity)
+
+    def _note_error(self, error: BaseException | None) -> None:
+        if error is not None and (self.failed_in is None or self.failed_in[0] != id(error)):
+            self.failed_in = id(error), self.phase
+
+    def note_batch(self, batch: Any) -> None:
+        tensors = tensors_in(batch)
+        for tensor in tensors:  # from a loader's worker or NumPy, it never met the allocator
+            self._census.count(tensor)
+        dense = [t for t in tensors if t.layout == torch.strided and not t.is_nested]
+        size = sum(tensor.nbytes for tensor in dense)
+        if size > self.step.batch_bytes:
+            self.step.batch_bytes = size
+            self.step.batch_shape = list(max(dense, key=torch.numel).shape)
+        if self.tracer is not None:
+            self.tracer.note_inputs(tensors)
+
+    @guarded
+    def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if autograd.running_backward() is not None:
+            return
+        training = unwrap(module).training
+        if not (training or self.step.trained or self.step.evaluated):
+            self._on_evaluation()
+        self.step.trained |= training
+        self.step.evaluated = True
+        self._census.count_shared()
+        self.note_batch((args, kwargs))
+        self._switch("forward")
+        self.first_node = autograd.next_node_number()
+        self._live_before = None
+        if not training and torch.is_grad_enabled():
+            self._live_before = self._live() or 0
+
+    @guarded
+    def leave(self, module: nn.Module, output: Any) -> None:
+        before, self._live_before = self._live_before, None
+        if before is not None and any(tensor.requires_grad for tensor in tensors_in(output)):
+            live = self._live()
+            self.step.eval_graph = calling_line(), live and live - before
+            self._graph_made_at = self.first_node
+
+    def _live(self) -> int | None:
+        reading = self._meter.read(reset_peak=False)
+        return reading and reading.live_bytes
+
+    def _wrap_backward(self, backward: Callable[..., None]) -> Callable[..., None]:
+        # A hook on the model's output would miss the loss's own backward, often the very peak.
+        @functools.wraps(backward)
+        @never_compiled
+        def watched(*args: Any, **kwargs: Any) -> None:
+            if autograd.running_backward() is not None or not self._undo:
+                return backward(*args, **kwargs)
+            self._before_backward()
+            backward(*args, **kwargs)
+            self._after_backward()
+
+        return watched
+
+    @guarded
+    def _before_backward(self) -> None:
+        self.step.trained = True
+        if self.step.eval_graph is not None and self._graph_made_at == self.first_node:
+            self.step.eval_graph = None  # training a model in eval mode does need the graph
+        self._switch("backward")
+
+    @guarded
+    def _after_backward(self) -> None:
+        if self.tracer is not None:
+            self.tracer.note_gradients()
+        self._switch("other")
+
+    @guarded
+    def _before_optimizer(self, *_: Any) -> None:
+        self.step.trained = True
+        if self.step.eval_graph is not None and self._activity == "forward":
+            self.step.eval_graph = None  # its gradients came from torch.autograd.grad
+        self._switch("optimizer")
+
+    @guarded
+    def _after_optimizer(self, *_: Any) -> None:
+        self._switch("other")
+
+    @guarded
+    def _on_gc(self, event: str, info: dict[str, int]) -> None:
+        if event == "start":
+            self._live_before_gc = self._live() or 0
+        elif info["collected"]:
+            self.step.collected_bytes += max(0, self._live_before_gc - (self._live() or 0))

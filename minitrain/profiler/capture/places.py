@@ -1,0 +1,78 @@
+"""Which module and line of the user's each moment of a trace belongs to."""
+
+from bisect import bisect_right
+from collections.abc import Callable
+from operator import attrgetter
+from typing import NamedTuple
+
+from minitrain.profiler.capture.events import Op
+from minitrain.profiler.capture.ophook import Stamp
+
+
+class Place(NamedTuple):
+    module: str | None = None
+    source: str | None = None
+    kind: str = "forward"  # or backward, or recompute
+
+
+class Places:
+    """Backward is charged to the forward op that made its node."""
+
+    def __init__(
+        self, ops: list[Op], stamps: list[Stamp], line_at: Callable[[int], str | None]
+    ) -> None:
+        self._stamps, self._line_at = stamps, line_at
+        self._stamp_times = [stamp.time for stamp in stamps]
+        self._nodes: dict[Op, Place] = {}
+        self._modules_at: dict[str | None, set[str | None]] = {}
+        self.backward_starts: list[int] = []
+        self.changes: list[tuple[int, str | None, str]] = [
+            (stamp.time, stamp.module, "recompute" if stamp.recomputing else "forward")
+            for stamp in stamps
+            if stamp.module is not None or not stamp.recomputing
+        ]
+        # Ops by the number of their first node. Recomputation counts apart, as on CUDA's thread.
+        made: dict[bool, tuple[list[int], list[Place]]] = {False: ([], []), True: ([], [])}
+        latest, backward_end = Place(kind="backward"), None
+        for op in sorted(ops, key=attrgetter("start")):
+            numbers, places = made[op.node is not None]
+            if not op.is_node:
+                numbers.append(op.number)
+                places.append(self.of(op.start, op))
+                if op.node is None:
+                    self._modules_at.setdefault(places[-1].source, set()).add(places[-1].module)
+            elif op.number < 0 or op.name.endswith("AccumulateGrad"):
+                self._nodes[op] = latest
+            else:
+                index = bisect_right(numbers, op.number) - 1
+                latest = (places[index] if index >= 0 else Place())._replace(kind="backward")
+                self._nodes[op] = latest
+                self.changes.append((op.start, latest.module, "backward"))
+            if op.is_node and op.node is None:
+                self.backward_starts.append(op.start)
+                backward_end = op.end
+            elif op.node is None and backward_end is not None:
+                self.changes.append((backward_end, None, "forward"))
+                backward_end = None
+        if backward_end is not None:
+            self.changes.append((backward_end, None, "forward"))
+
+    def of(self, when: int, op: Op | None) -> Place:
+        stamp = self._stamps[bisect_right(self._stamp_times, when) - 1]
+        node = op and (op if op.is_node else op.node)
+        if op is None or node is None:
+            return Place(stamp.module, self._line_at(when))
+        if stamp.recomputing and stamp.module is not None and stamp.time > node.start:
+            return Place(stamp.module, self._line_at(when), "recompute")
+        backward = self._nodes[node]
+        if op.is_node or op.number < 0:
+            return backward
+        # A checkpointed function's own op: it belongs where the same line ran in forward.
+        source, module = self._line_at(when), backward.module
+        while module and module not in self._modules_at.get(source, (module,)):
+            module = module.rpartition(".")[0]
+        return Place(module, source, "recompute")
+
+    def of_nodes(self) -> dict[int, tuple[str, Place]]:
+        """The name and place of each backward node, by its number."""
+        return {op.number: (op.name, at) for op, at in self._nodes.items() if op.node is None}

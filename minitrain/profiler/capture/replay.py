@@ -1,0 +1,206 @@
+"""Turn a trace's events into blocks, each with its category, module, op, line and shape."""
+
+import functools
+import itertools
+import math
+import re
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any
+
+import torch
+
+from minitrain.profiler.capture.census import Label, dtype_name
+from minitrain.profiler.capture.events import Events, Op, Use
+from minitrain.profiler.capture.places import Place, Places
+from minitrain.profiler.run.records import Block, Span
+
+_GEMM = re.compile("mm|linear|matmul|conv", re.IGNORECASE)
+
+
+@dataclass(slots=True)
+class _Draft:
+    start: int
+    size: int
+    born: int = 0
+    op: Op | None = None
+    cast_from: str | None = None
+    inherited: Block | None = None
+    end: int | None = None
+    died: float = math.inf
+    label: Label | None = None
+    shape: list[int] | None = None
+    dtype: torch.dtype | None = None
+    settled: bool = False  # its shape comes from a later op, so it is the one that the user sees
+    operands: list[Use] | None = None
+    feeds_forward: bool = False
+    all_reduced: bool = False
+
+
+class Replay:
+    def __init__(
+        self,
+        events: Events,
+        before: dict[int, Block],
+        labels: list[tuple[int, dict[int, Label]]],
+        phases: list[tuple[int, str]],
+        places: Places,
+        padding: Callable[[int], int],
+    ) -> None:
+        self._places, self._padding = places, padding
+        self._phases, self._phase_times = phases, [when for when, _ in phases]
+        self._times: list[int] = []  # of moments 1, 2, ...
+        self._live = {a: _Draft(0, block.bytes, inherited=block) for a, block in before.items()}
+        self._drafts = list(self._live.values())
+        self._operands: tuple[Op | None, list[Use]] = (None, [])
+        timeline: list[Any] = [*events.uses, *events.memory]
+        timeline += [(when, 0, 0, None, found) for when, found in labels]
+        timeline.sort(key=itemgetter(0))
+        for when, address, size, op, detail in timeline:
+            if size:
+                self._count(when, address, size, op, detail)
+            elif op is not None:
+                self._use(when, op, events.read_uses(detail))
+            else:
+                for address in detail.keys() & self._live.keys():
+                    self._live[address].label = detail[address]
+
+    def blocks(self) -> tuple[list[Block], dict[int, int]]:
+        """Every block, and by address the index of each one that is still live."""
+        index = {id(draft): position for position, draft in enumerate(self._drafts)}
+        live = {address: index[id(draft)] for address, draft in self._live.items()}
+        return [self._block(draft) for draft in self._drafts], live
+
+    def phases(self) -> list[tuple[int, str]]:
+        return [(self._moment(when) if when else 0, name) for when, name in self._phases]
+
+    def spans(self) -> list[Span]:
+        changes = sorted(self._places.changes, key=itemgetter(0))
+        firsts = (next(same) for _, same in itertools.groupby(changes, key=itemgetter(1, 2)))
+        return [Span(self._moment(when), module, kind) for when, module, kind in firsts]
+
+    def _moment(self, when: int) -> int:
+        return bisect_right(self._times, when) + 1
+
+    def _phase(self, when: float) -> str:
+        return self._phases[bisect_right(self._phase_times, when) - 1][1]
+
+    def _count(self, when: int, address: int, size: int, op: Op | None, cast: str | None) -> None:
+        old = self._live.get(address)
+        if old is not None:
+            if size == old.size and op is None:
+                return  # a meter without counters has adopted what the recorder saw being made
+            # A second allocation here means that the free was not reported.
+            self._times.append(when)
+            old.end, old.died = len(self._times), when
+            del self._live[address]
+        if size > 0:
+            self._times.append(when)
+            draft = self._live[address] = _Draft(len(self._times), size, when, op, cast)
+            if op is self._operands[0]:
+                draft.operands = self._operands[1]
+            self._drafts.append(draft)
+
+    def _use(self, when: int, op: Op, uses: Any) -> None:
+        outermost = when == op.start
+        if outermost:
+            self._operands = op, uses
+        forward = outermost and op.node is None and self._phase(when) == "forward"
+        reduces = op.node is not None and op.name == "c10d::allreduce_"
+        for address, shape, dtype in uses:
+            draft = self._live.get(address)
+            if draft is None or (draft.settled and not reduces):
+                continue
+            if 0 <= draft.size - math.prod(shape) * dtype.itemsize <= self._padding(draft.size):
+                draft.all_reduced |= reduces
+                if outermost or draft.shape is None:
+                    draft.shape, draft.dtype = shape, dtype
+                    draft.settled = draft.op is not op and outermost
+                if forward and draft.size > 8 and self._phase(draft.born) in ("data", "other"):
+                    # What the model itself keeps from earlier steps is not an input.
+                    outside = self._places.of(when, op).module is None
+                    draft.feeds_forward |= outside or draft.inherited is None
+
+    def _block(self, draft: _Draft) -> Block:
+        label, block = draft.label, draft.inherited
+        if draft.shape is None and draft.operands and draft.op and _is_pointwise(draft.op.name):
+            self._broadcast(draft, draft.operands)
+        dtype = dtype_name(draft.dtype) if draft.dtype else None
+        if block is None:
+            place, op = self._places.of(draft.born, draft.op), draft.op
+            op = op.node if op and op.node and place.kind == "backward" else op
+            block = Block(
+                *(draft.start, draft.end, draft.size, self._category(draft, place), place.module),
+                *(op.name if op else None, place.source, draft.shape, dtype),
+                draft.cast_from if dtype == "float32" else None,
+                place.kind == "recompute",
+            )
+        elif block.category == "retained":
+            block = block._replace(
+                end=draft.end,
+                category="inputs" if draft.feeds_forward else "retained",
+                shape=block.shape or draft.shape,
+                dtype=block.dtype or dtype,
+            )
+        else:
+            return block._replace(end=draft.end) if draft.end else block
+        if draft.all_reduced and draft.end is None and label is None:
+            return block._replace(category="ddp_buckets", module=None, op="DDP bucket")
+        if block.category == "fsdp_gathered":
+            return block._replace(op="FSDP all-gather")
+        # A batch that is a slice of the data set does not make the whole data set an input.
+        if label is None or (
+            label.category == "inputs" and label.shape is None and not draft.start
+        ):
+            return block
+        return block._replace(
+            category=label.category,
+            module=label.module,
+            shape=label.shape or block.shape,
+            dtype=label.dtype,
+        )
+
+    def _category(self, draft: _Draft, place: Place) -> str:
+        op = draft.op
+        if op is not None and op.gathers:
+            return "fsdp_gathered"
+        if draft.end is None and draft.shape is None and self._is_workspace(draft):
+            return "unattributed"
+        outlives_op = draft.died > op.end if op is not None else draft.size > 8
+        if place.kind == "recompute":
+            return "activations" if outlives_op else "temporaries"
+        in_forward = place.module is not None or self._phase(draft.born) == "forward"
+        if place.kind == "forward" and in_forward:
+            starts = self._places.backward_starts
+            backward = bisect_right(starts, draft.born)
+            kept = draft.died > starts[backward] if backward < len(starts) else outlives_op
+            return "activations" if kept else "temporaries"
+        if draft.feeds_forward:
+            return "inputs"
+        return "retained" if draft.end is None else "temporaries"
+
+    def _is_workspace(self, draft: _Draft) -> bool:
+        """cuBLAS takes its workspace from the allocator at a thread's first product, for good."""
+        op = draft.op
+        return bool(
+            op and self._padding(draft.size) and draft.size >= 2**20 and _GEMM.search(op.name)
+        )
+
+    def _broadcast(self, draft: _Draft, operands: list[Use]) -> None:
+        """No later op showed this result, but an elementwise op's follows from its operands."""
+        reversed_shapes = (reversed(shape) for _, shape, _ in operands)
+        shape = [max(sizes) for sizes in itertools.zip_longest(*reversed_shapes, fillvalue=1)][::-1]
+        dtypes = [dtype for _, sizes, dtype in operands if sizes or not shape]
+        for dtype in (functools.reduce(torch.promote_types, dtypes), torch.bool, torch.float32):
+            if 0 <= draft.size - math.prod(shape) * dtype.itemsize <= self._padding(draft.size):
+                draft.shape, draft.dtype = shape, dtype
+                return
+
+
+@functools.cache
+def _is_pointwise(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name.removeprefix("aten::"), None) if "::" in name else None
+    overloads = (getattr(packet, overload) for overload in packet.overloads()) if packet else ()
+    return any(torch.Tag.pointwise in overload.tags for overload in overloads)

@@ -1,0 +1,70 @@
+"""Which frames are the user's, how their lines are written, and what is in their variables."""
+
+import ctypes
+import functools
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from inspect import CO_OPTIMIZED
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+
+_PACKAGE = Path(__file__).parents[2]
+_ZOO = f"{_PACKAGE / 'zoo'}{os.sep}"
+_FRAMEWORKS = tuple(f"{path}{os.sep}" for path in (_PACKAGE, Path(torch.__file__).parent))
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_INSTALLED = f"-packages{os.sep}"
+
+
+@functools.cache
+def is_users(filename: str) -> bool:
+    """Anything but torch, minitrain's machinery, the standard library and generated code."""
+    if filename.startswith(_FRAMEWORKS):
+        return filename.startswith(_ZOO)
+    if filename.startswith(_STANDARD_LIBRARY):
+        return _INSTALLED in filename
+    return not (filename.startswith(("<frozen", "<eval_with_key")) or "torchinductor_" in filename)
+
+
+def is_own_code(filename: str) -> bool:
+    """The user's, and not of an installed library."""
+    return is_users(filename) and _INSTALLED not in filename and not filename.startswith(_ZOO)
+
+
+@functools.cache
+def _short(filename: str) -> str:
+    if _INSTALLED in filename:
+        return filename.rpartition(_INSTALLED)[2]
+    return filename.removeprefix(f"{_PACKAGE.parent if _ZOO in filename else os.getcwd()}{os.sep}")
+
+
+def source(filename: str, line: int | None) -> str:
+    return f"{_short(filename)}:{line}"
+
+
+def stack() -> Iterator[FrameType]:
+    """This thread's frames, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def calling_line() -> str | None:
+    users = (frame for frame in stack() if is_users(frame.f_code.co_filename))
+    return next((source(frame.f_code.co_filename, frame.f_lineno) for frame in users), None)
+
+
+def variables(frame: FrameType) -> dict[str, Any]:
+    """A frame's variables. Before Python 3.13 the frame caches them, which would keep tensors."""
+    snapshot = frame.f_locals
+    found = dict(snapshot)
+    if sys.version_info < (3, 13) and frame.f_code.co_flags & CO_OPTIMIZED:
+        snapshot.clear()
+        # With nothing to write back, this only stops a later trace from filling the cache again.
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+    return found

@@ -1,0 +1,141 @@
+"""Trace one step: every allocation and free, joined to modules, lines and what each tensor is."""
+
+import time
+from collections.abc import Callable, Iterable
+
+import torch
+
+from minitrain.engine import autograd
+from minitrain.engine.intercept import is_compiled
+from minitrain.engine.ophook import OpHookSet
+from minitrain.profiler.capture.census import Census, Label
+from minitrain.profiler.capture.events import Recorder
+from minitrain.profiler.capture.kept import find_kept
+from minitrain.profiler.capture.lines import LineLog
+from minitrain.profiler.capture.ophook import MemTracerOpHook
+from minitrain.profiler.capture.places import Place, Places
+from minitrain.profiler.capture.replay import Replay
+from minitrain.profiler.run.records import Block, Trace
+
+MAX_ALLOCATIONS = 200_000
+MAX_LINES = 2_000_000
+_CHECK_EVERY = 64  # module calls
+_LOOSE = ("inputs", "activations", "temporaries", "retained")  # not the model's or the optimizer's
+
+
+class Tracer:
+    """Traces from creation until `finish` or `cancel`."""
+
+    def __init__(
+        self,
+        census: Census,
+        ophook: MemTracerOpHook,
+        recorder: Callable[[torch.device], Recorder],
+        phase: str,
+    ) -> None:
+        self._census, self._meter, self._ophook = census, census.meter, ophook
+        self._phases = [(0, phase)]
+        self._labels: list[tuple[int, dict[int, Label]]] = []
+        self._notes: list[str] = []
+        self._recording, self._calls = False, 0
+        self.nodes: dict[int, tuple[str, Place]] = {}
+        reading = self._meter.read(reset_peak=False)
+        if reading is None:
+            census.search()  # a meter without counters knows only what it is shown
+        self._first_allocation = reading.allocations if reading else 0
+        roles = census.roles()
+        self._before = census.describe(self._meter.blocks(), roles)
+        self._recorder = recorder(self._meter.device)
+        # Describing may have adopted storages or set off the garbage collector.
+        self._before = {
+            address: self._before.get(address) or Block(0, None, size, "retained")
+            for address, size in self._meter.start_log().items()
+        }
+        self._ophooks = OpHookSet(census.model)
+        self._ophooks.add(ophook)
+        ophook.start(census.names, self._on_module)
+        self._lines = LineLog(self._check_size)
+        self._recording = True
+
+    def phase(self, name: str) -> None:
+        if self._recording:
+            self._phases.append((time.time_ns(), name))
+
+    def note_inputs(self, tensors: Iterable[torch.Tensor]) -> None:
+        self._note(lambda: self._census.label((tensor, "inputs", None) for tensor in tensors))
+
+    def note_gradients(self) -> None:
+        """They may be gone by the end of the step."""
+        self._note(self._census.gradients)
+
+    def _note(self, find: Callable[[], dict[int, Label]]) -> None:
+        if self._recording:
+            labels = find()
+            self._labels.append((time.time_ns(), labels))
+
+    def _on_module(self) -> None:
+        self._lines.follow_this_thread()
+        self._calls += 1
+        if not self._calls % _CHECK_EVERY:
+            self._check_size(self._calls)
+
+    def _check_size(self, lines: int) -> None:
+        reading = self._meter.read(reset_peak=False)
+        allocations = reading.allocations - self._first_allocation if reading else 0
+        too_large = allocations > MAX_ALLOCATIONS or lines > MAX_LINES
+        if too_large and autograd.running_backward() is None:  # torch cannot stop inside backward
+            self._notes.append(
+                f"The trace was cut short: the step passed {MAX_ALLOCATIONS:,} allocations or "
+                f"{MAX_LINES:,} lines of Python. It may miss the step's peak."
+            )
+            self._note(self._census.roles)
+            self.cancel()
+
+    def cancel(self) -> None:
+        if self._recording:
+            self._recording = False
+            self._lines.stop()
+            self._stamps = self._ophook.stop()
+            self._ophooks.remove(self._ophook)
+            self._unseen = self._meter.stop_log()
+            self._recorder.stop()
+
+    def finish(self, step: int, mode: str, inspect: Callable[[int], bool]) -> Trace:
+        """`inspect(blocks gained)` decides whether to look for the holders of what was kept."""
+        whole = self._recording
+        self._note(self._census.roles)
+        self.cancel()
+        events = self._recorder.events()
+        events.memory += [(*event, None, None) for event in self._unseen]
+        places = Places(events.ops, self._stamps, self._lines.at)
+        self.nodes = places.of_nodes()
+        replay = Replay(
+            events, self._before, self._labels, self._phases, places, self._meter.padding
+        )
+        blocks, live = replay.blocks()
+        trace = Trace(step, mode, blocks, replay.phases(), replay.spans(), notes=self._notes)
+        if whole:
+            survivors = self._identify_survivors(blocks, live)
+            freed = [b for b in blocks if not b.start and b.end and b.category in _LOOSE]
+            if survivors and inspect(len(survivors) - len(freed)):
+                trace.kept.extend(find_kept(self._census, survivors, freed))
+        compiled = [name or "the model" for m, name in self._census.names.items() if is_compiled(m)]
+        if compiled or any("Compiled" in name for name, _ in self.nodes.values()):
+            trace.notes.append(
+                f"Compiled: {', '.join(compiled[:3]) or 'part of the step'}. Totals are exact, "
+                "but module and line detail is coarser inside compiled code."
+            )
+        return trace
+
+    def _identify_survivors(self, blocks: list[Block], live: dict[int, int]) -> dict[int, Block]:
+        survivors = {}
+        for address, index in live.items():
+            block = blocks[index]
+            if block.category in ("ddp_buckets", "unattributed"):
+                self._census.remember_ownerless(address, block)
+            elif block.start and block.category in _LOOSE:
+                survivors[address] = block
+        survivors = self._census.identify(survivors, sum(blocks[i].bytes for i in live.values()))
+        for address, block in survivors.items():
+            blocks[live[address]] = block
+        return survivors

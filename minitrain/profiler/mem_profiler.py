@@ -1,0 +1,194 @@
+"""MemProfiler: the one object that users hold."""
+
+import atexit
+import contextlib
+import json
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from minitrain.engine import Engine, parallel
+from minitrain.engine.engine import device_of
+from minitrain.profiler.analysis.summary import Summary, summarize, summary_json
+from minitrain.profiler.capture.census import Census
+from minitrain.profiler.capture.meters import meter_for
+from minitrain.profiler.capture.ophook import MemTracerOpHook
+from minitrain.profiler.capture.phases import PhaseLog
+from minitrain.profiler.options import ProfilerOptions
+from minitrain.profiler.recording import Recording
+from minitrain.profiler.run.folder import RunFolder, claim
+from minitrain.profiler.run.reader import position, read_run
+from minitrain.profiler.views import terminal
+from minitrain.profiler.views.scalars import memory_points
+
+
+class _Region:
+    __slots__ = ("_name", "_phases")
+
+    def __init__(self, phases: PhaseLog, name: str) -> None:
+        self._phases, self._name = phases, name
+
+    def __enter__(self) -> None:
+        self._phases.enter_region(self._name)
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self._phases.leave_region(error)
+
+
+class MemProfiler:
+    """Records the memory of every step into a run folder, and traces a few of them.
+
+    Give it an engine, or a model and its optimizer. Without `log_dir`, the run lives in a
+    temporary folder for as long as this object does.
+    """
+
+    _active: ClassVar["MemProfiler | None"] = None  # the device's peak counter has one owner
+
+    def __init__(
+        self,
+        model: Engine | nn.Module,
+        optimizer: torch.optim.Optimizer | None = None,
+        *,
+        log_dir: str | os.PathLike[str] | RunFolder | None = None,
+        enabled: bool = True,
+        warmup: int = 2,
+        refreshrate: int = 10,
+        trace: str | Sequence[int] = "auto",
+        limit: int | str | None = None,
+    ) -> None:
+        self._options = ProfilerOptions.model_validate(
+            {"enabled": enabled, "warmup": warmup, "refreshrate": refreshrate}
+            | {"trace": trace, "limit": limit}
+        )
+        ophooks = model.ophooks if isinstance(model, Engine) else []
+        if isinstance(model, Engine):
+            optimizer, model = model.optimizer, model.model
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"MemProfiler takes an Engine or a torch.nn.Module, not {model!r}.")
+        self._model, self._optimizer, self._log_dir = model, optimizer, log_dir
+        own = (hook for hook in ophooks if isinstance(hook, MemTracerOpHook))
+        self.ophook = next(own, None) or MemTracerOpHook()
+        self._folder = log_dir if isinstance(log_dir, RunFolder) else None
+        self._recording: Recording | None = None
+        self._counts = {"train": 0, "test": 0}
+        self._resumed = False
+
+    @property
+    def log_dir(self) -> Path | None:
+        """The run's folder, once enabled. It differs from the one asked for if that held a run."""
+        return self._folder.path if self._folder else None
+
+    def enable(self) -> None:
+        """Start recording. After `disable`, it goes on with the same run."""
+        if self._recording is not None or not self._options.enabled:
+            return
+        if MemProfiler._active is not None:
+            warnings.warn("Only one MemProfiler can record: the other one stops.", stacklevel=2)
+            MemProfiler._active.disable()
+        census = Census(meter_for(device_of(self._model)), self._model, self._optimizer)
+        self._recording = Recording(
+            census, self.ophook, self._options, self._claim(), self._counts, self._resumed
+        )
+        MemProfiler._active, self._resumed = self, False
+
+    def _resume(self, folder: RunFolder, step: int) -> None:
+        """Go on with the run in `folder`, from a checkpoint made after `step` steps."""
+        self.disable()
+        tests = []
+        with contextlib.suppress(ValueError):  # it may have been killed before its first record
+            ranks = read_run(folder.path)
+            tests = [
+                s for own in ranks for s in own.steps if s.mode == "test" and position(s) < step
+            ]
+        self._counts = {"train": step, "test": max((s.step + 1 for s in tests), default=0)}
+        self._folder = self._log_dir = folder
+        self._resumed = True
+
+    def _claim(self) -> RunFolder:
+        if self._folder is None:
+            assert not isinstance(self._log_dir, RunFolder)
+            if self._log_dir is None:
+                self._scratch = tempfile.TemporaryDirectory(prefix="minitrain-")
+            log_dir = self._scratch.name if self._log_dir is None else self._log_dir
+            self._folder = claim(log_dir, parallel.rank(), parallel.world_size())
+        return self._folder
+
+    def disable(self, error: BaseException | None = None) -> None:
+        """Stop recording. If `error` ended the run, it is recorded with where it happened."""
+        recording, self._recording = self._recording, None
+        if recording is None:
+            return
+        MemProfiler._active = None
+        clean_exit = isinstance(error, SystemExit) and not error.code
+        failure = recording.close(None if clean_exit or isinstance(error, GeneratorExit) else error)
+        if failure is not None and failure.out_of_memory:
+            findings = []
+            with contextlib.suppress(ValueError):  # the disk may have failed too
+                findings = self._summary().findings
+            terminal.print_failure(parallel.rank(), failure, self._options.limit, findings)
+
+    def __enter__(self) -> "MemProfiler":
+        self.enable()
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self.disable(error)
+
+    def step(self) -> None:
+        """End a step. It is a test step if the model ran only in eval mode, with no backward."""
+        if self._recording is not None:
+            self._recording.end_step()
+
+    def region(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """Record a `with` block as a phase of its own."""
+        if self._recording is None:
+            return contextlib.nullcontext()
+        return _Region(self._recording.phases, str(name))
+
+    def _summary(self, step: int | None = None) -> Summary:
+        if self._folder is None:
+            raise RuntimeError("Nothing is recorded yet: enable the profiler first.")
+        return summarize(read_run(self._folder.path), self._folder.rank, step)
+
+    def show(self, step: int | None = None) -> None:
+        """Print this rank's report."""
+        summary = self._summary(step)
+        terminal.print_summary(summary, self._claim().shown if self._log_dir else "this run")
+
+    def to_file(self, path: str | os.PathLike[str]) -> Path:
+        """Write this rank's report as JSON, the same as `minitrain show --json`."""
+        file = Path(path)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(summary_json(self._summary())))
+        return file
+
+    def to_tensorboard(self, writer: Any) -> None:
+        """Add every step so far to a `torch.utils.tensorboard.SummaryWriter`."""
+        for step, _, values in memory_points(self._summary().rank.steps):
+            for tag, value in values.items():
+                writer.add_scalar(tag, value, step)
+        writer.flush()
+
+
+@atexit.register
+def _close_at_exit() -> None:
+    if MemProfiler._active is not None:
+        MemProfiler._active.disable(getattr(sys, "last_value", None))
+
+
+def _detach_in_child() -> None:
+    # A loader's worker forked during a traced step would otherwise record for the rest of its life.
+    profiler, MemProfiler._active = MemProfiler._active, None
+    if profiler is not None and profiler._recording is not None:
+        profiler._recording.detach()
+        profiler._recording = None
+
+
+os.register_at_fork(after_in_child=_detach_in_child)

@@ -1,0 +1,236 @@
+"""One stretch of profiling, from `enable` to `disable`: capture joined to the run folder."""
+
+import os
+import socket
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+from tqdm import tqdm
+
+from minitrain.engine import parallel
+from minitrain.errors import plain
+from minitrain.profiler.analysis.modules import module_figures
+from minitrain.profiler.analysis.peak import find_peak
+from minitrain.profiler.capture.census import Census
+from minitrain.profiler.capture.failure import FailureReporter
+from minitrain.profiler.capture.kineto import KinetoRecorder, OtherProfilers
+from minitrain.profiler.capture.monitor import AsyncMemoryMonitor
+from minitrain.profiler.capture.ophook import MemTracerOpHook
+from minitrain.profiler.capture.phases import OpenStep, PhaseLog, guarded
+from minitrain.profiler.capture.tracer import Tracer
+from minitrain.profiler.options import ProfilerOptions
+from minitrain.profiler.run.folder import RunFolder
+from minitrain.profiler.run.reader import gc_paused
+from minitrain.profiler.run.records import End, Failure, Heartbeat, Start, Step, Trace
+from minitrain.profiler.run.writer import RunWriter
+from minitrain.profiler.views.scalars import EventFile, MemoryScalars
+from minitrain.profiler.watch import Watch
+
+_SAMPLE_SECONDS = 0.05
+
+
+class Recording:
+    """Each step begins where the one before it ends, so that no moment goes unmeasured."""
+
+    def __init__(
+        self,
+        census: Census,
+        ophook: MemTracerOpHook,
+        options: ProfilerOptions,
+        folder: RunFolder,
+        counts: dict[str, int],
+        resumed: bool,
+    ) -> None:
+        self._census, self._meter, self._ophook = census, census.meter, ophook
+        self._options, self._counts, self._first = options, counts, dict(counts)
+        self.mode: str | None = None  # None: read it off the model
+        self.latest: Step | None = None
+        self._errors: set[str] = set()
+        self._trace_began = 0.0
+        resumed_at = counts["train"] if resumed else None
+        start = Start(
+            *(str(self._meter.device), parallel.world_size(), socket.gethostname(), os.getpid()),
+            *(psutil.Process().create_time(), options.limit, resumed_at),
+        )
+        self._writer = RunWriter(folder, start)
+        self._events, self._scalars = EventFile(folder, resumed_at), MemoryScalars()
+        self._watch = Watch(options.trace, counts["train"], options.warmup)
+        if self._meter.missing:
+            lost = "Per-step tensor figures are off" + (", and the limit" * bool(options.limit))
+            self._notice(f"{lost}: {self._meter.missing}.")
+        census.search()  # what was made before the allocator was set, or outside it
+        self._failures = FailureReporter(census)
+        self._others = OtherProfilers(self._yield_to_other_profiler)
+        self._monitor = AsyncMemoryMonitor(_SAMPLE_SECONDS, self._heartbeat)
+        self.phases = PhaseLog(census, self._on_evaluation, self.on_error)
+        self._monitor.start()
+        self._meter.watch(options.limit, self._failures.on_refusal)
+        self.begin(None)
+
+    def on_error(self, error: Exception) -> None:
+        """Drop the trace, say so once, and let training go on."""
+        self._cancel_trace()
+        text = f"The profiler hit {type(error).__name__}: {error}"
+        if type(error).__name__ not in self._errors:
+            self._errors.add(type(error).__name__)
+            self._notice(f"{text}. Training goes on; some figures may be missing.")
+
+    def _notice(self, text: str) -> None:
+        self._writer.note(text)
+        warnings.warn(text, stacklevel=1)
+
+    def _heartbeat(self) -> None:
+        mode = self.mode or "train"
+        phase, process = self.phases.phase, self._monitor.latest
+        self._writer.heartbeat(Heartbeat(self._counts[mode], mode, phase, process))
+
+    @guarded
+    def begin(self, mode: str | None) -> None:
+        """Say which kind of step is open, and trace it if that is planned."""
+        if (mode or "train") != (self.mode or "train"):
+            self._cancel_trace()
+        self.mode = mode
+        if self._watch.wants(mode or "train", self._counts[mode or "train"]):
+            self._start_trace()
+
+    def _on_evaluation(self) -> None:
+        if self.mode is None and self._watch.wants("test", self._counts["test"]):
+            self._start_trace()
+
+    @guarded
+    def note_batches(self, batches: list[Any]) -> None:
+        for batch in batches:
+            self.phases.note_batch(batch)
+        large = self.mode == "train" and self._watch.wants_batch(self.phases.step.batch_bytes)
+        if large and self.phases.tracer is None:
+            self._start_trace()
+            self.note_batches(batches)
+
+    def _start_trace(self) -> None:
+        if self.phases.tracer is not None:
+            return
+        if self._others.active():
+            return self._note_skipped_trace()
+        self._trace_began = time.monotonic()
+        self.phases.tracer = Tracer(self._census, self._ophook, KinetoRecorder, self.phases.phase)
+
+    def _cancel_trace(self) -> None:
+        tracer, self.phases.tracer = self.phases.tracer, None
+        if tracer is not None:
+            tracer.cancel()
+
+    @guarded
+    def _yield_to_other_profiler(self) -> None:
+        if self.phases.tracer is not None:
+            self._cancel_trace()
+            self._note_skipped_trace()
+
+    def _note_skipped_trace(self) -> None:
+        if "skipped" not in self._errors:
+            self._errors.add("skipped")
+            self._notice("A trace was skipped: torch.profiler is in use, and only one can run.")
+
+    def _mode_of(self, seen: OpenStep) -> str:
+        return self.mode or ("test" if seen.evaluated and not seen.trained else "train")
+
+    @guarded
+    def end_step(self) -> None:
+        seen, reading = self.phases.end_step()
+        mode = self._mode_of(seen)
+        number, trained = self._counts[mode], self._counts["train"]
+        step = self.latest = Step(
+            number,
+            mode,
+            seen.phases,
+            reading and max(sizes[0] for sizes in seen.phases.values() if sizes),
+            reading and reading.live_bytes,
+            self._monitor.take_peak(),
+            reading and reading.blocks,
+            seen.reserved_bytes,
+            seen.batch_shape,
+            seen.batch_bytes or None,
+            seen.collected_bytes or None,
+            number < self._first[mode] + self._options.warmup or None,
+            trained if mode == "test" else None,
+            seen.eval_graph,
+        )
+        self._writer.step(step)
+        self._failures.note_step_start(reading)
+        try:
+            if self.phases.tracer is not None:
+                self._finish_trace(step)
+        finally:
+            self._counts[mode] += 1
+        self._events.pending += self._scalars.add(step)
+        if len(self._events.pending) >= self._options.refreshrate:
+            self._events.flush()
+        if (leak := self._watch.finished(step)) is not None:
+            rank = f"rank {parallel.rank()}: " * (parallel.world_size() > 1)
+            tqdm.write(f"minitrain: {rank}{plain(leak.message)}", file=sys.stderr)
+        self.begin(self.mode)
+
+    def _finish_trace(self, step: Step) -> None:
+        tracer = self.phases.tracer
+        assert tracer is not None
+        later = step.mode == "train" and step.step > self._first["train"]
+        with gc_paused():
+            trace = tracer.finish(
+                step.step,
+                step.mode,
+                lambda gained: self._watch.suspicious() or (later and gained > 0),
+            )
+            self.phases.tracer = None
+            self._writer.trace(trace, self._counts["train"])
+        self._watch.traced(trace, step, time.monotonic() - self._trace_began)
+        if step.mode == "train" and tracer.nodes:
+            first = self.phases.first_node
+            self._failures.nodes = {number - first: node for number, node in tracer.nodes.items()}
+            self._ophook.figures = _figures_of(trace)
+
+    def close(self, error: BaseException | None) -> Failure | None:
+        self._meter.watch(None, None)
+        now = time.time()
+        phase = self.phases.phase
+        if self.phases.failed_in is not None and self.phases.failed_in[0] == id(error):
+            phase = self.phases.failed_in[1]
+        seen, reading = self.phases.end_step()
+        failure = None
+        try:
+            if error is not None:
+                mode, tracer = self._mode_of(seen), self.phases.tracer
+                failure = Failure(self._counts[mode], mode, phase, type(error).__name__)
+                if tracer is not None and (seen.evaluated or seen.trained):
+                    self._finish_trace(Step(failure.step, mode, {}))
+                self._cancel_trace()
+                failure = self._failures.describe(
+                    error, failure.step, mode, phase, self.phases.first_node, seen.batch_bytes
+                )
+        except Exception as own:
+            self.on_error(own)
+        self.detach()
+        self._monitor.finish()
+        self._events.pending += self._scalars.end_evaluation()
+        self._events.flush()
+        status = "out_of_memory" if failure and failure.out_of_memory else "failed"
+        status = status if failure else "finished"
+        self._writer.close(End(status, seen.phases, reading and reading.live_bytes, failure, now))
+        return failure
+
+    def detach(self) -> None:
+        """Take everything off torch and the interpreter, and write nothing."""
+        self._cancel_trace()
+        self.phases.close()
+        self._others.close()
+
+
+def _figures_of(trace: Trace) -> Callable[[], dict[str, dict[str, int | None]]]:
+    def figures() -> dict[str, dict[str, int | None]]:
+        keys = ("kept_bytes", "forward_peak_bytes", "backward_peak_bytes")
+        modules = module_figures(find_peak(trace))
+        return {name: {key: getattr(own, key) for key in keys} for name, own in modules.items()}
+
+    return figures

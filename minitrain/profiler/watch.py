@@ -1,0 +1,111 @@
+"""Watch the steps as they finish: choose which to trace, and announce a leak."""
+
+import time
+from typing import Literal
+
+from minitrain.profiler.analysis.findings import Finding, leak
+from minitrain.profiler.analysis.growth import TensorTrend
+from minitrain.profiler.run.records import Kept, Step, Trace
+
+MAX_TRACES = 16
+_FREE_TRACES = 2  # for each reason; more come out of the time budget
+_TIME_SHARE = 0.005  # of the run so far; with the next trace it stays under 1%
+_LARGER = 1.25
+_SUSPECT_RISES = 3
+_ANNOUNCE_RISES = 16  # or a cache that is still filling would be announced
+_ANNOUNCE_STEPS = 100
+
+
+class Watch:
+    def __init__(self, trace: Literal["auto"] | list[int], first_step: int, warmup: int) -> None:
+        self._auto = trace == "auto"
+        steps = (first_step, first_step + warmup) if trace == "auto" else trace
+        self._planned = {("train", step) for step in steps}
+        self._first_evaluation = self._auto
+        self._trends = {"train": TensorTrend(), "test": TensorTrend()}
+        self._kept: dict[str, list[Kept]] = {"train": [], "test": []}
+        self._reasons: dict[str, int] = {}
+        self._began, self._traces, self._traced_seconds = time.monotonic(), 0, 0.0
+        self._largest_batch = self._traced_rise = self._collections = 0
+        self._high_step: int | None = None
+        self._growing = self._announced = False
+        self._next_look = {"train": 0, "test": 0}
+
+    def wants(self, mode: str, step: int) -> bool:
+        if mode == "test" and self._first_evaluation:
+            self._first_evaluation = False
+            self._planned.add((mode, step))
+        return (mode, step) in self._planned
+
+    def wants_batch(self, size: int) -> bool:
+        """Whether a train batch is so much larger than any before that its step needs a trace."""
+        before, self._largest_batch = self._largest_batch, max(self._largest_batch, size)
+        return 0 < before * _LARGER < size and self._allows("batch")
+
+    def suspicious(self) -> bool:
+        return self._growing or self._collections > 0
+
+    def traced(self, trace: Trace, step: Step, seconds: float) -> None:
+        self._traces += 1
+        self._traced_seconds += seconds
+        self._traced_rise = max(self._traced_rise, _rise(step))
+        self._kept[trace.mode] = trace.kept or self._kept[trace.mode]
+
+    def finished(self, step: Step) -> Finding | None:
+        """Plan traces for what `step` shows. Returns a leak, once, when it is beyond doubt."""
+        self._planned.discard((step.mode, step.step))
+        if step.warmup:
+            return None
+        if step.mode == "train":
+            self._look_for_recurring_peak(step)
+        if step.collected_bytes:
+            self._collections += 1
+            if self._collections <= _FREE_TRACES and not self._kept[step.mode]:
+                self._plan("cycle", step.mode, step.step + 1)
+        self._trends[step.mode].add(step)
+        if step.step < self._next_look[step.mode] or self._announced:
+            return None
+        return self._look_for_growth(step)
+
+    def _look_for_recurring_peak(self, step: Step) -> None:
+        if _rise(step) > self._traced_rise + 0.05 * (step.peak_bytes or 0):
+            earlier, self._high_step = self._high_step, step.step
+            if earlier is not None and self._plan("peak", "train", 2 * step.step - earlier):
+                self._high_step = None
+
+    def _look_for_growth(self, step: Step) -> Finding | None:
+        growth = self._trends[step.mode].growth(_SUSPECT_RISES)
+        self._growing = growth is not None
+        self._next_look[step.mode] = step.step + 1 + min(step.step // 64, 16)
+        if growth is None:
+            return None
+        timing, kept = growth.timing, self._kept[step.mode]
+        explained = any(item.entries or item.how == "cycle" for item in kept)
+        if not explained and not any(mode == step.mode for mode, _ in self._planned):
+            ahead = timing.interval - (step.step - timing.latest) % timing.interval
+            if self._plan("growth", step.mode, step.step + ahead):
+                return None
+        long = timing.rises > 4 and step.step - timing.since >= _ANNOUNCE_STEPS
+        if step.mode == "test" or not (long or timing.rises >= _ANNOUNCE_RISES):
+            return None  # an evaluation may gather its outputs until it ends
+        finding = leak(growth, step.mode, kept) if explained or not self._collections else None
+        self._announced = finding is not None
+        return finding
+
+    def _plan(self, reason: str, mode: str, step: int) -> bool:
+        allowed = (mode, step) not in self._planned and self._allows(f"{reason} {mode}")
+        if allowed:
+            self._planned.add((mode, step))
+        return allowed
+
+    def _allows(self, reason: str) -> bool:
+        used = self._reasons.get(reason, 0)
+        in_budget = self._traced_seconds < _TIME_SHARE * (time.monotonic() - self._began)
+        if not self._auto or self._traces >= MAX_TRACES or not (used < _FREE_TRACES or in_budget):
+            return False
+        self._reasons[reason] = used + 1
+        return True
+
+
+def _rise(step: Step) -> int:
+    return (step.peak_bytes or 0) - (step.end_bytes or 0)
