@@ -1,0 +1,167 @@
+"""Loaders whose order is the same on any number of ranks, and a run's position in them."""
+
+import itertools
+import random
+import signal
+from collections.abc import Callable, Iterable, Iterator, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+import torch
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from minitrain.engine import parallel
+
+
+def random_state() -> dict[str, Any]:
+    """Every generator's state, as plain values: small, and no tensor for the profiler to count."""
+    kind, keys, *rest = numpy.random.get_state()
+    cuda = torch.cuda.get_rng_state().tolist() if torch.cuda.is_initialized() else None
+    return {
+        "python": random.getstate(),
+        "numpy": (kind, numpy.asarray(keys).tolist(), *rest),
+        "torch": torch.get_rng_state().tolist(),
+        "cuda": cuda,
+    }
+
+
+def set_random_state(state: dict[str, Any]) -> None:
+    random.setstate(state["python"])
+    numpy.random.set_state(state["numpy"])
+    torch.set_rng_state(torch.tensor(state["torch"], dtype=torch.uint8))
+    if state["cuda"] is not None and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state(torch.tensor(state["cuda"], dtype=torch.uint8))
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    numpy.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+
+
+class _Batches:
+    """Deals each global batch out over the ranks. Nothing is padded or dropped, unless asked."""
+
+    def __init__(self, size: int, batch_size: int, shuffle: bool, drop_last: bool, seed: int):
+        self.size, self.shuffle, self.seed = size, shuffle, seed
+        self.stride = batch_size * parallel.world_size()
+        self.end = size - size % self.stride if drop_last else size
+        self.epoch = self.skip = 0
+
+    def __len__(self) -> int:
+        return -(-self.end // self.stride)
+
+    def __iter__(self) -> Iterator[tuple[int, list[int]]]:
+        seed = [self.seed, self.epoch]
+        order = numpy.random.default_rng(seed).permutation(self.size) if self.shuffle else None
+        for start in range(self.skip, self.end, self.stride):
+            places = range(start, min(start + self.stride, self.end))
+            if own := places[parallel.rank() :: parallel.world_size()]:
+                indices = list(own) if order is None else order[own].tolist()
+                yield hash((*seed, own[0])) % 2**32, indices
+
+
+class _Fetch:
+    """A data set indexed by whole batches."""
+
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:
+        self.dataset, self.collate = dataset, collate
+
+    def __getitem__(self, request: tuple[int, list[int]]) -> Any:
+        seed, indices = request
+        if torch.utils.data.get_worker_info() is not None:
+            seed_everything(seed)  # so that random augmentation is the same after a resume
+        if getattr(self.dataset, "__getitems__", None):
+            return self.collate(self.dataset.__getitems__(indices))
+        return self.collate([self.dataset[index] for index in indices])
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _start_worker(_number: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle
+
+
+class Loader:
+    """The loader of a config. It draws nothing from the global random state."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        drop_last: bool = False,
+        seed: int = 0,
+        collate: Callable[[list[Any]], Any] | None = None,
+        num_workers: int = 0,
+        pin_memory: bool = False,
+    ) -> None:
+        self.dataset, self.collate = dataset, collate or default_collate
+        self._seed, self._generator = seed, torch.Generator()
+        self._batches: _Batches | None = None
+        options: dict[str, Any] = {"num_workers": num_workers, "pin_memory": pin_memory}
+        options |= {"generator": self._generator, "worker_init_fn": _start_worker}
+        if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
+            self._loader = DataLoader(
+                dataset, batch_size, collate_fn=collate, drop_last=drop_last, **options
+            )
+        else:
+            self._batches = _Batches(len(dataset), batch_size, shuffle, drop_last, seed)
+            fetch: Any = _Fetch(dataset, self.collate)
+            self._loader = DataLoader(
+                fetch, None, sampler=self._batches, collate_fn=_unchanged, **options
+            )
+
+    def __len__(self) -> int:
+        return -(-len(self._loader) // (1 if self._batches else parallel.world_size()))
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._batches is not None:
+            return iter(self._loader)
+        # Every rank reads the whole stream and takes its turn.
+        return itertools.islice(self._loader, parallel.rank(), None, parallel.world_size())
+
+    def seek(self, epoch: int, samples: int) -> bool:
+        """Make the next pass start `samples` into `epoch`. False if a stream cannot."""
+        self._generator.manual_seed(self._seed + epoch)
+        if self._batches is not None:
+            self._batches.epoch, self._batches.skip = epoch, samples
+        return self._batches is not None
+
+
+@dataclass(slots=True)
+class Position:
+    """How far into the current epoch a run is."""
+
+    batches: int = 0  # on each rank
+    samples: int = 0  # over all ranks
+    first_state: dict[str, Any] | None = None  # of the generators, when the epoch began
+    saved_state: dict[str, Any] | None = None  # of the generators, in the checkpoint resumed from
+
+    def advance(self, batches: int, samples: int) -> None:
+        self.batches += batches
+        self.samples += samples
+
+    def start(self, loader: Iterable[Any], epoch: int) -> Iterator[Any]:
+        """An iterator over what is left of the epoch."""
+        if self.saved_state is not None:  # only now: hooks may have drawn numbers since loading
+            set_random_state(self.saved_state)
+        if isinstance(loader, Loader) and loader.seek(epoch, self.samples):
+            return iter(loader)
+        if hasattr(sampler := getattr(loader, "sampler", None), "set_epoch"):
+            sampler.set_epoch(epoch)  # type: ignore[union-attr]
+        if not self.batches or self.first_state is None:
+            self.first_state = random_state()
+            return iter(loader)
+        # Any other loader is replayed from the random state that it was shuffled with.
+        now = random_state()
+        set_random_state(self.first_state)
+        batches = iter(loader)
+        for _ in itertools.islice(batches, self.batches):
+            pass
+        set_random_state(now)
+        return batches

@@ -1,0 +1,75 @@
+"""Accuracy, as a metric."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from minitrain.engine import parallel
+from minitrain.engine.batch import IGNORED, shifts_labels
+from minitrain.engine.intercept import unwrap
+from minitrain.errors import UsageError
+from minitrain.registry import HOOKS
+from minitrain.trainer.hooks.base import BaseHook
+
+if TYPE_CHECKING:
+    from minitrain.trainer.trainer import Trainer
+
+
+@HOOKS.register_module
+class AccuracyHook(BaseHook):
+    """`accuracy`: the share of the epoch's labels, on all ranks, whose class scored highest."""
+
+    priority = 0
+
+    def __init__(self, priority: float | None = None) -> None:
+        super().__init__(priority)
+        self._totals = {"train": [0.0, 0.0], "test": [0.0, 0.0]}  # right and all, over all ranks
+        self._new = [0, 0]  # on this rank, since they were last added up
+
+    def after_train_epoch(self, trainer: Trainer) -> None:
+        self._totals["train"] = [0.0, 0.0]
+
+    def before_test_epoch(self, trainer: Trainer) -> None:
+        self._totals["test"] = [0.0, 0.0]
+
+    def after_batch(self, trainer: Trainer, output: Any, label: Any, loss: Tensor) -> None:
+        scores = output.get("logits") if isinstance(output, dict) else output
+        scores = getattr(scores, "logits", scores)
+        if not (isinstance(scores, Tensor) and isinstance(label, Tensor)) or (
+            scores.dim() != label.dim() + 1
+        ):
+            raise UsageError(
+                "AccuracyHook needs a score for each class, and class numbers as labels."
+            )
+        # torch's losses put the classes second, and sequence models put them last.
+        criterion = trainer.engine.criterion
+        second = (scores.shape[0], *scores.shape[2:]) == label.shape
+        last = scores.shape[:-1] == label.shape and (criterion is None or not second)
+        guess = scores.argmax(-1 if last else 1)
+        if criterion is None and shifts_labels(unwrap(trainer.engine.model)):
+            guess, label = guess[..., :-1], label[..., 1:]
+        counted = label != getattr(criterion, "ignore_index", IGNORED)
+        self._new[0] += int(((guess == label) & counted).count_nonzero())
+        self._new[1] += int(counted.count_nonzero())
+
+    def after_train_iter(self, trainer: Trainer, output: Any, label: Any, loss: Tensor) -> None:
+        self._publish(trainer, "train")
+
+    def after_test_epoch(self, trainer: Trainer) -> None:
+        self._publish(trainer, "test")
+
+    def _publish(self, trainer: Trainer, mode: str) -> None:
+        new, self._new = parallel.sum_over_ranks(self._new, trainer.engine.device), [0, 0]
+        right, seen = self._totals[mode] = [
+            a + b for a, b in zip(self._totals[mode], new, strict=True)
+        ]
+        if seen:
+            trainer.states["metrics"][mode]["accuracy"] = right / seen
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"totals": self._totals}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._totals = state["totals"]

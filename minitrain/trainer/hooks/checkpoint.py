@@ -1,0 +1,79 @@
+"""Checkpoints: at an interval, at the end, and when asked to stop."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import threading
+from typing import TYPE_CHECKING, Any
+
+from minitrain.engine import parallel
+from minitrain.errors import UsageError
+from minitrain.registry import HOOKS
+from minitrain.trainer import checkpoint
+from minitrain.trainer.hooks.base import BaseHook
+
+if TYPE_CHECKING:
+    from minitrain.trainer.trainer import Trainer
+
+
+@HOOKS.register_module
+class CheckpointHook(BaseHook):
+    """Saves into the run's folder every `every` steps and at the end, and keeps the last `keep`.
+
+    On Ctrl-C or SIGTERM it lets the step finish, saves, and stops. A second Ctrl-C stops at once.
+    """
+
+    priority = 1000  # after every hook whose state it saves
+
+    def __init__(self, every: int = 1000, keep: int = 3, priority: float | None = None) -> None:
+        super().__init__(priority)
+        if every < 1 or keep < 1:
+            raise ValueError("every and keep must be 1 or more.")
+        self.every, self.keep = every, keep
+        self._signal = self._saved_step = 0
+        self._handlers: dict[int, Any] = {}
+
+    def before_train(self, trainer: Trainer) -> None:
+        if trainer._folder is None:
+            raise UsageError("CheckpointHook needs a run folder: give the Trainer a log_dir.")
+        self._signal, self._saved_step = 0, trainer.states["step"]
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._handlers[number] = signal.signal(number, self._on_signal)
+
+    def _on_signal(self, number: int, _frame: object) -> None:
+        # torchrun passes on a Ctrl-C that the ranks have had already.
+        if self._signal == number == signal.SIGINT and parallel.world_size() == 1:
+            raise KeyboardInterrupt
+        self._signal = number
+
+    def between_steps(self, trainer: Trainer) -> None:
+        step = trainer.states["step"]
+        # A signal may reach one rank a step before another, or one rank alone.
+        asked = [self._signal == signal.SIGINT, self._signal == signal.SIGTERM]
+        interrupted, terminated = parallel.sum_over_ranks(asked, trainer.engine.device)
+        last = step == trainer.states["total_steps"] or trainer.should_stop
+        if interrupted or terminated or last or not step % self.every:
+            self._save(trainer)
+        if interrupted or terminated:
+            if parallel.rank() == 0 and trainer._folder is not None:
+                print(f"\nSaved. To go on, add: --resume {trainer._folder.shown}", file=sys.stderr)
+            raise KeyboardInterrupt if interrupted else SystemExit(128 + signal.SIGTERM)
+
+    def after_train(self, trainer: Trainer) -> None:
+        self._save(trainer)
+        self._restore_handlers()
+
+    def on_exception(self, trainer: Trainer, error: BaseException) -> None:
+        self._restore_handlers()
+
+    def _restore_handlers(self) -> None:
+        while self._handlers:
+            signal.signal(*self._handlers.popitem())
+
+    def _save(self, trainer: Trainer) -> None:
+        if trainer.states["step"] != self._saved_step and trainer._folder is not None:
+            with trainer._region("CheckpointHook"):
+                checkpoint.save(trainer, trainer._folder.path, self.keep)
+            self._saved_step = trainer.states["step"]

@@ -1,0 +1,69 @@
+"""The trainer's adapter on MemProfiler."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from minitrain.profiler.analysis.summary import step_json
+from minitrain.profiler.mem_profiler import MemProfiler
+from minitrain.registry import HOOKS
+from minitrain.trainer.hooks.base import BaseHook
+
+if TYPE_CHECKING:
+    from minitrain.trainer.trainer import Trainer
+
+
+@HOOKS.register_module
+class MemTraceHook(BaseHook):
+    """Profiles every step, with each user hook as a phase of its own.
+
+    It uses `profiler`, or one that is recording this model, or else makes one from `options`.
+    The latest finished step is at `states["metrics"][mode]["memory"]`.
+    """
+
+    priority = -100  # the profiler must be on before any other hook allocates
+
+    def __init__(
+        self, profiler: MemProfiler | None = None, priority: float | None = None, **options: Any
+    ) -> None:
+        super().__init__(priority)
+        self.profiler, self._options = profiler, options
+        self._started_it = False
+
+    def after_hook_is_attached(self, trainer: Trainer) -> None:
+        active = MemProfiler._active
+        if self.profiler is None:
+            joins = active is not None and active._model is trainer.engine.model
+            options = {"log_dir": trainer._folder, **self._options}
+            self.profiler = active if joins else MemProfiler(trainer.engine, **options)
+        assert self.profiler is not None
+        self._started_it = self.profiler is not active
+        if trainer._resumed and trainer._folder is not None:
+            self.profiler._resume(trainer._folder, trainer.states["step"])
+            trainer._resumed = False
+        self.profiler.enable()
+        trainer._region = self.profiler.region
+        if trainer._folder is None and self.profiler._log_dir is not None:
+            trainer._folder = self.profiler._folder
+
+    # The trainer calls these four itself: a step's record has to enclose every hook's priority.
+
+    def set_mode(self, mode: str | None) -> None:
+        if self.profiler is not None and self.profiler._recording is not None:
+            self.profiler._recording.begin(mode)
+
+    def note_batches(self, batches: list[Any]) -> None:
+        if self.profiler is not None and self.profiler._recording is not None:
+            self.profiler._recording.note_batches(batches)
+
+    def end_step(self, trainer: Trainer) -> None:
+        if self.profiler is not None and (recording := self.profiler._recording) is not None:
+            recording.end_step()
+            if (step := recording.latest) is not None:
+                trainer.states["metrics"][step.mode]["memory"] = step_json(step)
+
+    def finish(self, error: BaseException | None) -> None:
+        if self.profiler is not None and self._started_it:
+            self.profiler.disable(error)
+        elif error is None:
+            self.set_mode(None)

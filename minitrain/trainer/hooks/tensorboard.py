@@ -1,0 +1,69 @@
+"""Metrics as TensorBoard scalars."""
+
+from __future__ import annotations
+
+import os
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from minitrain.engine import parallel
+from minitrain.errors import UsageError
+from minitrain.profiler.run.folder import RunFolder
+from minitrain.profiler.views.scalars import EventFile
+from minitrain.registry import HOOKS
+from minitrain.trainer.hooks.base import BaseHook
+
+if TYPE_CHECKING:
+    from minitrain.trainer.trainer import Trainer
+
+
+@HOOKS.register_module
+class TensorBoardHook(BaseHook):
+    """Writes each number in `states["metrics"]` on rank 0, by default into the run's folder."""
+
+    priority = 100
+
+    def __init__(
+        self,
+        log_dir: str | os.PathLike[str] | None = None,
+        refreshrate: int = 10,
+        priority: float | None = None,
+    ) -> None:
+        super().__init__(priority)
+        self.log_dir, self.refreshrate = log_dir, refreshrate
+        self._file: EventFile | None = None
+
+    def after_hook_is_attached(self, trainer: Trainer) -> None:
+        folder = trainer._folder if self.log_dir is None else RunFolder(Path(self.log_dir))
+        if folder is None:
+            raise UsageError("TensorBoardHook needs a log_dir, its own or the Trainer's.")
+        if parallel.rank() == 0:
+            folder.path.mkdir(parents=True, exist_ok=True)
+            self._file = EventFile(folder, trainer.states["step"] or None)
+
+    def between_steps(self, trainer: Trainer) -> None:
+        self._add(trainer, "train", skip="loss")
+        if self._file is not None and len(self._file.pending) >= self.refreshrate:
+            self._file.flush()
+
+    def after_test(self, trainer: Trainer) -> None:
+        self._add(trainer, "test", skip="step_loss")
+        self.after_train(trainer)
+
+    def after_train(self, trainer: Trainer) -> None:
+        if self._file is not None:
+            self._file.flush()
+
+    def on_exception(self, trainer: Trainer, error: BaseException) -> None:
+        self.after_train(trainer)
+
+    def _add(self, trainer: Trainer, mode: str, skip: str) -> None:
+        """A train point is one step's loss, and a test point the whole evaluation's."""
+        if self._file is not None:
+            values = {
+                f"{mode}/{name.replace('step_loss', 'loss')}": float(value)
+                for name, value in trainer.states["metrics"][mode].items()
+                if name != skip and isinstance(value, int | float)
+            }
+            self._file.pending.append((max(0, trainer.states["step"] - 1), time.time(), values))

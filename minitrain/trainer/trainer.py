@@ -1,0 +1,279 @@
+"""The training loop."""
+
+import contextlib
+import itertools
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sized
+from typing import Any
+
+import torch
+
+from minitrain.engine import Engine, parallel
+from minitrain.engine.batch import split
+from minitrain.engine.group import Group
+from minitrain.errors import UsageError
+from minitrain.profiler.mem_profiler import MemProfiler
+from minitrain.profiler.run.folder import RunFolder, claim
+from minitrain.trainer import checkpoint
+from minitrain.trainer.data import Position
+from minitrain.trainer.hooks import BaseHook, LoggingHook, LossHook, MemTraceHook, ThroughputHook
+
+
+def _no_region(_name: str) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()
+
+
+class Trainer:
+    """Runs an engine over data, and calls hooks in this order, lower priority first:
+
+        after_hook_is_attached
+        before_train
+            before_train_epoch
+                before_train_iter, after_batch (each micro-batch), after_train_iter, between_steps
+            after_train_epoch
+            before_test
+                before_test_epoch
+                    before_test_iter, after_batch, after_test_iter
+                after_test_epoch
+            after_test
+        after_train
+
+    Any exception, Ctrl-C included, goes to every hook's `on_exception` and is then raised again.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        hooks: Iterable[BaseHook] = (),
+        log_dir: str | os.PathLike[str] | RunFolder | None = None,
+    ) -> None:
+        """Hooks write into `log_dir`: by default, the folder of the profiler if it has one."""
+        self.engine = engine
+        self.hooks: list[BaseHook] = []
+        # `step` is the one that is running or, between steps, the next.
+        self.states: dict[str, Any] = {"step": 0, "epoch": 0, "mode": "train", "total_steps": None}
+        self.states["metrics"] = {"train": {}, "test": {}}
+        self.should_stop = False  # a hook sets it, on every rank, to end `fit` after this step
+        self._own_hooks = list(hooks)
+        self._listeners: dict[str, list[tuple[Callable[..., None], str]]] = {}
+        self._position = Position()
+        self._log_dir = log_dir
+        self._folder = log_dir if isinstance(log_dir, RunFolder) else None
+        self._resumed = False
+        self._group: Group | None = None
+        self._memory: MemTraceHook | None = None
+        self._region: Callable[[str], contextlib.AbstractContextManager[None]] = _no_region
+
+    def fit(
+        self,
+        train_dataloader: Iterable[Any],
+        epochs: int | None = None,
+        max_steps: int | None = None,
+        test_dataloader: Iterable[Any] | None = None,
+        test_interval: int = 1,
+        hooks: Iterable[BaseHook] = (),
+        display_progress: bool = False,
+        resume: str | os.PathLike[str] | None = None,
+    ) -> None:
+        """Train for `epochs` or `max_steps`, whichever ends first; with neither, for one epoch.
+
+        Evaluates after every `test_interval` epochs, and after the last. With `resume`, a run's
+        folder, it goes on from the newest checkpoint, whose steps count towards the limits.
+        """
+        states = self.states
+        epochs = 1 if epochs is None and max_steps is None else epochs
+        last_step = None if max_steps is None else states["step"] + max_steps
+        last_epoch = None if epochs is None else states["epoch"] + epochs
+        self.should_stop = False
+        with self._running(hooks, display_progress, resume):
+            states["total_steps"] = self._total_steps(train_dataloader, last_epoch, last_step)
+
+            def done() -> bool:
+                out_of_steps = last_step is not None and states["step"] >= last_step
+                out_of_epochs = last_epoch is not None and states["epoch"] >= last_epoch
+                return self.should_stop or out_of_steps or out_of_epochs
+
+            self._set_mode("train")
+            self._call("before_train")
+            while not done():
+                self._train_epoch(train_dataloader, done)
+                if test_dataloader is not None and (done() or not states["epoch"] % test_interval):
+                    self._test(test_dataloader)
+            self._call("after_train")
+
+    def evaluate(
+        self,
+        test_dataloader: Iterable[Any],
+        hooks: Iterable[BaseHook] = (),
+        display_progress: bool = False,
+    ) -> dict[str, Any]:
+        """Run over the data once, without gradients, and return the test metrics."""
+        with self._running(hooks, display_progress):
+            self._test(test_dataloader)
+        return dict(self.states["metrics"]["test"])
+
+    def predict(self, data: Any) -> Any:
+        """The model's output for one input or batch; for a loader, a list of its outputs."""
+        if not isinstance(data, torch.Tensor | tuple | list) and not hasattr(data, "keys"):
+            return [self.predict(batch) for batch in data]
+        if isinstance(data, torch.Tensor) or (isinstance(data, tuple | list) and len(data) == 1):
+            data = (data if isinstance(data, torch.Tensor) else data[0], None)
+        if isinstance(data, list) and not isinstance(data[0], torch.Tensor):
+            return [self.predict(batch) for batch in data]
+        args, kwargs, _ = split(self.engine._to_device(data))
+        with self._evaluating(), torch.no_grad():
+            return self.engine(*args, **kwargs)
+
+    def _train_epoch(self, loader: Iterable[Any], done: Callable[[], bool]) -> None:
+        self._set_mode("train")
+        self._call("before_train_epoch")
+        batches = self._position.start(loader, self.states["epoch"])
+        while not done() and self._step("train", batches):
+            self.states["step"] += 1
+            self._call("between_steps")
+        if not self._position.batches and not done():
+            raise UsageError("The training data gave no batch: it is empty, or was used up.")
+        del batches  # stops the loader's workers
+        self._call("after_train_epoch")
+        self.states["epoch"] += 1
+        self._position = Position()
+
+    def _test(self, loader: Iterable[Any]) -> None:
+        with self._evaluating():
+            self._set_mode("test")
+            self._call("before_test")
+            self._call("before_test_epoch")
+            batches = iter(loader)
+            while self._step("test", batches):
+                pass
+            self._call("after_test_epoch")
+            self._call("after_test")
+
+    def _step(self, mode: str, batches: Iterator[Any]) -> bool:
+        group = self._group = self.engine._next_group(batches)
+        if group is None:
+            return False
+        if self._memory is not None:
+            self._memory.note_batches([micro.batch for micro in group.micro_batches])
+        # A rank that ran out of test data only keeps the others company.
+        counts = mode == "train" or not group.micro_batches[0].filler
+        if counts:
+            self._call(f"before_{mode}_iter")
+        result = self.engine._run_group(group, self._after_batch)
+        if mode == "train":
+            self._position.advance(len(group.micro_batches), group.samples)
+        if counts:
+            self._call(f"after_{mode}_iter", *result)
+        self._group = None
+        del group, result  # the step is over only once its tensors are gone
+        if self._memory is not None:
+            self._memory.end_step(self)
+        return True
+
+    def _after_batch(self, output: Any, label: Any, loss: torch.Tensor) -> None:
+        self._call("after_batch", output, label, loss)
+
+    def _set_mode(self, mode: str) -> None:
+        self.states["mode"] = mode
+        if mode == "train":
+            self.engine.train()
+        if self._memory is not None:
+            self._memory.set_mode(mode)
+
+    @contextlib.contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        # Module by module, since a hook may have frozen some, such as batch norms, in eval mode.
+        modes = {module: module.training for module in self.engine.model.modules()}
+        training, mode = self.engine.training, self.states["mode"]
+        self.engine.eval()
+        yield
+        if training:
+            self.engine.train()
+        for module, was_training in modes.items():
+            module.training = was_training
+        self.states["mode"] = mode
+        if self._memory is not None:
+            self._memory.set_mode(mode)
+
+    def _total_steps(
+        self, loader: Iterable[Any], last_epoch: int | None, last_step: int | None
+    ) -> int | None:
+        totals = [] if last_step is None else [last_step]
+        if last_epoch is not None and isinstance(loader, Sized):
+            with contextlib.suppress(TypeError):  # a DataLoader over a stream has no length
+                batches = len(loader)
+                per_epoch = -(-batches // self.engine.gradient_accumulation)
+                done = self._position.batches // self.engine.gradient_accumulation
+                totals.append(
+                    self.states["step"] + (last_epoch - self.states["epoch"]) * per_epoch - done
+                )
+        return min(totals, default=None)
+
+    @contextlib.contextmanager
+    def _running(
+        self,
+        extra: Iterable[BaseHook],
+        display_progress: bool,
+        resume: str | os.PathLike[str] | None = None,
+    ) -> Iterator[None]:
+        """Attach hooks for one call. A hook may call `evaluate`, which then uses the same ones."""
+        if self._listeners:
+            group = self._group
+            yield
+            self._group = group
+            return
+        self._attach([*self._own_hooks, *extra], display_progress)
+        error = None
+        try:
+            hook_states = {} if resume is None else checkpoint.restore(self, resume)
+            if self._folder is None and isinstance(self._log_dir, str | os.PathLike):
+                self._folder = claim(self._log_dir, parallel.rank(), parallel.world_size())
+            self._call("after_hook_is_attached")
+            checkpoint.restore_hooks(self, hook_states)
+            del hook_states
+            yield
+        except BaseException as raised:
+            error = raised
+            if self._memory is not None:
+                self._memory.finish(error)  # first: the hooks below must not meet the limit
+            self._report(error)
+            raise
+        finally:
+            if self._memory is not None:
+                self._memory.finish(error)
+            self._listeners, self._memory, self._region, error = {}, None, _no_region, None
+
+    def _attach(self, hooks: list[BaseHook], display_progress: bool) -> None:
+        for hook in hooks:
+            if not isinstance(hook, BaseHook):
+                raise TypeError(f"A hook is an instance of a BaseHook subclass, not {hook!r}.")
+        wanted: list[type[BaseHook]] = [LossHook, ThroughputHook]
+        wanted += [LoggingHook] * display_progress
+        if MemProfiler._active is not None and MemProfiler._active._model is self.engine.model:
+            wanted.append(MemTraceHook)
+        hooks += [kind() for kind in wanted if not any(isinstance(hook, kind) for hook in hooks)]
+        self.hooks = sorted({id(h): h for h in hooks}.values(), key=lambda hook: hook.priority)
+        self._memory = next((h for h in self.hooks if isinstance(h, MemTraceHook)), None)
+        events = [
+            name for name in vars(BaseHook) if name.startswith(("before", "after", "between"))
+        ]
+        self._listeners = {event: [] for event in events}
+        for event, hook in itertools.product(events, self.hooks):
+            method, kind = getattr(hook, event), type(hook)
+            if getattr(method, "__func__", None) is not getattr(BaseHook, event):
+                built_in = kind.__module__.startswith("minitrain.")
+                self._listeners[event].append((method, "other" if built_in else kind.__name__))
+
+    def _call(self, event: str, *args: Any) -> None:
+        for phase, listeners in itertools.groupby(self._listeners[event], key=lambda pair: pair[1]):
+            with self._region(phase):
+                for method, _ in listeners:
+                    method(self, *args)
+
+    def _report(self, error: BaseException) -> None:
+        for hook in self.hooks:
+            try:
+                hook.on_exception(self, error)
+            except Exception as second:  # the first error is the one to raise
+                warnings.warn(f"{type(hook).__name__}.on_exception raised {second!r}", stacklevel=1)
