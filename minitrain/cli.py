@@ -1,0 +1,166 @@
+"""The `minitrain` command. Each subcommand imports only what it needs, and only two need torch."""
+
+import argparse
+import json
+import os
+import shlex
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from minitrain.errors import UsageError, plain
+
+if TYPE_CHECKING:
+    from minitrain.profiler.analysis.summary import Summary
+
+_RUN = "a run's folder, or a folder above runs (the newest is taken)"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See {self.prog} --help.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="minitrain", description="Train, and see where the memory went.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(run: Any, text: str, config: bool = False) -> argparse.ArgumentParser:
+        own = commands.add_parser(run.__name__[1:], help=text, description=text)
+        own.set_defaults(command=run)
+        if config:
+            own.add_argument("config", metavar="CONFIG", help="a YAML file")
+            own.add_argument("overrides", metavar="key.path=value", nargs="*", default=[])
+        return own
+
+    train = command(_train, "train from a config, with the memory profiler on", config=True)
+    train.add_argument("--resume", metavar="RUN", help="go on from that run's newest checkpoint")
+
+    show = command(_show, "print a run's memory report")
+    show.add_argument("run", metavar="RUN", help=_RUN)
+    show.add_argument("--step", type=int, metavar="N", help="a traced step (default: the highest)")
+    show.add_argument("--test", action="store_true", help="--step counts test steps")
+    show.add_argument("--rank", type=int, metavar="N", help="a rank (default: the highest peak)")
+
+    diff = command(_diff, "say what changed between two runs")
+    diff.add_argument("base", metavar="BASE", help=_RUN)
+    diff.add_argument("new", metavar="NEW")
+    diff.add_argument(
+        "--fail-above", metavar="2%|SIZE", help="exit with 1 if the peak grew by more than this"
+    )
+
+    export = command(_export, "write a checkpoint's weights as a plain state_dict")
+    export.add_argument("run", metavar="RUN", help="a run's folder, or one of its checkpoints")
+    export.add_argument("-o", "--output", metavar="FILE.pt", required=True)
+
+    for own in (show, diff):
+        own.add_argument("--json", action="store_true", help="print JSON alone")
+    return parser
+
+
+def _summary(path: str, *choice: Any) -> tuple["Summary", str]:
+    from minitrain.profiler.analysis.summary import summarize
+    from minitrain.profiler.run.folder import resolve_run
+    from minitrain.profiler.run.reader import gc_paused, read_run
+
+    run = resolve_run(path)
+    if run != Path(path):
+        print(plain(f"The newest run in {path} is {run}."), file=sys.stderr)
+    with gc_paused():
+        return summarize(read_run(run), *choice), str(run)
+
+
+def _train(args: argparse.Namespace) -> None:
+    from minitrain.config import load_config
+
+    config, document = load_config(args.config, args.overrides)  # before torch's slow import
+    from minitrain import launch
+    from minitrain.profiler.views.terminal import print_summary
+
+    folder = launch.train(config, document, args.resume)
+    if folder.rank:
+        return
+    if config.profiler.enabled:
+        try:
+            print_summary(*_summary(folder.shown))
+        except UsageError as error:  # its disk failed, but the training itself is done
+            print(error, file=sys.stderr)
+    print(f"\nCharts: tensorboard --logdir {shlex.quote(folder.shown)}")
+
+
+def _show(args: argparse.Namespace) -> None:
+    from minitrain.profiler.analysis.summary import summary_json
+    from minitrain.profiler.views.terminal import print_summary
+
+    summary, name = _summary(args.run, args.rank, args.step, "test" if args.test else "train")
+    if args.json:
+        print(json.dumps(summary_json(summary)))
+    else:
+        print_summary(summary, name)
+
+
+def _diff(args: argparse.Namespace) -> int:
+    from minitrain.profiler.analysis.diff import diff_runs, gate
+    from minitrain.profiler.views.terminal import print_diff
+
+    (base, base_name), (new, new_name) = _summary(args.base), _summary(args.new)
+    changes = diff_runs(base, new)
+    failure = None if args.fail_above is None else gate(changes, new.status, args.fail_above)
+    if args.json:
+        print(json.dumps(changes))
+    else:
+        print_diff(changes, base_name, new_name)
+    if failure:
+        print(plain(failure), file=sys.stderr if args.json else sys.stdout)
+    return 1 if failure else 0
+
+
+def _export(args: argparse.Namespace) -> None:
+    import torch
+
+    from minitrain.trainer import load_weights
+
+    weights = load_weights(args.run)
+    with _create(args.output) as file:
+        torch.save(weights, file)
+    print(f"Wrote {args.output}")
+
+
+def _create(path: str) -> Any:
+    try:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        return open(path, "wb")
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def _format_warning(message: Any, category: type[Warning], filename: str, *rest: Any) -> str:
+    if filename.startswith(os.path.dirname(__file__) + os.sep):
+        return f"minitrain: warning: {message}\n"
+    return _PYTHONS_FORMAT(message, category, filename, *rest)
+
+
+_PYTHONS_FORMAT = warnings.formatwarning
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    warnings.formatwarning = _format_warning  # type: ignore[assignment]
+    try:
+        parser = _parser()
+        args, extra = parser.parse_known_args(argv)
+        # argparse stops collecting overrides at the first flag.
+        if extra and (not hasattr(args, "overrides") or any(w.startswith("-") for w in extra)):
+            parser.error(f"unrecognized arguments: {' '.join(extra)}")
+        args.overrides = [*getattr(args, "overrides", ()), *extra]
+        return args.command(args) or 0
+    except UsageError as error:
+        print(plain(f"minitrain: {error}"), file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("minitrain: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # piped into `head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

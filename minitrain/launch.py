@@ -1,0 +1,187 @@
+"""From a config to objects, and from objects to a run."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import yaml
+from torch import nn
+
+from minitrain.builder import Builder, run_imports
+from minitrain.config import Config
+from minitrain.engine import BaseOpHook, BaseSchedule, Engine, parallel
+from minitrain.errors import UsageError
+from minitrain.profiler.capture.meters import meter_for
+from minitrain.profiler.run.folder import RunFolder, claim, resolve_run
+from minitrain.registry import DATASETS, HOOKS, MODELS, OPHOOKS, SCHEDULES, Registry
+from minitrain.trainer import Trainer
+from minitrain.trainer.data import Loader, seed_everything
+from minitrain.trainer.hooks import BaseHook, LRSchedulerHook, MemTraceHook, TensorBoardHook
+from minitrain.yaml_file import Document, Key
+
+# Each component's registry, what it must turn out to be, and what the launcher gives it.
+_COMPONENTS: dict[Key, tuple[Registry | None, type, tuple[str, ...]]] = {
+    ("model",): (MODELS, nn.Module, ()),
+    ("criterion",): (None, Callable, ()),  # type: ignore[dict-item]
+    ("optimizer",): (None, torch.optim.Optimizer, ("params", "model")),
+    ("lr_scheduler",): (None, torch.optim.lr_scheduler.LRScheduler, ("optimizer",)),
+    ("data", "train"): (DATASETS, object, ()),
+    ("data", "test"): (DATASETS, object, ()),
+    ("data", "collate_fn"): (None, Callable, ()),  # type: ignore[dict-item]
+    ("engine", "schedule"): (SCHEDULES, BaseSchedule, ()),
+    ("engine", "ophooks"): (OPHOOKS, BaseOpHook, ()),
+    ("trainer", "hooks"): (HOOKS, BaseHook, ("priority", "optimizer")),
+}
+
+
+class Job:
+    """Builds the parts of a config. Every name and argument is checked before anything is built."""
+
+    def __init__(self, config: Config, document: Document) -> None:
+        self.config, self._document, self._builder = config, document, Builder(document)
+        run_imports(document, config.imports)
+        for section, (registry, _, given) in _COMPONENTS.items():
+            for key, spec in self._specs(section):
+                if isinstance(spec, dict) and "type" not in spec:
+                    raise document.error((*key, "type"), "is required.")
+                self._builder.check(spec, key, registry, given)
+        cuda = torch.cuda.is_available()
+        if config.device == "cuda" and not cuda:
+            raise document.error(("device",), "is cuda, but torch finds no CUDA device. Use auto.")
+        self.device = torch.device("cpu")
+        if cuda and config.device != "cpu":
+            self.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+
+    def _specs(self, section: Key) -> list[tuple[Key, Any]]:
+        value: Any = self.config
+        for name in section:
+            value = getattr(value, str(name))
+        if isinstance(value, list):
+            return [((*section, index), spec) for index, spec in enumerate(value)]
+        return [] if value is None else [(section, value)]
+
+    def _make(self, section: Key, key: Key, spec: Any, **given: Any) -> Any:
+        registry, kind, _ = _COMPONENTS[section]
+        if isinstance(spec, str):  # a function to use as it is
+            return self._builder.resolve(spec, key)
+        built = self._builder.build(spec, key, registry, **given)
+        if not isinstance(built, kind):
+            found = type(built).__name__
+            raise self._document.error(key, f"must be a {kind.__name__}, and {found} is not one.")
+        return built
+
+    def _all(self, *section: str, **given: Any) -> list[Any]:
+        return [self._make(section, key, spec, **given) for key, spec in self._specs(section)]
+
+    def _one(self, *section: str, **given: Any) -> Any:
+        return next(iter(self._all(*section, **given)), None)
+
+    def model(self) -> nn.Module:
+        seed_everything(self.config.seed)
+        return self._one("model")
+
+    def engine(self, model: nn.Module) -> Engine:
+        settings = self.config.engine
+        if settings.parallel == "fsdp" and parallel.world_size() > 1:
+            parallel.shard(model, self.device)  # moves it block by block
+        else:
+            model.to(self.device)
+        return Engine(
+            model,
+            self._one("optimizer", params=list(model.parameters()), model=model),
+            self._one("criterion"),
+            schedule=self._one("engine", "schedule"),
+            ophooks=self._all("engine", "ophooks"),
+            **settings.model_dump(exclude={"parallel", "schedule", "ophooks"}),
+        )
+
+    def loader(self, split: str) -> Loader | None:
+        data, dataset = self.config.data, self._one("data", split)
+        if dataset is None:
+            return None
+        if not hasattr(dataset, "__getitem__") and not hasattr(dataset, "__iter__"):
+            raise self._document.error(("data", split), "is not a data set.")
+        if hasattr(dataset, "__len__") and not len(dataset):
+            raise self._document.error(("data", split), "is empty.")
+        return Loader(
+            dataset,
+            data.batch_size,
+            shuffle=data.shuffle and split == "train",
+            drop_last=data.drop_last and split == "train",
+            seed=self.config.seed,
+            collate=self._one("data", "collate_fn"),
+            num_workers=data.num_workers,
+            pin_memory=data.pin_memory and self.device.type == "cuda",
+        )
+
+    def hooks(self, engine: Engine) -> list[BaseHook]:
+        hooks, section = [], ("trainer", "hooks")
+        for key, spec in self._specs(section):
+            # Any hook can be given a priority, whether or not its constructor takes one.
+            spec, given = dict(spec), {"optimizer": engine.optimizer}
+            if (priority := spec.pop("priority", None)) is not None:
+                if type(priority) not in (int, float):
+                    raise self._document.error((*key, "priority"), "should be a number.")
+                given["priority"] = priority
+            hooks.append(self._make(section, key, spec, **given))
+            hooks[-1].priority = given.get("priority", hooks[-1].priority)
+        if (scheduler := self._one("lr_scheduler", optimizer=engine.optimizer)) is not None:
+            hooks.append(LRSchedulerHook(scheduler))
+        return hooks
+
+
+def train(config: Config, document: Document, resume: str | None = None) -> RunFolder:
+    """Run a config, in this process or as one rank under torchrun."""
+    job = Job(config, document)
+    if config.profiler.enabled:
+        meter_for(job.device)  # now, to count what no census can find, such as DDP's buckets
+    with parallel.process_group(job.device):
+        loaders = _loaders(job)
+        engine = job.engine(job.model())
+        hooks = job.hooks(engine)
+        if parallel.rank():
+            seed_everything(config.seed + parallel.rank())  # the same weights, but other dropout
+        folder = _folder(config, document, resume)
+        if not any(isinstance(hook, TensorBoardHook) for hook in hooks):
+            hooks.append(TensorBoardHook(refreshrate=config.profiler.refreshrate))
+        hooks = [hook for hook in hooks if not isinstance(hook, MemTraceHook)]
+        if config.profiler.enabled:
+            hooks.append(MemTraceHook(**dict(config.profiler)))
+        Trainer(engine, hooks, folder).fit(
+            loaders[0],
+            test_dataloader=loaders[1],
+            display_progress=True,
+            resume=resume and folder.path,
+            **config.trainer.model_dump(exclude={"hooks"}),
+        )
+    return folder
+
+
+def _loaders(job: Job) -> tuple[Loader, Loader | None]:
+    seed_everything(job.config.seed)
+    train = job.loader("train")
+    assert train is not None
+    return train, job.loader("test")
+
+
+def _folder(config: Config, document: Document, resume: str | None) -> RunFolder:
+    outcome: Any = None
+    if parallel.rank() == 0:
+        try:
+            log_dir = config.log_dir or f"runs/{document.path.stem}"
+            outcome = (
+                resolve_run(resume) if resume else claim(log_dir, 0, parallel.world_size()).path
+            )
+        except UsageError as error:
+            outcome = error  # or the other ranks would wait for ever
+    outcome = parallel.from_rank(0, outcome)
+    if isinstance(outcome, UsageError):
+        raise outcome
+    folder = RunFolder(outcome, parallel.rank())
+    if parallel.rank() == 0 and not resume:
+        copy = folder.path / "config.yaml"  # which may be the user's own file
+        with folder.writing(), contextlib.suppress(FileExistsError), copy.open("x") as file:
+            yaml.safe_dump(document.values, file, sort_keys=False)
+    return folder
