@@ -44,6 +44,10 @@ def _parser() -> argparse.ArgumentParser:
     show.add_argument("--test", action="store_true", help="--step counts test steps")
     show.add_argument("--rank", type=int, metavar="N", help="a rank (default: the highest peak)")
 
+    report = command(_report, "write a run's memory report as one page that opens offline")
+    report.add_argument("run", metavar="RUN", help=_RUN)
+    report.add_argument("-o", "--output", metavar="FILE.html", required=True)
+
     diff = command(_diff, "say what changed between two runs")
     diff.add_argument("base", metavar="BASE", help=_RUN)
     diff.add_argument("new", metavar="NEW")
@@ -60,14 +64,20 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _summary(path: str, *choice: Any) -> tuple["Summary", str]:
-    from minitrain.profiler.analysis.summary import summarize
+def _resolve(path: str) -> Path:
     from minitrain.profiler.run.folder import resolve_run
-    from minitrain.profiler.run.reader import gc_paused, read_run
 
     run = resolve_run(path)
     if run != Path(path):
         print(plain(f"The newest run in {path} is {run}."), file=sys.stderr)
+    return run
+
+
+def _summary(path: str, *choice: Any) -> tuple["Summary", str]:
+    from minitrain.profiler.analysis.summary import summarize
+    from minitrain.profiler.run.reader import gc_paused, read_run
+
+    run = _resolve(path)
     with gc_paused():
         return summarize(read_run(run), *choice), str(run)
 
@@ -99,6 +109,15 @@ def _show(args: argparse.Namespace) -> None:
         print(json.dumps(summary_json(summary)))
     else:
         print_summary(summary, name)
+
+
+def _report(args: argparse.Namespace) -> None:
+    from minitrain.profiler.views.dashboard.report import render_report
+
+    page = render_report(_resolve(args.run))  # first, so that a bad run leaves no empty file
+    with _create(args.output) as file:
+        file.write(page.encode())
+    print(plain(f"Wrote {args.output}"))
 
 
 def _diff(args: argparse.Namespace) -> int:

@@ -1,0 +1,1 @@
+"""The Memory dashboard: one page, served by TensorBoard or written as a file."""

@@ -1,0 +1,188 @@
+"""A run's analysis, as the JSON that the page draws."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from minitrain.errors import UsageError
+from minitrain.profiler.analysis.diff import diff
+from minitrain.profiler.analysis.modules import module_figures
+from minitrain.profiler.analysis.peak import Peak
+from minitrain.profiler.analysis.summary import (
+    Summary,
+    failure_json,
+    run_peak,
+    step_json,
+    summarize,
+)
+from minitrain.profiler.run.reader import gc_paused, read_run
+from minitrain.profiler.run.records import Block, Rank, Step
+from minitrain.profiler.views import text
+
+_BUCKETS = 1000  # about one for each pixel of a chart
+_SERIES = ("peak_bytes", "end_bytes", "reserved_bytes", "process_bytes")
+_LABELS = ("category", "module", "op", "source", "shape", "dtype", "recomputed")
+
+
+@contextmanager
+def analysing(name: str) -> Iterator[None]:
+    """The reader skips what it cannot parse, but a record may parse and still make no sense."""
+    try:
+        with gc_paused():
+            yield
+    except UsageError:
+        raise
+    except (TypeError, ValueError, LookupError, AttributeError) as error:
+        raise UsageError(
+            f"{name} is damaged: its records make no sense ({error}). "
+            "Copy the run again, or train again."
+        ) from error
+
+
+class RunData:
+    """One reading of a run. A rank of None is the one with the highest peak."""
+
+    def __init__(self, path: Path) -> None:
+        self.ranks = read_run(path)
+        self._whole = summarize(self.ranks)
+        self._summaries = {None: self._whole, self._whole.rank.rank: self._whole}
+
+    def _summary(self, rank: int | None) -> Summary:
+        if rank not in self._summaries:
+            # A failure on any rank is the run's failure, whichever rank is on show.
+            self._summaries[rank] = dataclasses.replace(
+                summarize(self.ranks, rank),
+                status=self._whole.status,
+                failures=self._whole.failures,
+            )
+        return self._summaries[rank]
+
+    def _peak(self, rank: int | None, key: str | None) -> Peak:
+        for peak in self._summary(rank).peaks:
+            if _key(peak) == key:
+                return peak
+        raise UsageError("That step has no trace any more. Choose another.")
+
+    def overview(self, rank: int | None) -> dict[str, Any]:
+        summary = self._summary(rank)
+        own, highest = summary.rank, text.highest_step(summary)
+        return {
+            "status": summary.status,
+            "device": own.start.device,
+            "rank": own.rank,
+            "worst_rank": self._whole.rank.rank,
+            "ranks": [_rank_row(each) for each in self.ranks],
+            "peak_bytes": summary.peak_bytes,
+            "limit_bytes": own.start.limit_bytes,
+            "verdict": text.verdict(summary),
+            "cut_off": text.cut_off(summary),
+            "failure": self._failure(),
+            "findings": [dataclasses.asdict(finding) for finding in summary.findings],
+            "steps": {mode: _series(own.steps, mode) for mode in ("train", "test")},
+            "highest_step": highest and step_json(highest),
+            "traces": [_trace_row(peak) for peak in summary.peaks],
+            "highest_trace": summary.peak and _key(summary.peak),
+            "reconciliation": text.reconciliation(summary),
+            "notes": own.notes,
+        }
+
+    def _failure(self) -> dict[str, Any] | None:
+        for number, failure in self._whole.failures.items():
+            limit = next(own.start.limit_bytes for own in self.ranks if own.rank == number)
+            sentence = text.failure_sentence(
+                number if len(self.ranks) > 1 else None, failure, limit
+            )
+            return failure_json(number, failure) | {"sentence": sentence}
+        return None
+
+    def trace(self, rank: int | None, key: str | None) -> dict[str, Any]:
+        """Every block, so that the page can say what was live at any moment."""
+        peak = self._peak(rank, key)
+        return _trace_row(peak) | {
+            "peak_moment": peak.moment,
+            "phases": peak.trace.phases,
+            "spans": peak.trace.spans,
+            "blocks": _columns(peak.trace.blocks),
+            "modules": [
+                {"name": name, **dataclasses.asdict(figures)}
+                for name, figures in module_figures(peak).items()
+            ],
+            "notes": peak.trace.notes,
+        }
+
+    def side(self, rank: int | None, key: str | None) -> Summary:
+        """One side of a comparison: a traced step or, with no key, the whole run."""
+        if key is None:
+            return self._summary(rank)
+        peak = self._peak(rank, key)
+        # A traced step is whole, however its run ended.
+        return dataclasses.replace(
+            self._summary(rank), peak=peak, peak_bytes=peak.bytes, status="finished"
+        )
+
+    def totals(self, rank: int, key: str) -> dict[str, Any]:
+        """A step set against itself: a file cannot hold every pair, so its page subtracts."""
+        peak = self._peak(rank, key)
+        return diff(peak.bytes, peak.bytes, peak, peak)
+
+
+def _key(peak: Peak) -> str:
+    return f"{peak.trace.mode}-{peak.trace.step}"
+
+
+def _rank_row(rank: Rank) -> dict[str, Any]:
+    process = (step.process_bytes for step in rank.steps if step.process_bytes is not None)
+    return {
+        "rank": rank.rank,
+        "status": rank.status,
+        "peak_bytes": run_peak(rank),
+        "end_bytes": rank.steps[-1].end_bytes if rank.steps else None,
+        "process_bytes": max(process, default=None),
+    }
+
+
+def _trace_row(peak: Peak) -> dict[str, Any]:
+    return {
+        "key": _key(peak),
+        "name": text.step_name(peak.trace.step, peak.trace.mode),
+        "step": peak.trace.step,
+        "mode": peak.trace.mode,
+        "phase": peak.phase,
+        "peak_bytes": peak.bytes,
+        "moments": len(peak.curve),
+        "categories": peak.categories,
+    }
+
+
+def _series(steps: Sequence[Step], mode: str) -> dict[str, Any]:
+    """Each figure that was measured, thinned so that no spike is lost."""
+    own = [step for step in steps if step.mode == mode]
+    lines = {}
+    for field in _SERIES:
+        column = Step._fields.index(field)
+        known = [step for step in own if step[column] is not None]
+        sizes: list[Any] = [step[column] for step in known]
+        if kept := text.thin(sizes, _BUCKETS):
+            lines[field] = {
+                "steps": [known[i].step for i in kept],
+                "bytes": [sizes[i] for i in kept],
+            }
+    return {"count": len(own), "thinned": len(own) > 2 * _BUCKETS, "lines": lines}
+
+
+def _columns(blocks: list[Block]) -> dict[str, Any]:
+    """A column for each field. Labels repeat, so each is sent once, and then by its index."""
+    columns: dict[str, Any] = {
+        field: [getattr(block, field) for block in blocks] for field in ("start", "end", "bytes")
+    }
+    labels = {}
+    for field in _LABELS:
+        values = [getattr(block, field) for block in blocks]
+        if field == "shape":
+            values = [None if shape is None else tuple(shape) for shape in values]
+        seen: dict[Any, int] = {}
+        indexes = [seen.setdefault(value, len(seen)) for value in values]
+        labels[field] = {"values": list(seen), "indexes": indexes}
+    return columns | {"labels": labels}

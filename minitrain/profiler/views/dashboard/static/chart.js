@@ -1,0 +1,80 @@
+// What the charts share: plotly, dressed in the page's theme.
+
+import { h } from "./dom.js";
+import { unitFor } from "./format.js";
+
+const CONFIG = { displayModeBar: false, showTips: false, doubleClick: false };
+const ENTITIES = { "&": "&amp;", "<": "&lt;", ">": "&gt;" };
+
+/** Plotly reads every label as markup. */
+export const literal = (text) => String(text).replace(/[&<>]/g, (sign) => ENTITIES[sign]);
+
+export const theme = (name) =>
+  getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+
+export function axis(settings) {
+  const line = theme("line");
+  return { gridcolor: line, linecolor: line, zeroline: false, automargin: true, ...settings };
+}
+
+/** An axis for sizes up to `top`, and the scale by which to divide them. */
+export function sizeAxis(top, settings) {
+  const { name, scale } = unitFor(top);
+  const range = [0, (1.12 * top) / scale || 1];
+  return [axis({ range, fixedrange: true, ticksuffix: ` ${name} `, ...settings }), scale];
+}
+
+/** `events` are plotly's, without their prefix. */
+export function chart(label, events = {}) {
+  const node = h("div", { class: "chart", role: "figure", "aria-label": label });
+  let drawn = false;
+  async function draw(traces, layout) {
+    const font = { family: getComputedStyle(document.body).fontFamily, size: 12 };
+    const themed = {
+      width: node.clientWidth,
+      font: { ...font, color: theme("muted") },
+      paper_bgcolor: "rgba(0,0,0,0)",
+      plot_bgcolor: "rgba(0,0,0,0)",
+      hoverlabel: {
+        align: "left",
+        bgcolor: theme("card"),
+        bordercolor: theme("muted"),
+        font: { ...font, color: theme("text") },
+      },
+      showlegend: false,
+      ...layout,
+    };
+    node.style.height = `${layout.height}px`;
+    await Plotly.react(node, traces, themed, CONFIG);
+    if (!drawn) Object.entries(events).forEach(([name, act]) => node.on(`plotly_${name}`, act));
+    drawn = true;
+  }
+  return { node, draw };
+}
+
+/** A chart that a drag zooms along x. `range` is null while all of it shows. */
+export function zoomable(label, events, redraw) {
+  function zoom(range) {
+    view.range = range;
+    view.reset.hidden = !range;
+    redraw();
+  }
+  const view = chart(label, {
+    ...events,
+    doubleclick: () => zoom(null),
+    relayout(change) {
+      const range = [change["xaxis.range[0]"], change["xaxis.range[1]"]];
+      if (range[0] != null && range[1] != null) zoom(range);
+    },
+  });
+  const reset = h("button", { hidden: "", onclick: () => zoom(null) }, "Reset zoom");
+  return Object.assign(view, { range: null, reset, zoom });
+}
+
+export function limitLine(limit, scale, text) {
+  const [y, color] = [limit / scale, theme("bad")];
+  return {
+    shape: { type: "line", xref: "paper", x0: 0, x1: 1, y0: y, y1: y, line: { color, dash: "dash", width: 1.5 } },
+    note: { xref: "paper", x: 1, y, xanchor: "right", yanchor: "bottom", showarrow: false, text, font: { color } },
+  };
+}

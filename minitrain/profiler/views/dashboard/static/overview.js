@@ -1,0 +1,112 @@
+// The Overview tab: the verdict first, then its evidence.
+
+import { badge, bar, breakdown, bytes, card, fill, h, hint, link, sizeColumn, table, tile } from "./dom.js";
+import { count, number, share, words } from "./format.js";
+import { stepsCard } from "./steps.js";
+import { tensorTable } from "./tensors.js";
+
+const MOODS = { finished: "good", running: "busy" };
+const status = (name) => h("span", { class: `status ${MOODS[name] ?? "bad"}` }, words(name));
+
+export function overviewView(page) {
+  const [top, middle, bottom] = [h("div"), h("div"), h("div")];
+  const steps = stepsCard(page);
+  const ranks = rankTable(page);
+  function draw() {
+    const { overview } = page;
+    const alerts = [overview.cut_off, ...overview.notes].filter(Boolean);
+    fill(top, overview.failure && failureCard(overview.failure), tiles(overview));
+    fill(
+      middle,
+      alerts.length > 0 && h("section", { class: "card warning" }, alerts.map((text) => h("p", {}, text))),
+      findingsCard(overview),
+      overview.ranks.length > 1 && card("Ranks", null, ranks.set(overview.ranks)),
+    );
+    fill(bottom, h("div", { class: "columns" }, peakCard(page), phasesCard(overview)));
+    return steps.draw();
+  }
+  return { node: h("div", {}, top, middle, steps.node, bottom), draw };
+}
+
+function failureCard(failure) {
+  const title = failure.out_of_memory ? "Out of memory" : "The run stopped early";
+  const live = Object.keys(failure.categories).length > 0 && [
+    h("h3", {}, "Live at that moment"),
+    breakdown("Categories at the failure").set(failure.categories),
+    h("h3", {}, "Largest tensors"),
+    tensorTable("Tensors at the failure", { limit: 5 }).set(failure.tensors),
+  ];
+  const node = card(title, null, h("p", { class: "lead" }, failure.sentence), live);
+  node.classList.add("failure");
+  return node;
+}
+
+function tiles(overview) {
+  const { steps, peak_bytes: peak, limit_bytes: limit } = overview;
+  const own = overview.ranks.find(({ rank }) => rank === overview.rank);
+  const tests = steps.test.count ? ` and ${number(steps.test.count)} test` : "";
+  const ofLimit = peak != null && limit && [share(peak, limit), " of the ", bytes(limit), " limit"];
+  return h(
+    "div",
+    { class: "tiles" },
+    tile("Status", status(overview.status), `${count(steps.train.count, "step")}${tests} on ${overview.device}`),
+    tile("Peak", bytes(peak), ofLimit || "of tensors, over the run"),
+    tile("End of step", bytes(own.end_bytes), "of tensors, after the latest step"),
+    tile("Process", bytes(own.process_bytes), "at most, as top shows it"),
+  );
+}
+
+function findingsCard({ verdict, findings, peak_bytes, reconciliation }) {
+  const items = findings.map(({ kind, message }) => {
+    const colon = message.indexOf(":") + 1;
+    return h("li", { "data-kind": kind }, h("strong", {}, message.slice(0, colon)), message.slice(colon));
+  });
+  const none = peak_bytes == null ? "" : "No findings. ";
+  return h(
+    "section",
+    { class: "card" },
+    h("h2", { class: "lead" }, verdict),
+    items.length > 0 && h("ul", { class: "findings", "aria-label": "Findings" }, items),
+    hint(items.length ? "" : none, reconciliation),
+  );
+}
+
+function rankTable(page) {
+  const worst = () => page.overview.ranks.find(({ rank }) => rank === page.overview.worst_rank);
+  const name = ({ rank }) => [
+    rank === page.overview.rank ? h("strong", {}, `rank ${rank}`) : link(`rank ${rank}`, () => page.choose({ rank })),
+    rank === worst().rank && worst().peak_bytes != null && badge("highest peak", "warn"),
+  ];
+  return table("Ranks", [
+    { title: "Rank", value: (row) => row.rank, cell: name, kind: "tight" },
+    { title: "Status", value: (row) => row.status, cell: (row) => status(row.status), kind: "tight" },
+    sizeColumn("Peak", "peak_bytes"),
+    { title: "", kind: "wide", cell: (row) => bar(row.peak_bytes, worst().peak_bytes) },
+    sizeColumn("End of step", "end_bytes"),
+    sizeColumn("Process", "process_bytes"),
+  ]);
+}
+
+function peakCard({ overview, choose }) {
+  const trace = overview.traces.find(({ key }) => key === overview.highest_trace);
+  if (!trace) {
+    const advice = hint("No step was traced. Train with ", h("code", {}, "profiler.trace=auto"), " to see it.");
+    return card("What the peak is made of", null, advice);
+  }
+  const open = link("Open its timeline", () => choose({ tab: "Timeline", trace: trace.key }));
+  const where = hint(bytes(trace.peak_bytes), ` in ${trace.phase} of ${trace.name}, the highest traced step.`);
+  return card("What the peak is made of", open, where, breakdown("Categories").set(trace.categories));
+}
+
+function phasesCard({ highest_step: step }) {
+  if (!step) return null;
+  const rows = Object.entries(step.phases).map(([name, sizes]) => ({ name, ...sizes }));
+  const phases = table("Phases", [
+    { title: "Phase", cell: (row) => row.name },
+    { title: "Peak", kind: "number", cell: (row) => bytes(row.peak_bytes) },
+    { title: "At its end", kind: "number", cell: (row) => bytes(row.end_bytes) },
+    { title: "", kind: "wide", cell: (row) => bar(row.peak_bytes, step.peak_bytes) },
+  ]);
+  const which = hint(`${step.mode === "test" ? "Test step" : "Step"} ${step.step}, which has the run's peak.`);
+  return card("Peak by phase", null, which, phases.set(rows));
+}

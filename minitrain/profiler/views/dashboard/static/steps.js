@@ -1,0 +1,116 @@
+// The Overview's chart of memory over the steps.
+
+import { axis, limitLine, literal, sizeAxis, theme, zoomable } from "./chart.js";
+import { card, fill, hint, picker } from "./dom.js";
+import { size } from "./format.js";
+
+// These are not categories, so they keep away from the categories' colours.
+const LINES = {
+  reserved_bytes: { name: "reserved by CUDA", color: "muted", dash: "dash" },
+  peak_bytes: { name: "peak", color: "accent", width: 2 },
+  end_bytes: { name: "end of step", color: "text" },
+  process_bytes: { name: "process", color: "muted", width: 2 },
+};
+const highest = (lines) => Math.max(0, ...lines.flatMap((line) => line?.bytes ?? []));
+
+export function stepsCard(page) {
+  let mode = null;
+  const modes = picker("Steps", (chosen) => {
+    mode = chosen;
+    plot.zoom(null);
+  });
+  const plot = zoomable("Memory over the steps", { click: openTrace }, draw);
+  const caption = hint();
+
+  function openTrace({ points }) {
+    const point = points.find((own) => own.data.name === "traced step");
+    if (point) page.choose({ tab: "Timeline", trace: point.customdata });
+  }
+
+  async function draw() {
+    const { steps, traces, limit_bytes: limit } = page.overview;
+    const recorded = Object.keys(steps).filter((name) => steps[name].count);
+    const shown = mode ?? recorded[0] ?? "train";
+    const { lines, thinned } = steps[shown];
+    modes.set(recorded.length > 1 ? recorded.map((name) => [name, name]) : [], shown);
+    plot.node.hidden = !Object.keys(lines).length;
+    if (plot.node.hidden) return fill(caption, "No step has finished.");
+    fill(
+      caption,
+      !lines.peak_bytes && "Tensor memory was not measured, except in the traced steps. ",
+      thinned && "Each stretch of steps shows its lowest and highest, so no spike is lost. ",
+      "Drag to zoom. Click a traced step to open its timeline.",
+    );
+    const traced = traces.filter((trace) => trace.mode === shown);
+    await plot.draw(...figure(lines, traced, limit, shown, plot.range));
+  }
+
+  return { node: card("Memory over the steps", [plot.reset, modes.node], plot.node, caption), draw };
+}
+
+/** The process has a panel of its own: on a CPU it is often ten times the tensors. */
+function figure(lines, traced, limit, mode, range) {
+  const marks = { bytes: traced.map((trace) => trace.peak_bytes) };
+  const top = Math.max(limit ?? 0, highest([lines.peak_bytes, lines.reserved_bytes, marks]));
+  const title = (text) => ({ text, standoff: 8 });
+  const [yaxis, scale] = sizeAxis(top, { domain: [0.36, 1], title: title("tensors"), visible: top > 0 });
+  const [yaxis2, processScale] = sizeAxis(highest([lines.process_bytes]), {
+    domain: [0, top ? 0.28 : 1],
+    title: title("process"),
+    nticks: 4,
+  });
+  const traces = Object.entries(LINES)
+    .filter(([field]) => lines[field])
+    .map(([field, { name, color, dash, width = 1.5 }]) => {
+      const { steps, bytes } = lines[field];
+      const process = field === "process_bytes";
+      return {
+        name,
+        x: steps,
+        y: bytes.map((value) => value / (process ? processScale : scale)),
+        yaxis: process ? "y2" : "y",
+        text: bytes.map(size),
+        hovertemplate: `${name}: %{text}<extra></extra>`,
+        mode: steps.length > 1 ? "lines" : "markers",
+        line: { color: theme(color), dash, width },
+      };
+    });
+  traces.push({
+    name: "traced step",
+    x: traced.map((trace) => trace.step),
+    y: marks.bytes.map((value) => value / scale),
+    customdata: traced.map((trace) => trace.key),
+    text: traced.map((trace) => literal(trace.name)),
+    hovertemplate: "%{text} was traced<extra></extra>",
+    mode: "markers",
+    marker: { symbol: "diamond", size: 10, color: theme("card"), line: { color: theme("text"), width: 1.5 } },
+  });
+  const all = traces.flatMap((trace) => trace.x);
+  const [first, last] = [Math.min(...all), Math.max(...all)];
+  const pad = Math.max(0.25, (last - first) / 100);
+  const [from, to] = range ?? [first - pad, last + pad];
+  const ceiling = limit && limitLine(limit, scale, `limit ${size(limit)}`);
+  const layout = {
+    height: 380,
+    margin: { l: 80, r: 12, t: 28, b: 40 },
+    showlegend: true,
+    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", uirevision: "kept" },
+    hovermode: "x unified",
+    hoversubplots: "axis",
+    xaxis: axis({
+      anchor: "y2",
+      range: [from, to],
+      title: title(mode === "test" ? "test step" : "step"),
+      tickformat: ",d",
+      dtick: to - from < 12 ? 1 : undefined,
+      showgrid: false,
+      spikecolor: theme("muted"),
+      spikethickness: -2,
+    }),
+    yaxis,
+    yaxis2,
+    shapes: ceiling ? [ceiling.shape] : [],
+    annotations: ceiling ? [ceiling.note] : [],
+  };
+  return [traces, layout];
+}

@@ -1,0 +1,104 @@
+// The Tensors tab, and the list of tensors that the Timeline shares with it.
+
+import { badge, bytes, card, category, fill, h, hint, picker, sizeColumn, table } from "./dom.js";
+import { colour, COLOURS, count, moduleName, number, opName, shapeName, share, size, sum } from "./format.js";
+import { groupBy } from "./trace.js";
+
+const GROUPS = {
+  "source line": (block) => block.source ?? "(no line)",
+  module: (block) => moduleName(block.module),
+  op: (block) => opName(block.op) ?? "(no op)",
+  dtype: (block) => block.dtype ?? "(no dtype)",
+  category: (block) => block.category,
+};
+const NO_MATCH = "No tensor matches the search.";
+
+export function tensorsView({ trace }) {
+  const list = tensorList("Tensors");
+  list.set(trace.liveAt(trace.peak_moment));
+  const title = [`Live at the peak of ${trace.name}: `, bytes(trace.peak_bytes), `, in ${trace.phase}`];
+  return { node: card(title, list.controls, list.node) };
+}
+
+export function tensorTable(label, options) {
+  const kind = (block) => [
+    block.category && category(block.category),
+    block.recomputed && badge("recomputed"),
+  ];
+  const columns = [
+    sizeColumn("Size", "bytes"),
+    { title: "Category", value: (block) => block.category, cell: kind, kind: "tight" },
+    { title: "Tensor", value: shapeName, kind: "code tight" },
+    { title: "Module", value: GROUPS.module, kind: "code" },
+    { title: "Op", value: (block) => opName(block.op), kind: "code" },
+    { title: "Source line", value: (block) => block.source, kind: "code" },
+  ];
+  return table(label, columns, options);
+}
+
+function groupTable(label, by) {
+  const name = (row) => (by === "category" ? category(row.name) : row.name);
+  return table(label, [
+    { title: by[0].toUpperCase() + by.slice(1), value: (row) => row.name, cell: name, kind: "code" },
+    { title: "Tensors", value: (row) => row.count, cell: (row) => number(row.count), kind: "number" },
+    sizeColumn("Size", "bytes"),
+    { title: "Share", kind: "number", cell: (row) => share(row.bytes, row.total) },
+    { title: "By category", kind: "wide", cell: stackedBar },
+  ], { empty: NO_MATCH });
+}
+
+function stackedBar({ categories, largest }) {
+  const order = [...COLOURS.keys()];
+  const parts = [...categories].sort(([a], [b]) => order.indexOf(a) - order.indexOf(b));
+  const part = ([name, own]) =>
+    h("i", { title: `${name}: ${size(own)}`, style: `width: ${(100 * own) / largest}%; background: ${colour(name)}` });
+  return h("div", { class: "bar" }, parts.map(part));
+}
+
+function matches(block, terms) {
+  const fields = [block.category, block.recomputed && "recomputed", shapeName(block)];
+  const text = [...fields, moduleName(block.module), block.op, block.source].filter(Boolean).join(" ").toLowerCase();
+  return terms.every((term) => text.includes(term));
+}
+
+/** Blocks that can be searched and grouped. Its controls go in the head of a card. */
+export function tensorList(label) {
+  let blocks = [];
+  let by = null;
+  let rows = tensorTable(label, { empty: NO_MATCH });
+  const node = h("div");
+  const search = h("input", {
+    type: "search",
+    "aria-label": "Search",
+    placeholder: "Search module, op, line, dtype…",
+    oninput: () => set(blocks),
+  });
+  const options = [[null, "nothing"], ...Object.keys(GROUPS).map((name) => [name, name])];
+  const grouping = picker("Group by", regroup, options);
+
+  function regroup(chosen) {
+    by = chosen;
+    rows = by ? groupTable(label, by) : tensorTable(label, { empty: NO_MATCH });
+    set(blocks);
+  }
+
+  function set(next) {
+    blocks = next;
+    const terms = search.value.toLowerCase().split(/\s+/).filter(Boolean);
+    const found = terms.length ? blocks.filter((block) => matches(block, terms)) : blocks;
+    const total = sum(found);
+    const groups = by && groupBy(found, GROUPS[by]);
+    const tally = hint(
+      terms.length > 0 && `${number(found.length)} of `,
+      `${count(blocks.length, "tensor")}, `,
+      bytes(total),
+      terms.length > 0 && ` (${share(total, sum(blocks))})`,
+    );
+    const key = by && by !== "category" &&
+      h("ul", { class: "legend" }, groupBy(found, GROUPS.category).map(({ name }) => h("li", {}, category(name))));
+    rows.set(by ? groups.map((group) => ({ ...group, total, largest: groups[0].bytes })) : found);
+    fill(node, h("div", { class: "tally" }, tally, key), rows.node);
+  }
+
+  return { node, set, controls: [search, grouping.node] };
+}

@@ -1,0 +1,173 @@
+// The Timeline tab: one traced step, allocation by allocation.
+
+import { axis, literal, sizeAxis, theme, zoomable } from "./chart.js";
+import { bytes, card, category, fill, h, hint } from "./dom.js";
+import { colour, moduleName, number, opName, shapeName, size } from "./format.js";
+import { tensorList } from "./tensors.js";
+import { thin } from "./trace.js";
+
+const BUCKETS = 700; // two points each: about one for a pixel
+const LETTER_PIXELS = 7;
+
+export function timelineView({ trace }) {
+  const replay = trace.replay();
+  let moment = trace.peak_moment;
+  const plot = zoomable("Timeline", { click: ({ points }) => pick(points[0].x) }, draw);
+  const live = tensorList("Live tensors");
+  const heading = h("span");
+  const legend = h("ul", { class: "legend", "aria-label": "Categories" });
+  const slider = h("input", {
+    type: "range",
+    "aria-label": "Moment",
+    max: trace.moments - 1,
+    oninput: () => pick(slider.valueAsNumber),
+  });
+  const toPeak = h("button", { onclick: () => pick(trace.peak_moment) }, "Go to the peak");
+
+  function list() {
+    const atPeak = moment === trace.peak_moment;
+    const where = atPeak ? "the peak" : `moment ${number(moment)}`;
+    fill(heading, `Live at ${where}: `, bytes(replay.total[moment]), `, in ${place(trace, moment)}`);
+    fill(legend, replay.categories.map(([name, curve]) => h("li", {}, category(name), bytes(curve[moment]))));
+    slider.value = moment;
+    toPeak.disabled = atPeak;
+    live.set(trace.liveAt(moment));
+  }
+
+  function pick(chosen) {
+    moment = chosen;
+    list();
+    draw();
+  }
+
+  function draw() {
+    return plot.draw(...figure(trace, replay, moment, plot.range, plot.node.clientWidth));
+  }
+
+  list();
+  const help = hint(
+    "Hover for the module and op, click to list what was live, and drag to zoom. ",
+    trace.spans.some(([, , kind]) => kind === "recompute") && "The dark strip marks recomputation. ",
+    trace.notes.join(" "),
+  );
+  const title = `Memory through ${trace.name}`;
+  const node = h(
+    "div",
+    {},
+    card(title, [plot.reset, h("label", { class: "picker" }, h("span", {}, "Moment"), slider), toPeak], plot.node, legend, help),
+    card(heading, live.controls, live.node),
+  );
+  return { node, draw };
+}
+
+function place(trace, moment) {
+  const [phase, span] = [trace.phaseAt(moment), trace.spanAt(moment)];
+  if (!span) return phase;
+  return `${phase}${span[2] === "recompute" ? ", recomputing" : " of"} ${moduleName(span[1])}`;
+}
+
+function describe(trace, { total, events }, moment) {
+  const block = events[moment];
+  const lines = [`${size(total[moment])} in ${place(trace, moment)}`];
+  if (block) {
+    const verb = block.start === moment ? "allocates" : "frees";
+    const recomputed = block.recomputed ? " (recomputed)" : "";
+    lines.push(
+      `${verb} ${size(block.bytes)} of ${block.category}${recomputed} ${shapeName(block) ?? ""}`,
+      `module: ${moduleName(block.module)}`,
+      block.op && `op: ${opName(block.op)}`,
+      block.source && `line: ${block.source}`,
+    );
+  }
+  const [first, ...rest] = lines.filter(Boolean).map(literal);
+  return [`<b>${first}</b>`, ...rest].join("<br>");
+}
+
+function figure(trace, replay, moment, zoom, pixels) {
+  const end = trace.moments - 1;
+  const [from, to] = zoom ?? [0, end || 1];
+  const clamp = (value) => Math.max(0, Math.min(end, value));
+  // Thinned again at each zoom, so that every allocation can be reached.
+  const x = thin(replay.total, clamp(Math.floor(from)), clamp(Math.ceil(to)), BUCKETS);
+  const [yaxis, scale] = sizeAxis(trace.peak_bytes);
+  const ink = theme("text");
+  // A size holds until the next moment. Between thinned points, a slope is the better guess.
+  const shape = to - from < 2 * BUCKETS ? "hv" : "linear";
+  const areas = replay.categories.map(([name, curve]) => ({
+    name: literal(name),
+    x,
+    y: x.map((at) => curve[at] / scale),
+    stackgroup: "all",
+    fillcolor: colour(name),
+    mode: "lines",
+    line: { width: 0, shape },
+    hoverinfo: "skip",
+  }));
+  const outline = {
+    name: "total",
+    x,
+    y: x.map((at) => replay.total[at] / scale),
+    text: x.map((at) => describe(trace, replay, at)),
+    hovertemplate: "%{text}<extra></extra>",
+    mode: "lines",
+    line: { width: 0, shape },
+  };
+  const stretches = trace.spans.flatMap(([start, , kind], i) =>
+    kind === "recompute" ? [start, trace.spans[i + 1]?.[0] ?? end, null] : []);
+  const recomputation = {
+    name: "recomputation",
+    x: stretches,
+    y: stretches.map((at) => (at == null ? null : 0)),
+    mode: "lines",
+    line: { color: "#1b1f27", width: 14 },
+    hoverinfo: "skip",
+  };
+  const phases = phaseMarks(trace, from, to, pixels);
+  const cursor = { type: "line", yref: "paper", x0: moment, x1: moment, y0: 0, y1: 1 };
+  const peak = {
+    x: trace.peak_moment,
+    y: trace.peak_bytes / scale,
+    text: `<b>peak ${size(trace.peak_bytes)}</b>`,
+    font: { color: ink },
+    arrowcolor: ink,
+    arrowhead: 2,
+    arrowwidth: 1.2,
+    ax: trace.peak_moment > (from + to) / 2 ? -70 : 70,
+    ay: -16,
+  };
+  const layout = {
+    height: 400,
+    margin: { l: 64, r: 12, t: 26, b: 40 },
+    hovermode: "x",
+    hoverdistance: -1,
+    xaxis: axis({
+      range: [from, to],
+      title: { text: "moment (each allocation or free is one)", standoff: 8 },
+      tickformat: ",d",
+      showgrid: false,
+    }),
+    yaxis,
+    shapes: [...phases.shapes, { ...cursor, line: { color: ink, width: 1, dash: "dot" } }],
+    annotations: [...phases.labels, peak],
+  };
+  return [[...areas, recomputation, outline], layout];
+}
+
+/** A tab above each phase in view, named if the name fits. */
+function phaseMarks(trace, from, to, pixels) {
+  const [shapes, labels] = [[], []];
+  trace.phases.forEach(([start, name], i) => {
+    const x0 = Math.max(from, start);
+    const x1 = Math.min(to, trace.phases[i + 1]?.[0] ?? trace.moments);
+    const width = ((x1 - x0) / (to - from)) * pixels;
+    if (width < 3) return;
+    shapes.push(
+      { type: "rect", yref: "paper", x0, x1, y0: 1, y1: 1.07, fillcolor: theme("band"), line: { color: theme("card"), width: 2 } },
+      { type: "line", yref: "paper", x0, x1: x0, y0: 0, y1: 1, layer: "below", line: { color: theme("line"), width: 1 } },
+    );
+    if (width < name.length * LETTER_PIXELS) return;
+    const font = { color: theme("text") };
+    labels.push({ x: (x0 + x1) / 2, y: 1.035, yref: "paper", yanchor: "middle", text: literal(name), showarrow: false, font });
+  });
+  return { shapes, labels };
+}
