@@ -78,9 +78,9 @@ class _Interceptor:
 def observe(module: nn.Module, observer: Observer) -> Callable[[], None]:
     """Tell `observer` of each call of `module`, until the returned function is called."""
     slots = vars(module)
-    if not isinstance(slots.get(_SLOT), _Interceptor):
-        slots[_SLOT] = _Interceptor(module)
-    interceptor: Any = slots[_SLOT]
+    current = slots.get(_SLOT)
+    interceptor = current if isinstance(current, _Interceptor) else _Interceptor(module)
+    slots[_SLOT] = interceptor
     interceptor.observers += (observer,)
 
     def stop() -> None:

@@ -1,6 +1,7 @@
 """Ophooks: code that runs before and after every module's forward and backward."""
 
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -40,7 +41,7 @@ class OpHookSet:
 
     def __init__(self, model: nn.Module) -> None:
         self.hooks: tuple[BaseOpHook, ...] = ()
-        self._model = model
+        self._model = weakref.proxy(model)  # this set is in a cycle, which must not hold weights
         self._stops: list[Callable[[], None]] = []
         self._backward = BackwardCalls(self._pre_backward, self._post_backward)
         self._follows_backward = False

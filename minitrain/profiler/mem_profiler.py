@@ -4,9 +4,11 @@ import atexit
 import contextlib
 import json
 import os
+import shutil
 import sys
 import tempfile
 import warnings
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -115,8 +117,10 @@ class MemProfiler:
         if self._folder is None:
             assert not isinstance(self._log_dir, RunFolder)
             if self._log_dir is None:
-                self._scratch = tempfile.TemporaryDirectory(prefix="minitrain-")
-            log_dir = self._scratch.name if self._log_dir is None else self._log_dir
+                log_dir: Any = tempfile.mkdtemp(prefix="minitrain-")
+                weakref.finalize(self, _remove_scratch, log_dir, os.getpid())
+            else:
+                log_dir = self._log_dir
             self._folder = claim(log_dir, parallel.rank(), parallel.world_size())
         return self._folder
 
@@ -175,6 +179,11 @@ class MemProfiler:
             for tag, value in values.items():
                 writer.add_scalar(tag, value, step)
         writer.flush()
+
+
+def _remove_scratch(path: str, owner: int) -> None:
+    if os.getpid() == owner:  # and not a forked worker
+        shutil.rmtree(path, ignore_errors=True)
 
 
 @atexit.register

@@ -81,15 +81,18 @@ class Watch:
             return None
         timing, kept = growth.timing, self._kept[step.mode]
         explained = any(item.entries or item.how == "cycle" for item in kept)
-        if not explained and not any(mode == step.mode for mode, _ in self._planned):
-            ahead = timing.interval - (step.step - timing.latest) % timing.interval
-            if self._plan("growth", step.mode, step.step + ahead):
-                return None
+        next_rise = step.step + timing.interval - (step.step - timing.latest) % timing.interval
+        waiting = any(mode == step.mode for mode, _ in self._planned)
+        wanted = not explained or f"growth {step.mode}" not in self._reasons
+        if wanted and not waiting and self._plan("growth", step.mode, next_rise):
+            return None
         long = timing.rises > 4 and step.step - timing.since >= _ANNOUNCE_STEPS
         if step.mode == "test" or not (long or timing.rises >= _ANNOUNCE_RISES):
             return None  # an evaluation may gather its outputs until it ends
         finding = leak(growth, step.mode, kept) if explained or not self._collections else None
-        self._announced = finding is not None
+        if finding is not None:
+            self._announced = True
+            self._plan("leak", step.mode, next_rise)  # one in which the leak is large
         return finding
 
     def _plan(self, reason: str, mode: str, step: int) -> bool:

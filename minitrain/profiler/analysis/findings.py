@@ -4,6 +4,7 @@ A false alarm costs more than a miss, so each rule asks for a clear margin.
 """
 
 import itertools
+import os.path
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -53,8 +54,12 @@ def find_all(rank: Rank, peaks: list[Peak]) -> list[Finding]:
     ]
 
 
+def short_source(source: str) -> str:
+    return os.path.basename(source) if os.path.isabs(source) else source
+
+
 def _at(source: str | None) -> str:
-    return f" at {source}" if source else ""
+    return f" at {short_source(source)}" if source else ""
 
 
 def _notable(size: float, whole: float) -> bool:
@@ -128,7 +133,7 @@ def leak(growth: TensorGrowth, mode: str, kept: Sequence[Kept]) -> Finding | Non
         if culprit.holder:
             message += f"{' and' if culprit.source else ','} held by {culprit.holder}"
         if culprit.via and culprit.via != culprit.source:
-            message += f", through the result of {culprit.via}"
+            message += f", through the result of {short_source(culprit.via)}"
         message += f". {_LEAK_ADVICE[culprit.how]}"
     source = culprit.source if culprit else None
     return Finding("leak", None if size is None else round(size), source, message)
@@ -208,7 +213,7 @@ def _spike(rank: Rank, peaks: list[Peak]) -> Iterator[Finding]:
     else:
         message += f". Its batch has the usual shape, {worst.batch_shape}. "
         message += (
-            f"Most of it is allocated at {source}."
+            f"Most of it is allocated{_at(source)}."
             if source
             else f"Rerun with profiler.trace=[{worst.step}] to see what it is."
         )

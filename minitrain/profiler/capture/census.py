@@ -64,10 +64,21 @@ class Census:
     def __init__(
         self, meter: Meter, model: nn.Module, optimizer: torch.optim.Optimizer | None
     ) -> None:
-        self.meter, self.model, self.optimizer = meter, model, optimizer
-        self.names = module_names(model)
+        self.meter = meter
+        self._model = weakref.ref(model)
+        self._optimizer = None if optimizer is None else weakref.ref(optimizer)
+        self.names = weakref.WeakKeyDictionary(module_names(model))
         self._storages: dict[int, tuple[weakref.ref[Any], Block]] = {}
         self._ownerless: dict[tuple[int, int], Block] = {}  # by address and size
+
+    @property
+    def model(self) -> nn.Module:
+        model = self._model()
+        return nn.Module() if model is None else model
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer | None:
+        return self._optimizer() if self._optimizer else None
 
     def adopt(self, tensor: Tensor) -> Iterator[tuple[int, Tensor]]:
         """Make sure that the meter counts a tensor. Yields its parts and their addresses."""
@@ -128,7 +139,7 @@ class Census:
 
     def roles(self) -> dict[int, Label]:
         """Parameters, buffers, gradients and optimizer state, as they are now."""
-        self.names = module_names(self.model)
+        self.names = weakref.WeakKeyDictionary(module_names(self.model))
         return self.gradients() | self.label(self._persistent())
 
     def _persistent(self) -> Iterator[tuple[Tensor, str, str | None]]:

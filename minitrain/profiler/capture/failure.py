@@ -2,6 +2,7 @@
 
 import re
 import traceback
+import weakref
 from collections import Counter, deque
 from typing import Any, NamedTuple
 
@@ -52,7 +53,8 @@ class FailureReporter:
         self.nodes: dict[int, tuple[str, Place]] = {}  # of a traced step, counted from its forward
         self._first_retained = self._live_beside(census.roles())
         self._step_start: tuple[int, bool] | None = None
-        self._sample = next((p for p, _ in census.parameters() if p.requires_grad), None)
+        trained = (weakref.ref(p) for p, _ in census.parameters() if p.requires_grad)
+        self._sample = next(trained, lambda: None)
 
     def _live_beside(self, roles: dict[int, Label]) -> int:
         blocks = self._census.meter.blocks()
@@ -60,7 +62,7 @@ class FailureReporter:
 
     def note_step_start(self, reading: Reading | None) -> None:
         if reading is not None:
-            with_gradients = self._sample is not None and self._sample.grad is not None
+            with_gradients = getattr(self._sample(), "grad", None) is not None
             self._step_start = reading.live_bytes, with_gradients
 
     def on_refusal(self, size: int) -> None:

@@ -1,10 +1,10 @@
 """Name the variable that keeps a tensor alive, by walking the references to it backwards."""
 
 import gc
-import itertools
 import types
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from inspect import CO_OPTIMIZED
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -23,19 +23,24 @@ class Holder(NamedTuple):
     entries: int | None = None
     bounded: bool = False
     cycle: bool = False
-    oldest: tuple[Tensor, ...] = ()  # the tensors in a collection's first entry
 
 
 def _is_globals(value: Any) -> bool:
     return type(value) is dict and "__builtins__" in value and "__name__" in value
 
 
-def _entries(collection: Any) -> Any:
-    return collection.values() if isinstance(collection, dict) else collection
-
-
 def _key_of(value: Any, mapping: dict[Any, Any]) -> Any:
     return next((key for key, item in mapping.items() if item is value), "...")
+
+
+def variable_names() -> dict[int, str]:
+    """By id, the values in the user's running functions, which the collector cannot see."""
+    return {
+        id(value): f"{name} in {frame.f_code.co_name}()"
+        for frame in reversed(list(stack()))
+        if is_users(frame.f_code.co_filename) and frame.f_code.co_flags & CO_OPTIMIZED
+        for name, value in variables(frame).items()
+    }
 
 
 class Referrers:
@@ -45,12 +50,7 @@ class Referrers:
         """`tensors`, by id, must be the caller's only reference to them."""
         self._objects: dict[int, Any] = tensors
         self._parents: dict[int, list[int]] = {}
-        self._variables = {
-            id(value): f"{name} in {frame.f_code.co_name}()"
-            for frame in reversed(list(stack()))
-            if is_users(frame.f_code.co_filename) and frame.f_locals is not frame.f_globals
-            for name, value in variables(frame).items()
-        }
+        self._variables = variable_names()
         level = list(tensors)
         for _ in range(_DEPTH):
             level = self._climb(level[:_WIDTH]) if level else []
@@ -69,24 +69,24 @@ class Referrers:
                     above.append(id(parent))
         return above
 
-    def holder(self, tensor: int) -> Holder:
+    def holder(self, tensor: int, is_old: Callable[[Tensor], bool]) -> Holder:
+        """Prefers the nearest collection that also has a tensor from an earlier step."""
         edges = list(self._edges_above(tensor))
         above = {tensor, *(parent for _, parent in edges)}
         # All that refers to it is in sight, none of it is a variable, and it refers to itself.
-        closed = all(key in self._parents and key not in self._variables for key in above)
-        if closed and edges and all(self._parents[key] for key in above):
+        if all(self._parents.get(key) and key not in self._variables for key in above):
             return Holder(self._name(tensor), cycle=True)
-        sized = [(self._alike(child, parent), n, parent) for n, (child, parent) in enumerate(edges)]
-        entries, _, key = max(sized, default=(0, 0, 0))
-        if entries < 2:
-            return Holder(self._name(tensor))
-        collection = self._objects[key]
-        return Holder(
-            f"the {type(collection).__name__} {self._name(key) or 'of unknown name'}",
-            len(collection),
-            getattr(collection, "maxlen", None) is not None,
-            oldest=tuple(tensors_in(next(iter(_entries(collection))))),
-        )
+        for child, parent in edges:
+            collection, kind = self._objects[parent], type(self._objects[child])
+            if not issubclass(type(collection), _COLLECTIONS) or _is_globals(collection):
+                continue
+            entries = collection.values() if isinstance(collection, dict) else collection
+            oldest = next((entry for entry in entries if type(entry) is kind), None)
+            inside = tensors_in(oldest) or tensors_in(getattr(oldest, "__dict__", None))
+            if self._owner_of_attributes(parent) is None and any(map(is_old, inside)):
+                name = f"the {type(collection).__name__} {self._name(parent) or 'of unknown name'}"
+                return Holder(name, len(collection), getattr(collection, "maxlen", None) is not None)
+        return Holder(self._name(tensor))
 
     def _edges_above(self, start: int) -> Iterator[tuple[int, int]]:
         pending, seen = deque([start]), {start}
@@ -97,15 +97,6 @@ class Referrers:
                     seen.add(parent)
                     pending.append(parent)
                     yield child, parent
-
-    def _alike(self, child: int, parent: int) -> int:
-        """How many entries like `child` the collection `parent` has."""
-        collection, kind = self._objects[parent], type(self._objects[child])
-        if not issubclass(type(collection), _COLLECTIONS) or _is_globals(collection):
-            return 0
-        if self._owner_of_attributes(parent) is not None:
-            return 0
-        return sum(type(entry) is kind for entry in itertools.islice(_entries(collection), 10_000))
 
     def _owner_of_attributes(self, key: int) -> Any:
         """The instance or class whose `__dict__` this is."""

@@ -1,10 +1,13 @@
 """What a traced step left behind, and who holds it."""
 
+import gc
 from collections import Counter
 from typing import NamedTuple
 
+from torch import Tensor
+
 from minitrain.profiler.capture.census import Census
-from minitrain.profiler.capture.holders import Referrers
+from minitrain.profiler.capture.holders import Referrers, variable_names
 from minitrain.profiler.run.records import Block, Kept
 
 _PROBES = 12  # lines whose holders are looked up
@@ -40,8 +43,7 @@ def find_kept(census: Census, survivors: dict[int, Block], freed: list[Block]) -
         first, via = own[0], None
         if root is not None and root in own and saved:
             first, via, blocks, saved = root, survivors[root.address].source, blocks + saved, []
-        how = None if first.how == "graph" and via is None and first is not root else first.how
-        kept.append(_kept(blocks, holder, first.entries, first.bounded, how, via))
+        kept.append(_kept(blocks, holder, first.entries, first.bounded, first.how, via))
     if saved:
         kept.append(_kept(saved))
     return sorted(kept, key=lambda item: -item.bytes)
@@ -66,27 +68,37 @@ def _kept(
     return Kept(source, by_source.total(), len(blocks), holder, entries, bounded, how, via)
 
 
+def _held_by_python(census: Census, survivors: dict[int, Block]) -> dict[int, list[Tensor]]:
+    """Tensors saved in an autograd graph may have a Python object too, but nothing refers to it."""
+    objects = gc.get_objects()  # before the lists below exist
+    found = {address: own for address, own in census.search().items() if address in survivors}
+    keys = {id(tensor) for tensors in found.values() for tensor in tensors}
+    held = keys.intersection(map(id, gc.get_referents(*objects))) | keys & variable_names().keys()
+    found = {address: [t for t in own if id(t) in held][:3] for address, own in found.items()}
+    return {address: tensors for address, tensors in found.items() if tensors}
+
+
 def _probe(census: Census, survivors: dict[int, Block]) -> tuple[list[_Probe], set[int]]:
-    found = {address: ts for address, ts in census.search().items() if address in survivors}
+    found = _held_by_python(census, survivors)
     visible = set(found)
     by_line = {_line(survivors[a]): a for a in sorted(found, key=lambda a: -survivors[a].bytes)}
-    chosen = list(by_line.values())[:_PROBES]
-    tensors = {id(tensor): tensor for address in chosen for tensor in found[address][:3]}
-    keys = {address: [id(tensor) for tensor in found[address][:3]] for address in chosen}
+    keys = {a: [id(tensor) for tensor in found[a]] for a in list(by_line.values())[:_PROBES]}
+    tensors = {id(tensor): tensor for address in keys for tensor in found[address]}
     del found  # or its lists would be named as the holders
     referrers = Referrers(tensors)
+
+    def is_old(tensor: Tensor) -> bool:
+        return any(address not in survivors for address, _ in census.adopt(tensor))
+
     probes = []
-    for address in chosen:
-        holders = {key: referrers.holder(key) for key in keys[address]}
+    for address, own in keys.items():
+        holders = {key: referrers.holder(key, is_old) for key in own}
         key = max(holders, key=lambda k: (holders[k].entries or 0, bool(holders[k].name)))
         holder, tensor = holders[key], tensors[key]
-        oldest = [own for entry in holder.oldest for own, _ in census.adopt(entry)]
-        accumulates = not oldest or not survivors.keys() >= set(oldest)
         how = "graph" if tensor.grad_fn is not None else None
         if holder.cycle:
             how = "cycle"
         elif tensor.nbytes * 2 <= tensor.untyped_storage().nbytes():
             how = "view"
-        entries = holder.entries if accumulates else None
-        probes.append(_Probe(address, holder.name, entries, holder.bounded, how))
+        probes.append(_Probe(address, holder.name, holder.entries, holder.bounded, how))
     return probes, visible

@@ -87,11 +87,11 @@ class KinetoRecorder:
         node = scope and (scope if scope.is_node else scope.node)
         gathers = scope is not None and scope.gathers
         for event in tree:
-            name = event.name
+            name, fields = event.name, event.extra_fields
             if name in _VIEWS:
-                continue
-            fields = event.extra_fields
-            if type(fields) is _ExtraFields_Allocation:
+                if (number := fields.sequence_number) >= 0:  # its backward may well allocate
+                    events.ops.append(Op(name, event.start_time_ns, 0, number, False, node))
+            elif type(fields) is _ExtraFields_Allocation:
                 self._allocation(event, fields, events, scope, None)
             elif type(fields) is _ExtraFields_TorchOp:
                 start, number = event.start_time_ns, fields.sequence_number
@@ -111,6 +111,7 @@ class KinetoRecorder:
                     events.uses.append((start, 0, 0, op, fields))
                     self._inside_op(event.children, events, op, _cast(name, fields), False)
                 else:
+                    events.compiled |= name.startswith("Torch-Compiled Region")
                     op.gathers |= name.startswith("FSDP::all_gather")
                     self._outside_ops(event.children, events, op)
 

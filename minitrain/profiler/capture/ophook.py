@@ -1,7 +1,7 @@
 """The ophook that tells a trace which module is running."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -41,7 +41,7 @@ class MemTracerOpHook(BaseOpHook):
 
     def __init__(self) -> None:
         self.figures: Callable[[], dict[str, dict[str, int | None]]] = dict
-        self._names: dict[nn.Module, str] = {}
+        self._names: Mapping[nn.Module, str] = {}
         self._stack: list[str | None] = [None]
         self._stamps: list[Stamp] = []
         self._on_enter: Callable[[], None] | None = None
@@ -50,7 +50,7 @@ class MemTracerOpHook(BaseOpHook):
         """By module, at the latest traced train step: bytes kept by forward, and both peaks."""
         return self.figures()
 
-    def start(self, names: dict[nn.Module, str], on_enter: Callable[[], None]) -> None:
+    def start(self, names: Mapping[nn.Module, str], on_enter: Callable[[], None]) -> None:
         self._names, self._on_enter = names, on_enter
         self._stack, self._stamps = [None], [Stamp(0, None, False)]
 

@@ -120,7 +120,7 @@ class Tracer:
             if survivors and inspect(len(survivors) - len(freed)):
                 trace.kept.extend(find_kept(self._census, survivors, freed))
         compiled = [name or "the model" for m, name in self._census.names.items() if is_compiled(m)]
-        if compiled or any("Compiled" in name for name, _ in self.nodes.values()):
+        if compiled or events.compiled:
             trace.notes.append(
                 f"Compiled: {', '.join(compiled[:3]) or 'part of the step'}. Totals are exact, "
                 "but module and line detail is coarser inside compiled code."

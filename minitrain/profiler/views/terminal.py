@@ -62,15 +62,18 @@ class Printer:
         self.table([""] * 4, rows, "lrrl")
 
     def tensors(self, blocks: list[Block]) -> None:
-        rows = [
-            (
-                f"{format_size(block.bytes)}",
-                _shape(block),
-                block.category + " (recomputed)" * block.recomputed,
-                " ".join(filter(None, (block.module, _op(block), _file(block.source)))),
-            )
-            for block in blocks[:_ROWS]
-        ]
+        """Tensors that differ only in which repeated block they belong to share a row."""
+        groups: dict[tuple[Any, ...], list[Block]] = {}
+        for block in blocks:
+            category = block.category + " (recomputed)" * block.recomputed
+            place = (fold(block.module or ""), _op(block), _file(block.source))
+            groups.setdefault((block.bytes, _shape(block), category, place), []).append(block)
+        rows = []
+        for (size, shape, category, place), alike in itertools.islice(groups.items(), _ROWS):
+            module = alike[0].module if len({b.module for b in alike}) == 1 else place[0]
+            count = f"{len(alike)} x " * (len(alike) > 1)
+            where = " ".join(filter(None, (module, *place[1:])))
+            rows.append((count + format_size(size), shape, category, where))
         self.table(("size", "tensor", "category", "module, op and line"), rows, "rLLL")
 
     def findings(self, findings: list[Finding]) -> None:
