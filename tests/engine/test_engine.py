@@ -1,0 +1,213 @@
+import copy
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from minitrain.engine import BaseSchedule, Engine, total_norm
+from minitrain.profiler import MemProfiler
+from minitrain.trainer import Trainer
+from minitrain.trainer.hooks import BaseHook, LRSchedulerHook
+from tests import models
+from tests.helpers import mlp, report, same_weights
+
+CLOSE = {"rtol": 1e-5, "atol": 1e-6}
+
+
+def sgd(model, lr=0.1):
+    return torch.optim.SGD(model.parameters(), lr=lr)
+
+
+def plain_updates(model, criterion, groups, clip=None):
+    optimizer = sgd(model)
+    for group in groups:
+        inputs, labels = (torch.cat(part) for part in zip(*group, strict=True))
+        criterion(model(inputs), labels).backward()
+        if clip:
+            nn.utils.clip_grad_norm_(model.parameters(), clip)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+class Stream:
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __iter__(self):
+        yield from self.batches
+
+
+@pytest.mark.parametrize(
+    ("count", "wrap", "updates"), [(10, list, 3), (3, list, 1), (10, Stream, 3)]
+)
+def test_short_last_group_matches_one_large_batch(count, wrap, updates, device):
+    model = nn.Linear(8, 3).to(device)
+    twin, criterion = copy.deepcopy(model), nn.CrossEntropyLoss()
+    sizes = [4] * (count - 1) + [1]
+    batches = [
+        (torch.randn(n, 8, device=device), torch.randint(3, (n,), device=device)) for n in sizes
+    ]
+    engine = Engine(model, sgd(model), criterion, gradient_accumulation=4, gradient_clipping=0.3)
+    trainer = Trainer(engine)
+    trainer.fit(wrap(batches), epochs=2)
+    plain_updates(twin, criterion, [batches[i : i + 4] for i in range(0, count, 4)] * 2, 0.3)
+    assert trainer.states["step"] == 2 * updates
+    same_weights(model, twin, **CLOSE)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_split_of_counted_tokens_matches_the_combined_batch(seed):
+    rng = random.Random(seed)
+    counts = [1, 50, 0] if seed == 0 else [rng.choice([0, 1, 7, 50]) for _ in range(3)] + [3]
+    criterion = nn.CrossEntropyLoss(
+        weight=torch.rand(5) + 0.1 if seed % 3 == 1 else None,
+        ignore_index=-100 if seed % 2 == 0 else -1,
+        reduction="sum" if seed % 4 == 3 else "mean",
+    )
+    batches = []
+    for count in counts:
+        labels = torch.randint(5, (50,))
+        labels[count:] = criterion.ignore_index
+        batches.append((torch.randn(50, 8), labels))
+    model = nn.Linear(8, 5)
+    twin = copy.deepcopy(model)
+    expected = criterion(
+        twin(torch.cat([b[0] for b in batches])), torch.cat([b[1] for b in batches])
+    )
+    _, _, loss = Engine(model, sgd(model), criterion, gradient_accumulation=4).step(batches)
+    plain_updates(twin, criterion, [batches])
+    torch.testing.assert_close(loss, expected.detach())
+    same_weights(model, twin, **CLOSE)
+
+
+def test_a_causal_models_first_labels_do_not_count():
+    model, _ = models.llama()
+    twin = copy.deepcopy(model)
+    tokens = torch.randint(100, (2, 16))
+    labels = tokens.clone()
+    labels[0, 2:] = -100
+    batches = [{"input_ids": tokens[i : i + 1], "labels": labels[i : i + 1]} for i in range(2)]
+    Engine(model, sgd(model), gradient_accumulation=2).step(iter(batches))
+    twin(input_ids=tokens, labels=labels).loss.backward()
+    sgd(twin).step()
+    same_weights(model, twin, **CLOSE)
+
+
+def test_a_step_with_no_target_leaves_the_weights_finite():
+    model = nn.Linear(8, 5)
+    twin = copy.deepcopy(model)
+    engine = Engine(model, sgd(model), nn.CrossEntropyLoss(), gradient_clipping=1)
+    _, _, loss = engine.step((torch.randn(4, 8), torch.full((4,), -100)))
+    assert loss == 0
+    same_weights(model, twin)
+
+
+def test_fp16_unscales_then_clips_and_holds_on_overflow(device):
+    model = nn.Linear(8, 3).to(device)
+    optimizer = sgd(model, lr=1.0)
+    engine = Engine(
+        model,
+        optimizer,
+        nn.MSELoss(),
+        precision="fp16",
+        gradient_clipping=0.01,
+        gradient_accumulation=2,
+    )
+    engine.scaler = torch.amp.GradScaler(device.type, init_scale=256)
+    moves, rates, norms = [], [], []
+
+    class Watch(BaseHook):
+        def before_train_iter(self, trainer):
+            self.before = nn.utils.parameters_to_vector(model.parameters()).detach()
+
+        def after_train_iter(self, trainer, output, label, loss):
+            now = nn.utils.parameters_to_vector(model.parameters()).detach()
+            moves.append(float((now - self.before).norm()))
+            rates.append(optimizer.param_groups[0]["lr"])
+            norms.append(engine.grad_norm)
+
+    trainer = Trainer(engine)
+    model.bias.register_hook(lambda g: g * float("inf") if trainer.states["step"] == 2 else g)
+    halving = LRSchedulerHook(torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5))
+    trainer.fit([(torch.randn(4, 8), torch.randn(4, 3))] * 8, hooks=[Watch(), halving])
+    assert moves == pytest.approx([0.01, 0.005, 0, 0.0025], rel=1e-2)
+    assert rates == [0.5, 0.25, 0.25, 0.125]
+    assert 0.01 < norms[0] < 10 and norms[2] is None
+    assert engine.scaler.get_scale() == 128
+
+
+def test_bf16_runs_the_model_under_autocast_and_keeps_fp32_weights(device):
+    model = nn.Linear(8, 3).to(device)
+    engine = Engine(model, sgd(model), nn.CrossEntropyLoss(), precision="BF16")
+    output, _, loss = engine.step((torch.randn(4, 8), torch.randint(3, (4,))))
+    assert (output.dtype, loss.dtype) == (torch.bfloat16, torch.float32)
+    assert model.weight.dtype == torch.float32
+
+
+def test_norm_of_a_bf16_model_is_accurate_with_no_fp32_copy(device):
+    model = nn.Linear(2048, 2048, dtype=torch.bfloat16, device=device)
+    exact = float(torch.cat([p.detach().double().flatten() for p in model.parameters()]).norm())
+    with MemProfiler(model, trace=[]) as profiler:
+        norm = float(total_norm(model.parameters()))
+        profiler.step()
+    (step,) = report(profiler)["steps"]
+    assert norm == pytest.approx(exact, rel=1e-5)
+    assert step["peak_bytes"] - step["end_bytes"] < model.weight.nbytes / 16
+
+
+def test_sparse_gradients_are_clipped():
+    model = nn.Embedding(10, 4, sparse=True)
+    before = model.weight.detach().clone()
+    engine = Engine(model, sgd(model, 1.0), nn.MSELoss(), gradient_clipping=0.01)
+    engine.step((torch.tensor([1, 1, 2]), torch.ones(3, 4)))
+    assert float((model.weight.detach() - before).norm()) == pytest.approx(0.01, rel=1e-3)
+
+
+def test_a_schedule_needs_only_its_three_methods():
+    calls = []
+
+    class Mine(BaseSchedule):
+        def initialize(self, engine):
+            calls.append("initialize")
+
+        def forward_backward_step(self, engine, batch):
+            output = engine(batch[0])
+            loss = functional.mse_loss(output, batch[1])
+            engine.backward(loss)
+            calls.append("batch")
+            return output, batch[1], loss
+
+        def optimizer_step(self, engine):
+            engine.optimizer.step()
+            calls.append("update")
+
+    model = mlp(4)
+    twin, batches = copy.deepcopy(model), [(torch.randn(2, 4), torch.randn(2, 4)) for _ in range(2)]
+    engine = Engine(
+        model, sgd(model), schedule=Mine(), gradient_accumulation=2, gradient_clipping=0.1
+    )
+    engine.step(iter(batches))
+    plain_updates(twin, nn.MSELoss(), [batches], clip=0.1)
+    assert calls == ["initialize", "batch", "batch", "update"]
+    same_weights(model, twin, **CLOSE)
+
+
+def test_a_model_with_no_loss_and_no_criterion_is_explained():
+    model = mlp(4)
+    with pytest.raises(ValueError, match="no criterion"):
+        Engine(model, sgd(model)).step((torch.randn(2, 4), torch.randn(2, 4)))
+
+
+def test_checkpointing_by_class_name_keeps_keys_and_gradients():
+    model, loss_of = models.gpt2()
+    twin = copy.deepcopy(model)
+    Engine(model, sgd(model), activation_checkpointing=["GPT2Block"])
+    for own in (model, twin):
+        torch.manual_seed(1)
+        loss_of(own).backward()
+        sgd(own).step()
+    same_weights(model, twin, **CLOSE)
+    with pytest.raises(ValueError, match="Did you mean GPT2Block"):
+        Engine(model, sgd(model), activation_checkpointing=["GPT2Blok"])

@@ -1,0 +1,300 @@
+"""Each planted bug runs for real, beside a clean twin that must stay silent."""
+
+import collections
+import dataclasses
+import gc
+import random
+
+import pytest
+import torch
+from torch import nn
+
+from minitrain.engine import Engine, total_norm
+from minitrain.profiler import MemProfiler
+from minitrain.profiler.analysis.findings import find_all
+from minitrain.profiler.run.records import Rank, Start, Step
+from minitrain.trainer import Trainer
+from minitrain.trainer.hooks import BaseHook, MemTraceHook
+from tests.helpers import MIB, kinds, line_of, loop, mlp, python, report
+
+
+class Planted(BaseHook):
+    def __init__(self, action):
+        super().__init__()
+        self.action, self.seen, self.by_name = action, [], {}
+        self.recent = collections.deque(maxlen=25)
+
+    def after_train_iter(self, trainer, output, label, loss):
+        self.step, self.model, self.loss = trainer.states["step"], trainer.engine.model, loss
+        self.device = trainer.engine.device
+        self.action(self)
+        del self.loss
+
+
+def batches(lengths, width=64):
+    return [(torch.randn(n, width),) * 2 for n in lengths]
+
+
+def fit(action=None, steps=12, lengths=None, model=None, device="cpu", **options):
+    gc.collect()
+    model = (model or mlp()).to(device)
+    engine = Engine(model, torch.optim.AdamW(model.parameters()), nn.MSELoss())
+    memory, weight = MemTraceHook(**options), next(model.parameters())
+    data = [
+        tuple(t.to(weight.dtype) for t in b) for b in batches(lengths or [64] * steps, len(weight))
+    ]
+    Trainer(engine).fit(data, hooks=[memory, Planted(action or (lambda hook: None))])
+    return report(memory.profiler)
+
+
+def only(result, kind):
+    assert kinds(result) == [kind]
+    return result["findings"][0]
+
+
+def keeps_a_view(hook):
+    output = torch.ones(1024, 2048, device=hook.device)
+    hook.seen.append(output[0])
+
+
+def keeps_a_graph(hook):
+    hook.seen.append(hook.model(torch.ones(512, 64, device=hook.device)).square().mean())
+
+
+@dataclasses.dataclass
+class Record:
+    value: torch.Tensor
+
+
+def keeps_records(hook):
+    hook.by_name.setdefault("history", []).append(Record(torch.ones(256)))
+
+
+def keeps_every_fifth(hook):
+    if hook.step % 5 == 4:
+        hook.by_name[hook.step] = torch.ones(5 * 256)
+
+
+def concatenates(hook):
+    hook.all = torch.cat([getattr(hook, "all", torch.ones(0)), torch.ones(256)])
+
+
+def test_a_view_of_a_large_output_is_named_with_its_line_and_list(device, capsys):
+    finding = only(fit(keeps_a_view, steps=25, device=device), "leak")
+    assert finding["bytes"] == 8 * MIB
+    assert finding["source"].endswith(line_of(keeps_a_view, "torch.ones"))
+    for words in ("8.0 MiB in 1 block a step since step 2", "the list Planted.seen", ".clone()"):
+        assert words in finding["message"]
+    assert capsys.readouterr().err.count("Leak: ") == 1
+
+
+@pytest.mark.parametrize(
+    ("action", "steps", "size", "words"),
+    [
+        (
+            keeps_a_graph,
+            10,
+            3 * 512 * 64 * 4 + 4,
+            "the list Planted.seen. Each entry keeps its autograd",
+        ),
+        (keeps_records, 10, 1024, "the list Planted.by_name['history']"),
+        (keeps_every_fifth, 40, 1024, "the dict Planted.by_name"),
+        (concatenates, 10, 1024, "Planted.all"),
+    ],
+)
+def test_other_ways_to_leak(action, steps, size, words):
+    finding = only(fit(action, steps), "leak")
+    assert finding["bytes"] == size and words in finding["message"]
+    assert finding["source"].endswith(line_of(action, "torch.ones("))
+
+
+@pytest.mark.parametrize("detach", [True, False])
+@pytest.mark.parametrize("varying", [True, False])
+def test_a_loss_appended_in_a_plain_loop(detach, varying):
+    gc.collect()
+    model, losses, rng = mlp(), [], random.Random(0)
+    with MemProfiler(model, torch.optim.SGD(model.parameters())) as profiler:
+        for _ in range(15):
+            output = model(torch.randn(rng.randint(40, 60) if varying else 50, 64))
+            loss = output.sum()  # the line
+            loss.backward()
+            losses.append(loss.detach() if detach else loss)
+            profiler.step()
+    finding = only(report(profiler), "leak")
+    assert finding["bytes"] == 4 and "the list losses in test_a_loss" in finding["message"]
+    assert finding["source"].endswith(
+        line_of(test_a_loss_appended_in_a_plain_loop, "# the" + " line")
+    )
+
+
+def test_a_running_total_without_backward_is_named():
+    gc.collect()
+    model, total = mlp(), 0
+    with MemProfiler(model) as profiler:
+        for _ in range(12):
+            total = total + model(torch.ones(512, 64)).sum()
+            profiler.step()
+    assert "held by total in" in only(report(profiler), "leak")["message"]
+
+
+def test_a_leak_that_starts_late_is_traced_when_it_starts():
+    result = fit(lambda hook: hook.step >= 30 and hook.seen.append(torch.ones(256)), steps=45)
+    assert "since step 29" in only(result, "leak")["message"]
+    assert "Planted.seen" in result["findings"][0]["message"] and len(result["traced"]) == 3
+
+
+def test_with_no_trace_a_leak_says_how_to_get_its_line():
+    finding = only(fit(keeps_a_view, trace=[]), "leak")
+    assert finding["source"] is None and "profiler.trace=[11]" in finding["message"]
+
+
+def clears_now_and_then(hook):
+    hook.seen = [] if hook.step % 12 == 11 else [*hook.seen, torch.ones(256)]
+
+
+@pytest.mark.parametrize(
+    "action",
+    [
+        None,
+        lambda hook: hook.seen.append(hook.loss.item()),
+        lambda hook: hook.step < 12 and hook.seen.append(torch.ones(MIB)),
+        lambda hook: hook.recent.append(torch.ones(256)),
+        lambda hook: hook.by_name.setdefault(
+            random.Random(hook.step).randrange(12), torch.ones(256)
+        ),
+        clears_now_and_then,
+    ],
+)
+def test_clean_twins_of_a_leak_stay_silent(action, capsys):
+    assert not {"leak", "reference_cycle"} & set(kinds(fit(action, steps=45)))
+    assert "Leak" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_batches_of_varying_or_rising_length_are_no_leak(seed):
+    gc.collect()
+    model, rng = mlp(), random.Random(seed)
+    lengths = [rng.randint(100, 400) for _ in range(10 + 8 * seed)]
+    with MemProfiler(model) as profiler:
+        for length in sorted(lengths) if seed % 2 else lengths:
+            output = model(torch.ones(length, 64))
+            output.sum().backward()
+            profiler.step()
+    assert kinds(report(profiler)) == []
+
+
+GROWS = """
+import numpy, sys, torch
+from tests.helpers import loop, mlp
+for make in (lambda: numpy.ones(2**18), lambda: [str(n) for n in range(30_000)], lambda: 1.0):
+    model, kept = mlp(), globals().setdefault("kept", [])
+    optimizer = torch.optim.AdamW(model.parameters())
+    result = loop(model, optimizer, lambda m: m(torch.ones(64)).sum(), 40, lambda _: kept.append(make()))
+    print([(f["kind"], round(f["bytes"] / 2**20), "not tensors" in f["message"]) for f in result["findings"]])
+"""
+
+
+def test_kept_arrays_and_objects_are_process_growth():
+    found = str([("process_growth", 2, True)])
+    assert python("-c", GROWS).stdout.splitlines() == [found, found, "[]"]
+
+
+class Knot:
+    def __init__(self, tied):
+        self.tensor = torch.ones(MIB)
+        self.me = self if tied else None
+
+
+@pytest.mark.parametrize("collector", [gc.enable, gc.disable])
+def test_a_self_referring_object_is_a_cycle_and_no_leak(collector, capsys):
+    collector()
+    try:
+        finding = only(fit(lambda hook: Knot(True), steps=30), "reference_cycle")
+        assert kinds(fit(lambda hook: Knot(False), steps=30)) == []
+    finally:
+        gc.enable()
+    assert finding["bytes"] == 4 * MIB and "Knot.tensor" in finding["message"]
+    assert finding["source"].endswith(line_of(Knot.__init__, "torch.ones"))
+    assert "Leak" not in capsys.readouterr().err
+
+
+def casts_all_weights(hook):
+    if hook.step % 7 == 5:
+        torch.cat([p.detach().float().flatten() for p in hook.model.parameters()]).norm()
+
+
+def test_an_upcast_in_an_occasional_hook_is_traced_and_named():
+    result = fit(casts_all_weights, lengths=[1] * 24, model=mlp(128, 16).bfloat16())
+    upcast, spike = result["findings"]
+    assert (upcast["kind"], upcast["bytes"]) == ("upcast", 16 * (128 * 128 + 128) * 4)
+    assert upcast["source"].endswith(line_of(casts_all_weights, ".float()"))
+    assert "in Planted" in upcast["message"] and "every 7 steps" in spike["message"]
+    lean = fit(
+        lambda h: total_norm(h.model.parameters()), lengths=[1] * 4, model=mlp(128, 16).bfloat16()
+    )
+    assert kinds(lean) == []
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_logits_cast_to_fp32_at_the_peak(dtype):
+    gc.collect()
+    model, labels = nn.Linear(4, 4096).bfloat16(), torch.randint(4096, (256,))
+
+    def loss_of(model):
+        logits = model(torch.ones(256, 4, dtype=torch.bfloat16))
+        return nn.functional.cross_entropy(logits.to(dtype), labels)
+
+    findings = loop(model, torch.optim.SGD(model.parameters()), loss_of, 3)["findings"]
+    expected = [("upcast", 4 * MIB, True)] if dtype == torch.float32 else []
+    line = line_of(loss_of, "logits.to")
+    assert [(f["kind"], f["bytes"], f["source"].endswith(line)) for f in findings] == expected
+
+
+def test_one_long_batch_is_a_spike_and_gets_traced(device):
+    result = fit(lengths=[64] * 9 + [4096] + [64] * 3, device=device)
+    message = only(result, "spike")["message"]
+    assert "step 9" in message and "in backward" in message and "[4096, 64]" in message
+    assert (result["trace"]["step"], result["trace"]["peak_bytes"]) == (9, result["peak_bytes"])
+
+
+@pytest.mark.parametrize("with_grad", [True, False])
+def test_evaluation_with_gradients_on(with_grad):
+    def evaluates(hook):
+        with torch.set_grad_enabled(with_grad):
+            hook.model.eval()(torch.ones(256, 64))
+        hook.model.train()
+
+    findings = fit(evaluates, steps=3)["findings"]
+    line = line_of(evaluates, ".eval()")
+    found = [(f["kind"], f["bytes"], f["source"].endswith(line)) for f in findings]
+    assert found == [("eval_with_grad", 2 * 256 * 64 * 4, True)] * with_grad
+
+
+def test_training_in_eval_mode_is_not_evaluation():
+    model = mlp().eval()
+    result = loop(model, torch.optim.SGD(model.parameters()), lambda m: m(torch.ones(64)).sum())
+    assert kinds(result) == [] and {step["mode"] for step in result["steps"]} == {"train"}
+
+
+@pytest.mark.parametrize("foreach", [True, False])
+def test_adams_foreach_temporaries_set_the_peak(foreach):
+    gc.collect()
+    model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(16)))
+    optimizer = torch.optim.Adam(model.parameters(), foreach=foreach)
+    findings = loop(model, optimizer, lambda m: m(torch.ones(1, 256)).sum())["findings"]
+    expected = [("optimizer_peak", pytest.approx(4 * MIB, rel=1e-3))] * foreach
+    assert [(finding["kind"], finding["bytes"]) for finding in findings] == expected
+
+
+@pytest.mark.parametrize(("reserved", "found"), [(20, [10 * 2**30]), (11, [])])
+def test_reserved_far_above_allocated_is_fragmentation(reserved, found):
+    steps = [
+        Step(n, "train", {}, 10 * 2**30, 2**30, reserved_bytes=reserved * 2**30) for n in range(5)
+    ]
+    findings = find_all(Rank(0, Start("cuda:0", 1, "", 0, 0), "finished", steps), [])
+    assert [f.bytes for f in findings if f.kind == "fragmentation"] == found
+
+
+def test_auto_traces_are_bounded():
+    result = fit(lengths=[int(2 * 1.3**n) for n in range(30)])
+    assert 2 < len(result["traced"]) <= 8

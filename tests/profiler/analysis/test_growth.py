@@ -1,0 +1,60 @@
+import random
+
+import pytest
+
+from minitrain.profiler.analysis.growth import TensorTrend, process_growth
+from minitrain.profiler.analysis.modules import fold
+from minitrain.profiler.run.records import Step
+from minitrain.profiler.views.text import thin
+from tests.helpers import MIB
+
+
+def growth(sizes):
+    trend = TensorTrend()
+    for number, size in enumerate(sizes):
+        trend.add(Step(number, "train", {}, end_bytes=size, blocks=10))
+    return trend.growth()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_regular_leak_is_found_with_its_rate_and_start(seed):
+    rng = random.Random(seed)
+    quiet, interval, size = rng.randint(1, 500), rng.choice([1, 1, 3, 50]), rng.randint(1, MIB)
+    length = interval * rng.choice([6, 100, 10_000 // interval]) + rng.randrange(interval)
+    found = growth([MIB] * quiet + [MIB + size * (n // interval) for n in range(length)])
+    assert found.bytes_per_step == pytest.approx(size / interval)
+    assert found.timing.since == pytest.approx(quiet, abs=interval)
+
+
+def test_noise_is_almost_never_growth():
+    rng = random.Random(0)
+    series = ([rng.randint(1, MIB) for _ in range(rng.randint(10, 200))] for _ in range(1000))
+    assert sum(growth(sizes) is not None for sizes in series) <= 1
+
+
+@pytest.mark.parametrize(
+    ("size", "expected"),
+    [
+        (lambda n: n * MIB, MIB),
+        (lambda n: min(n, 60) * MIB, None),
+        (lambda n: (n > 70) * 500 * MIB, None),
+        (lambda n: n * 1000, None),
+    ],
+)
+def test_process_growth_must_be_large_and_go_on(size, expected):
+    steps = [Step(n, "train", {}, process_bytes=400 * MIB + size(n)) for n in range(100)]
+    assert (process_growth(steps, True) or (0, None))[1] == expected
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_thinning_keeps_a_one_step_spike(seed):
+    rng = random.Random(seed)
+    values = [rng.randint(10, 20) for _ in range(rng.randint(1, 20_000))]
+    values[spike := rng.randrange(len(values))] = 99
+    assert spike in thin(values, 100) and len(thin(values, 100)) <= 202
+
+
+def test_repeated_blocks_fold():
+    names = ["h.3.mlp", "transformer.h.11", "0.attn", "2", "h.1.mlp.0", "layer1.conv2"]
+    folded = ["h.*.mlp", "transformer.h.*", "*.attn", "2", "h.*.mlp.0", "layer1.conv2"]
+    assert [fold(name) for name in names] == folded

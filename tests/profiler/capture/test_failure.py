@@ -1,0 +1,107 @@
+import gc
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from minitrain.cli import main
+from minitrain.profiler import MemProfiler
+from tests import models
+from tests.helpers import MIB, environment, line_of, loop, report
+
+
+@pytest.mark.parametrize("name", ["gpt", "conv", "lstm"])
+def test_a_limit_at_the_peak_passes_and_one_byte_less_fails(name):
+    def run(limit):
+        gc.collect()
+        model, loss_of = getattr(models, name)()
+        return loop(model, torch.optim.AdamW(model.parameters()), loss_of, limit=limit)
+
+    peak = run(None)["peak_bytes"]
+    assert run(peak)["status"] == "finished"
+    with pytest.raises(torch.OutOfMemoryError):
+        run(peak - 1)
+    assert torch.empty(2 * peak, dtype=torch.uint8).nbytes > peak  # the limit is lifted
+
+
+class Greedy(nn.Module):
+    def __init__(self, phase, size):
+        super().__init__()
+        self.weight, self.phase, self.size, self.greedy = (
+            nn.Parameter(torch.ones(1)),
+            phase,
+            size,
+            False,
+        )
+
+    def forward(self, x):
+        size = self.size // 4 if self.greedy else 4
+        if self.phase == "forward":
+            return x + x.new_empty(size)[:4]
+        return x + self.weight.expand(size)[:4]
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+@pytest.mark.parametrize("trace", [[0], [3], []])
+def test_out_of_memory_is_reported_traced_or_not(phase, trace, device, capsys):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Sequential(Greedy(phase, 2**31))).to(device)
+    kept = torch.ones(5, MIB, device=device)
+    profiler = MemProfiler(model, trace=trace, limit="1GiB")
+    with pytest.raises(torch.OutOfMemoryError), profiler:
+        for step in range(5):
+            model[1][0].greedy = step == 3
+            model(torch.ones(4, device=device)).sum().backward()
+            profiler.step()
+    result, printed = report(profiler), " ".join(capsys.readouterr().err.split())
+    failure = result["failure"]
+    assert (result["status"], len(result["steps"])) == ("out_of_memory", 3)
+    assert (failure["step"], failure["phase"], failure["module"]) == (3, phase, "1.0")
+    assert failure["requested_bytes"] == 2**31
+    assert sum(failure["categories"].values()) == failure["live_bytes"]
+    assert failure["categories"]["retained"] >= 0.99 * kept.nbytes
+    assert [5, MIB] in [tensor["shape"] for tensor in failure["tensors"]]
+    assert f"Out of memory in {phase} of step 3, in module 1.0" in printed and "2.00 GiB" in printed
+    if trace or phase == "forward":
+        text = "new_empty" if phase == "forward" else "expand"
+        assert failure["source"].endswith(line_of(Greedy.forward, text))
+
+
+def test_a_real_refusal_by_the_system_is_out_of_memory_too():
+    model = nn.Sequential(Greedy("forward", 2**60))
+    model[0].greedy, profiler = True, MemProfiler(model)
+    with pytest.raises(RuntimeError, match="allocate"), profiler:
+        model(torch.ones(4))
+    failure = report(profiler)["failure"]
+    assert (failure["out_of_memory"], failure["requested_bytes"]) == (True, 2**60)
+
+
+KILLED = """
+import time, torch
+from minitrain.profiler import MemProfiler
+model, kept = torch.nn.Linear(4, 4), []
+with MemProfiler(model, log_dir="run") as profiler:
+    for step in range(8):
+        kept.append(torch.ones(2**18))
+        profiler.step()
+    with profiler.region("stuck"):
+        time.sleep(2.5)
+        print(flush=True)
+        time.sleep(60)
+"""
+
+
+def test_after_kill_9_every_finished_step_is_there(capsys):
+    command = [sys.executable, "-c", KILLED]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment()) as process:
+        process.stdout.readline()
+        running = report("run")["status"]
+        process.send_signal(signal.SIGKILL)
+    result = report("run")
+    assert (running, result["status"], len(result["steps"])) == ("running", "cut_off", 8)
+    main(["show", "run"])
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "Last seen after step 7, in stuck of step 8" in printed
+    assert "tensors went from 3.0 MiB to 8.0 MiB" in printed

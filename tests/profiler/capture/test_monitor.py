@@ -1,0 +1,33 @@
+import subprocess
+import sys
+import time
+
+import psutil
+
+from minitrain.profiler import AsyncMemoryMonitor
+from tests.helpers import MIB
+
+
+def test_a_passing_peak_is_seen_by_sampling_at_the_interval():
+    monitor, before = AsyncMemoryMonitor(0.02), psutil.Process().memory_info().rss
+    began = time.monotonic()
+    monitor.start()
+    passing = b"x" * (200 * MIB)
+    while monitor.latest < before + 190 * MIB and time.monotonic() < began + 20:
+        time.sleep(0.02)
+    del passing
+    peak, state = monitor.finish(), monitor.state_dict()
+    assert peak == max(state["mem_stats"]) > state["mem_stats"][-1] + 190 * MIB
+    assert len(state["time_stamps"]) <= 3 + (time.monotonic() - began) / 0.02
+    assert monitor.finish() is None
+
+
+def test_child_processes_are_included():
+    code = f"kept = b'x' * {200 * MIB}; print(flush=True); input()"
+    monitor, pipe = AsyncMemoryMonitor(), subprocess.PIPE
+    monitor.start()
+    with subprocess.Popen([sys.executable, "-c", code], stdin=pipe, stdout=pipe) as child:
+        child.stdout.readline()
+        peak = monitor.finish()
+        child.communicate(b"\n")
+    assert peak > psutil.Process().memory_info().rss + 190 * MIB

@@ -1,0 +1,271 @@
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from minitrain.engine import Engine
+from minitrain.profiler import MemProfiler
+from minitrain.profiler.capture import tracer
+from minitrain.profiler.run.reader import read_run
+from minitrain.trainer import Trainer
+from minitrain.trainer.hooks import MemTraceHook
+from tests import models
+from tests.helpers import MIB, line_of, loop, mlp, nbytes, python, report, write
+
+
+def adam(model):
+    return torch.optim.AdamW(model.parameters())
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters())
+
+
+@pytest.mark.parametrize(
+    "build", [models.gpt2, models.llama, models.bert, models.resnet, models.lstm]
+)
+def test_a_trace_equals_the_untraced_peak_and_the_arithmetic(build, device):
+    model, loss_of = build(device)
+    optimizer = adam(model)
+    with MemProfiler(model, optimizer, trace=[0, 2]) as profiler:
+        for _ in range(4):
+            loss_of(model).backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+            profiler.step()
+    result = report(profiler, step=2)
+    trace, peaks = result["trace"], [step["peak_bytes"] for step in result["steps"]]
+    categories, weights = trace["categories"], list(model.parameters())
+    assert trace["peak_bytes"] == peaks[2] == peaks[3]
+    assert report(profiler, step=0)["trace"]["peak_bytes"] == peaks[0]
+    assert sum(categories.values()) == peaks[2]
+    for rows in (trace["modules"], trace["tensors"]):
+        assert sum(row["bytes"] for row in rows) == peaks[2]
+    if device.type == "cpu":  # CUDA has workspaces, flat LSTM weights and step counts on the host
+        assert categories["parameters"] == categories["gradients"] == nbytes(weights)
+        assert categories["optimizer_state"] == 2 * nbytes(weights) + 4 * len(weights)
+        assert categories["buffers"] == nbytes(model.buffers())
+        assert categories["unattributed"] <= 0.01 * peaks[2]
+    made = [t for t in trace["tensors"] if t["category"] == "activations" and t["bytes"] > 8]
+    assert made and all(t["source"] and t["op"] for t in made)
+
+
+class Planted(nn.Module):
+    def forward(self, x):
+        a, b = x.new_ones(512, 1, dtype=torch.float64), x.new_ones(1, 1024, dtype=torch.float64)
+        product = a * b
+        zeros = torch.zeros(3, MIB, dtype=torch.int8, device=x.device)
+        del product, zeros
+        return x
+
+
+def test_a_planted_tensor_has_its_line_module_shape_and_dtype(device):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Sequential(Planted())).to(device)
+    result = loop(model, sgd(model), lambda m: m(torch.ones(4, device=device)).sum(), 1)
+    product, zeros = (
+        t for t in result["trace"]["tensors"] if t["module"] == "1.0" and t["bytes"] > MIB
+    )
+    assert product["source"].endswith(line_of(Planted.forward, "a * b"))
+    assert zeros["source"].endswith(line_of(Planted.forward, "torch.zeros"))
+    assert (product["op"], product["shape"], product["dtype"]) == (
+        "aten::mul",
+        [512, 1024],
+        "float64",
+    )
+    assert (product["bytes"], zeros["shape"], zeros["dtype"]) == (4 * MIB, [3, MIB], "int8")
+
+
+class Picks(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(1))
+
+    def forward(self, x):
+        wide = self.weight.expand(MIB)
+        return wide[:4] + x
+
+
+def test_backward_is_charged_to_the_line_of_its_forward_op(device):
+    model = nn.Sequential(Picks(), nn.Tanh()).to(device)
+    trace = loop(model, sgd(model), lambda m: m(torch.ones(4, device=device)).sum(), 1)["trace"]
+    top = next(t for t in trace["tensors"] if t["bytes"] == 4 * MIB)
+    assert (trace["phase"], top["module"], top["op"]) == ("backward", "0", "SliceBackward0")
+    assert top["source"].endswith(line_of(Picks.forward, "wide[:4]"))
+    assert top["category"] == "temporaries"
+
+
+def test_each_storage_is_counted_once_at_its_real_size():
+    class Odd(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(1000, 16, sparse=True)
+            self.first = self.again = nn.Linear(16, 16, bias=False)
+            self.tied = nn.Linear(16, 16, bias=False)
+            self.tied.weight = self.first.weight
+            self.unused = nn.Linear(16, 16, bias=False, dtype=torch.bfloat16)
+
+        def forward(self, rows):
+            return self.tied(self.again(self.first(self.table(rows)))).sum()
+
+    model = Odd()
+    with MemProfiler(model, sgd(model)) as profiler:
+        model(torch.tensor([1, 2, 3])).backward()
+        torch.empty(MIB)
+        profiler.step()
+    categories = report(profiler)["trace"]["categories"]
+    assert categories["parameters"] == 1000 * 16 * 4 + 16 * 16 * 4 + 16 * 16 * 2
+    assert categories["gradients"] == (3 * 16 * 4 + 3 * 8) + 16 * 16 * 4
+
+
+def test_inputs_and_what_is_kept_from_set_up_are_told_apart(device):
+    model, kept = (
+        nn.Linear(256, 256).to(device),
+        torch.ones(7, MIB, dtype=torch.uint8, device=device),
+    )
+    with MemProfiler(model, sgd(model)) as profiler:
+        inputs, labels = torch.randn(64, 256, device=device), torch.randn(64, 256, device=device)
+        (model(inputs) - labels).square().mean().backward()
+        profiler.step()
+    trace = report(profiler)["trace"]
+    assert trace["categories"]["inputs"] == 2 * 64 * 256 * 4
+    assert ("retained", list(kept.shape)) in [(t["category"], t["shape"]) for t in trace["tensors"]]
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_recomputation_is_labelled_with_its_module(reentrant, device):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.block = nn.Linear(64, 64), mlp(64, 3)
+
+        def forward(self, x):
+            return checkpoint(self.block, self.first(x), use_reentrant=reentrant)
+
+    model, inputs = Net().to(device), torch.randn(4096, 64, device=device)
+    trace = loop(model, sgd(model), lambda m: m(inputs).sum(), 1)["trace"]
+    again = {(t["module"], t["category"]) for t in trace["tensors"] if t["recomputed"]}
+    assert {("block.1", "activations"), ("block.3", "activations")} <= again
+
+
+def test_checkpointing_the_gpt_lowers_its_peak_and_keeps_its_loss(device):
+    results = []
+    for classes in ([], ["Block"]):
+        torch.manual_seed(0)
+        model = models.GPT(4, 32, context=64).to(device)
+        engine = Engine(model, adam(model), nn.CrossEntropyLoss(), activation_checkpointing=classes)
+        trainer, hook = Trainer(engine), MemTraceHook()
+        trainer.fit([(torch.randint(256, (8, 64)),) * 2] * 3, hooks=[hook])
+        results.append((report(hook.profiler), trainer.states["metrics"]["train"]["loss"]))
+        blocks = read_run(hook.profiler.log_dir)[0].traces[-1].blocks
+        del model, engine, trainer, hook
+    (plain, plain_loss), (saved, saved_loss) = results
+    assert saved["peak_bytes"] < plain["peak_bytes"] and saved_loss == pytest.approx(plain_loss)
+    assert plain["trace"]["recomputed_bytes"] == 0 < saved["trace"]["recomputed_bytes"]
+    gelus = [b.module for b in blocks if b.recomputed and b.op == "aten::gelu"]
+    assert gelus == [f"h.{layer}.mlp" for layer in (3, 2, 1, 0)]
+
+
+@pytest.mark.parametrize("form", ["wrapped", "in place", "behind its back"])
+def test_a_compiled_model_stays_compiled_with_exact_totals(form):
+    graphs, runs = [], []
+
+    def backend(graph, _inputs):
+        graphs.append(graph)
+        return lambda *args: (runs.append(1), graph(*args))[1]
+
+    torch.compiler.reset()
+    model, tokens = models.Recurrent(8), torch.randint(100, (2, 4))
+    model.lstm = nn.Identity()
+    called = torch.compile(model, backend=backend, fullgraph=True)
+    if form == "in place":
+        model.compile(backend=backend, fullgraph=True)
+        called = model
+    profiled = model if form == "behind its back" else called
+    result = loop(profiled, adam(model), lambda _: called(tokens[None]).sum())
+    assert (len(graphs), len(runs)) == (1, 4)
+    assert result["steps"][2]["peak_bytes"] == result["steps"][3]["peak_bytes"]
+    assert max(s["peak_bytes"] for s in result["steps"]) == result["trace"]["peak_bytes"]
+    assert "coarser" in result["trace"]["notes"][0]
+
+
+def test_a_debuggers_trace_function_keeps_working():
+    lines = []
+
+    def debugger(frame, event, arg):
+        if frame.f_code is Planted.forward.__code__ and event == "line":
+            lines.append(frame.f_lineno)
+        return debugger
+
+    model, previous = nn.Sequential(nn.Linear(4, 4), Planted()), sys.gettrace()
+    sys.settrace(debugger)
+    try:
+        result = loop(model, sgd(model), lambda m: m(torch.ones(4)).sum(), 2, trace=[0])
+        assert sys.gettrace() is debugger
+    finally:
+        sys.settrace(previous)
+    assert lines[: len(lines) // 2] == lines[len(lines) // 2 :] != []
+    assert any(
+        (t["source"] or "").endswith(line_of(Planted.forward, "a * b"))
+        for t in result["trace"]["tensors"]
+    )
+
+
+COVERED = """
+import torch
+from tests.helpers import loop
+
+def test_traced():
+    model = torch.nn.Linear(4, 4)
+    def loss_of(model):
+        big = torch.ones(1000)
+        return model(big[:4]).sum()
+    result = loop(model, torch.optim.SGD(model.parameters()), loss_of, steps=1)
+    assert result["trace"]["tensors"][0]["source"] == "test_covered.py:8"
+"""
+
+
+def test_tracing_under_pytest_with_coverage():
+    write("test_covered.py", COVERED)
+    python("-m", "pytest", "-p", "no:cacheprovider", "--cov=.", "--cov-fail-under=100")
+
+
+@pytest.mark.parametrize("theirs_first", [True, False])
+@pytest.mark.parametrize("wait", [None, 0, 1])
+def test_the_users_own_torch_profiler_comes_first(theirs_first, wait):
+    model, counts = nn.Linear(4, 4), []
+    theirs = torch.profiler.profile(
+        schedule=None
+        if wait is None
+        else torch.profiler.schedule(wait=wait, warmup=2, active=2, repeat=1),
+        on_trace_ready=lambda p: counts.append(sum(e.name == "aten::linear" for e in p.events())),
+    )
+    ours = MemProfiler(model, trace=range(6))
+    outer, inner = (theirs, ours) if theirs_first else (ours, theirs)
+    with pytest.warns(UserWarning, match="trace was skipped"), outer, inner:
+        for _ in range(6):
+            model(torch.ones(4))
+            ours.step()
+            theirs.step()
+    assert counts == [6 if wait is None else 2]
+    assert len(report(ours)["steps"]) == 6
+
+
+def test_a_step_past_the_limit_is_cut_short_with_a_notice(monkeypatch):
+    monkeypatch.setattr(tracer, "MAX_ALLOCATIONS", 100)
+    model = mlp(4, layers=200)
+    result = loop(model, sgd(model), lambda m: m(torch.ones(4)).sum(), 2)
+    assert "cut short" in result["trace"]["notes"][0] and len(result["steps"]) == 2
+
+
+def test_a_loaders_worker_does_not_inherit_the_trace():
+    class Reports(torch.utils.data.Dataset):
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, index):
+            return torch.autograd._profiler_enabled(), "LineLog" in repr(sys.gettrace())
+
+    with MemProfiler(nn.Linear(4, 4)):
+        assert list(torch.utils.data.DataLoader(Reports(), None, num_workers=1)) == [[False, False]]

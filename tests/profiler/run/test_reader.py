@@ -1,0 +1,56 @@
+import random
+from pathlib import Path
+
+import pytest
+import torch
+
+from minitrain.cli import main
+from minitrain.profiler.run.folder import claim
+from tests.helpers import loop, mlp, report
+
+
+@pytest.fixture
+def log():
+    model = mlp()
+    loop(
+        model,
+        torch.optim.SGD(model.parameters()),
+        lambda m: m(torch.ones(64)).sum(),
+        6,
+        log_dir="run",
+    )
+    return Path("run/rank-0/steps.jsonl")
+
+
+def test_a_run_cut_anywhere_opens_up_to_the_cut(log):
+    whole, steps, rng = log.read_bytes(), report("run")["steps"], random.Random(0)
+    for _ in range(30):
+        kept = whole[: rng.randrange(whole.index(b"\n") + 1, len(whole))]
+        log.write_bytes(kept)
+        finished = sum(line.startswith(b'{"step"') for line in kept.split(b"\n")[:-1])
+        assert report("run")["steps"] == steps[:finished]
+        assert main(["show", "run"]) == 0
+
+
+def test_damage_is_skipped_and_named(log):
+    lines = log.read_bytes().split(b"\n")
+    lines[3] = b"\xff\x00 noise"
+    log.write_bytes(b"\r\n".join(lines))
+    log.with_name("trace-train-2.json.gz").write_bytes(b"noise")
+    result = report("run")
+    assert [step["step"] for step in result["steps"]] == [0, 2, 3, 4, 5]
+    assert result["incomplete"] and result["trace"]["step"] == 0 and len(result["notes"]) == 2
+
+
+@pytest.mark.parametrize("name", ["run/run.json", "run/rank-0/steps.jsonl"])
+def test_a_newer_format_is_refused(log, name, capsys):
+    text = Path(name).read_text().replace('"format": 1', '"format":1')
+    Path(name).write_text(text.replace('"format":1', '"format":2'))
+    assert main(["show", "run"]) == 2
+    assert "format 2" in capsys.readouterr().err
+
+
+def test_the_ranks_of_a_job_meet_in_one_new_folder():
+    claim("run")
+    jobs = [{claim("run", rank, 3).path.name for rank in (2, 0, 1)} for _ in range(2)]
+    assert jobs == [{"run-2"}, {"run-3"}]

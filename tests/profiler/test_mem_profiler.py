@@ -1,0 +1,262 @@
+import copy
+import gc
+import json
+import pickle
+import weakref
+from pathlib import Path
+
+import numpy
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.tensorboard import SummaryWriter
+
+from minitrain.engine import Engine
+from minitrain.profiler import MemProfiler, MemTracerOpHook
+from minitrain.profiler.capture import tracer
+from minitrain.trainer import Trainer
+from minitrain.trainer.hooks import MemTraceHook
+from tests import models
+from tests.helpers import MIB, TOY, kinds, loop, mlp, python, report, same_weights, write
+
+ORACLE = Path(__file__).with_name("allocation_events.py")
+
+
+def adam(model):
+    return torch.optim.AdamW(model.parameters())
+
+
+def small(device="cpu"):
+    model, inputs = mlp().to(device), torch.randn(8, 64, device=device)
+    return model, adam(model), lambda model: model(inputs).sum()
+
+
+def test_peaks_equal_torch_profilers_to_the_byte():
+    ours, torchs = (
+        json.loads(python(ORACLE, by, "gpt", "conv", "lstm").stdout)
+        for by in ("by_minitrain", "by_torch")
+    )
+    assert ours == torchs and len(ours["lstm"]) == 4
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("build", [models.gpt, models.conv, models.lstm])
+def test_cuda_peaks_equal_max_memory_allocated(build):
+    model, loss_of = build("cuda")
+    optimizer = adam(model)
+    ours = loop(model, optimizer, loss_of)["steps"][-1]["peak_bytes"]
+    torch.cuda.reset_peak_memory_stats()
+    loss_of(model).backward()
+    optimizer.step()
+    assert ours == torch.cuda.max_memory_allocated()
+
+
+@pytest.mark.parametrize("build", [models.gpt, models.resnet])
+def test_weights_are_identical_with_the_profiler_on_and_off(build):
+    trained = []
+    for enabled in (True, False):
+        torch.manual_seed(0)
+        model, loss_of = build()
+        optimizer = adam(model)
+        with MemProfiler(model, optimizer, enabled=enabled) as profiler:
+            for _ in range(4):
+                loss_of(model).backward()
+                optimizer.step()
+                profiler.step()
+        trained.append(model)
+    same_weights(*trained)
+
+
+def test_no_tensor_is_kept_alive_and_nothing_is_left_behind():
+    model, optimizer, _ = small()
+    before = (torch.autograd.backward, list(gc.callbacks), [dict(vars(m)) for m in model.modules()])
+    gc.disable()
+    try:
+        with MemProfiler(model, optimizer, trace=range(6)) as profiler:
+            kept = []
+            for _ in range(6):
+                inputs = torch.randn(8, 64)
+                output = model(inputs)
+                output.sum().backward()
+                kept.append(torch.ones(9))  # so that the holders are searched for
+                storages = [weakref.ref(t.untyped_storage()) for t in (inputs, output)]
+                profiler.step()
+                del inputs, output
+                assert [storage() for storage in storages] == [None, None]
+    finally:
+        gc.enable()
+    assert before == (torch.autograd.backward, gc.callbacks, [vars(m) for m in model.modules()])
+    assert not optimizer._optimizer_step_pre_hooks
+
+
+def test_a_profiled_model_dies_without_the_garbage_collector():
+    model, optimizer, _ = small()
+    weight, hook = weakref.ref(model[0].weight), MemTraceHook()
+    gc.disable()
+    try:
+        Trainer(Engine(model, optimizer, nn.MSELoss())).fit([(torch.ones(64),) * 2], hooks=[hook])
+        del model, optimizer, hook
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+def test_a_plain_loops_phases_regions_and_test_steps(device):
+    model, optimizer, loss_of = small(device)
+    with MemProfiler(model, optimizer) as profiler:
+        loss_of(model).backward()
+        optimizer.step()
+        with profiler.region("logging"):
+            torch.empty(MIB // 4, device=device)
+        profiler.step()
+        with torch.no_grad():
+            loss_of(model.eval())
+        profiler.step()
+    result = report(profiler)
+    train, test = result["steps"]
+    assert list(train["phases"]) == ["data", "forward", "backward", "other", "optimizer", "logging"]
+    assert train["phases"]["logging"]["peak_bytes"] == train["end_bytes"] + MIB
+    assert (test["mode"], test["step"], list(test["phases"])) == ("test", 0, ["data", "forward"])
+    assert result["traced"] == [{"step": 0, "mode": "train"}, {"step": 0, "mode": "test"}]
+
+
+def test_storages_from_before_and_from_numpy_count_until_they_die():
+    gc.collect()
+    model, optimizer, _ = small()
+    old = [torch.from_numpy(numpy.zeros(MIB, numpy.uint8))]
+    view = torch.from_numpy(old[0].numpy()[10:])
+    with MemProfiler(model, optimizer, trace=[1]) as profiler:
+        profiler.step()
+        del view
+        old.clear()
+        with torch.no_grad():
+            model(torch.from_numpy(numpy.zeros((8192, 64), numpy.float32)))
+        profiler.step()
+    result = report(profiler)
+    first, second = result["steps"]
+    assert first["end_bytes"] - second["end_bytes"] == MIB
+    assert second["peak_bytes"] - second["end_bytes"] == 3 * 2 * MIB
+    assert result["trace"]["peak_bytes"] == second["peak_bytes"]
+
+
+def test_batches_from_loader_workers_are_counted():
+    gc.collect()
+    model, peaks = nn.Linear(64, 64), []
+    data = TensorDataset(torch.randn(1024, 64), torch.randn(1024, 64))
+    for workers in (0, 1):
+        with MemProfiler(model) as profiler:
+            for inputs, labels in DataLoader(data, 256, num_workers=workers):
+                nn.functional.mse_loss(model(inputs), labels).backward()
+                profiler.step()
+        del inputs, labels
+        peaks.append(report(profiler)["steps"][-1]["phases"]["backward"]["peak_bytes"])
+    assert peaks[0] == peaks[1]
+
+
+def test_the_second_of_four_micro_batches_sets_the_peak(device):
+    model, peaks = mlp().to(device), []
+    engine = Engine(
+        model, torch.optim.SGD(model.parameters()), nn.MSELoss(), gradient_accumulation=4
+    )
+    batches = [(torch.randn(n, 64),) * 2 for n in (4, 2048, 4, 4)]
+    for group in (batches, batches[:2], batches[2:]):
+        hook = MemTraceHook()
+        Trainer(engine).fit(group, hooks=[hook])
+        peaks.append(report(hook.profiler)["peak_bytes"])
+    assert peaks[0] == peaks[1] > peaks[2] + MIB
+
+
+def test_deep_copies_and_pickles_are_not_profiled():
+    model, optimizer, loss_of = small()
+    with MemProfiler(model, optimizer) as profiler:
+        for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+            loss_of(other)
+        profiler.step()
+    assert list(report(profiler)["steps"][0]["phases"]) == ["data"]
+
+
+def test_three_outputs_while_training_and_afterwards(capsys):
+    model, optimizer, loss_of = small()
+    with MemProfiler(model, optimizer, log_dir="run", refreshrate=2) as profiler:
+        for _ in range(5):
+            loss_of(model).backward()
+            profiler.step()
+        live = json.loads(profiler.to_file("out/live.json").read_text())
+        flushed = EventAccumulator("run").Reload().Scalars("memory/peak_MiB")
+        profiler.show()
+    assert (live["status"], len(live["steps"]), len(flushed)) == ("running", 5, 4)
+    assert "run: running, 5 steps" in capsys.readouterr().out
+    with SummaryWriter("board") as writer:
+        profiler.to_tensorboard(writer)
+    values = [e.value for e in EventAccumulator("board").Reload().Scalars("memory/peak_MiB")]
+    assert values == pytest.approx([step["peak_bytes"] / MIB for step in live["steps"]])
+
+
+def test_enabling_again_goes_on_with_the_same_run():
+    model, optimizer, loss_of = small()
+    profiler = MemProfiler(model, optimizer)
+    for _ in range(2):
+        with profiler:
+            loss_of(model).backward()
+            profiler.step()
+        profiler.step()
+    assert [step["step"] for step in report(profiler)["steps"]] == [0, 1]
+
+
+def test_the_ophook_gives_each_modules_figures():
+    model, hook = (
+        nn.Sequential(nn.Linear(64, 256), nn.Tanh(), nn.Linear(256, 64)),
+        MemTracerOpHook(),
+    )
+    engine = Engine(model, adam(model), nn.MSELoss(), ophooks=[hook])
+    with MemProfiler(engine) as profiler:
+        engine.step((torch.randn(32, 64), torch.randn(32, 64)))
+        profiler.step()
+    hidden, figures = 32 * 256 * 4, hook.state_dict()
+    assert figures["1"] == dict.fromkeys(figures["1"], hidden)
+    assert (figures["0"]["kept_bytes"], figures["0"]["forward_peak_bytes"]) == (0, hidden)
+    assert figures["2"]["backward_peak_bytes"] == hidden + 256 * 64 * 4 + 64 * 4
+    assert figures[""]["forward_peak_bytes"] == 2 * hidden
+
+
+def test_a_bug_in_the_profiler_does_not_stop_training(monkeypatch):
+    monkeypatch.setattr(tracer, "Replay", None)
+    with pytest.warns(UserWarning, match="Training goes on") as caught:
+        result = loop(*small())
+    assert (len(caught), len(result["steps"]), result["trace"]) == (1, 4, None)
+
+
+FULL_DISK = """
+import os, resource, signal, torch
+from minitrain.profiler import MemProfiler
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+model = torch.nn.Linear(4, 4)
+with MemProfiler(model, log_dir="run", trace=[7], refreshrate=1) as profiler:
+    for step in range(10):
+        if step == 5:
+            size = os.path.getsize("run/rank-0/steps.jsonl") + 20
+            resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+        model(torch.ones(4)).sum().backward()
+        profiler.step()
+print("trained")
+"""
+
+
+def test_a_disk_that_fails_at_step_5_gives_one_warning():
+    printed = python("-c", FULL_DISK)
+    result = report("run")
+    assert printed.stdout == "trained\n" and printed.stderr.count("Cannot write") == 1
+    assert (result["incomplete"], len(result["steps"])) == (True, 5)
+
+
+def test_with_no_compiler_there_are_traces_and_a_line_on_what_is_missing(tmp_path):
+    train = ("-m", "minitrain", "train", write("toy.yaml", TOY), "device=cpu")
+    printed = python(*train, "log_dir=bare", PATH="", CXX="", XDG_CACHE_HOME=str(tmp_path))
+    python(*train, "log_dir=full")
+    bare, full = report("bare"), report("full")
+    assert printed.stderr.count("no C++ compiler") == 1 and "Peak " in printed.stdout
+    assert bare["peak_bytes"] is None and kinds(bare) == []
+    assert all(s["peak_bytes"] is None and s["process_bytes"] > 0 for s in bare["steps"])
+    assert bare["trace"]["categories"] == full["trace"]["categories"]

@@ -1,0 +1,114 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from minitrain.cli import main
+from tests.helpers import MIB, ROOT, TOY, environment, python, report, train_steps, write
+
+
+def train(*overrides):
+    assert main(["train", write("toy.yaml", TOY), *overrides]) == 0
+
+
+def test_a_new_run_never_overwrites_and_show_takes_the_newest(capsys):
+    train()
+    train("trainer.max_steps=3")
+    assert "runs/toy-2" in capsys.readouterr().err
+    assert main(["show", "runs", "--json"]) == 0
+    printed = capsys.readouterr()
+    assert "runs/toy-2" in printed.err
+    assert (len(json.loads(printed.out)["steps"]), len(report("runs/toy")["steps"])) == (3, 4)
+
+
+def test_scalars_in_the_event_file_match_the_run_folder():
+    schedule = "lr_scheduler={type: StepLR, step_size: 1, gamma: 0.5}"
+    train("trainer.max_steps=13", "data.test={type: tests.helpers.blobs}", schedule)
+    events, result = EventAccumulator("runs/toy").Reload(), report("runs/toy")
+    for tag in ("peak", "end", "process"):
+        expected = {s["step"]: s[f"{tag}_bytes"] / MIB for s in train_steps(result)}
+        assert {e.step: e.value for e in events.Scalars(f"memory/{tag}_MiB")} == pytest.approx(
+            expected
+        )
+    rates = [event.value for event in events.Scalars("train/lr")]
+    assert rates == pytest.approx([0.001 / 2**step for step in range(13)])
+    for tag in ("test/loss", "memory/test_peak_MiB"):
+        assert [event.step for event in events.Scalars(tag)] == [3, 7, 11, 12]
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("show nowhere", "not a folder"),
+        ("show empty", "holds no run"),
+        ("show runs/toy --step 3", "Traced steps: 0, 2"),
+        ("show runs/toy --rank 1", "no rank 1"),
+        ("show runs/toy --step x", "--step"),
+        ("diff runs/toy runs/toy --fail-above lots", "a share such as 2%"),
+        ("export runs/toy -o w.pt", "no checkpoint"),
+        ("train gone.yaml", "Cannot read"),
+        ("train toy.yaml --resume empty", "holds no run"),
+        ("", "COMMAND"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_exit_2(command, words, capsys):
+    train()
+    Path("empty").mkdir()
+    capsys.readouterr()
+    assert main(command.split()) == 2
+    printed = capsys.readouterr()
+    assert words in printed.err and len(printed.err.splitlines()) == 1 and not printed.out
+
+
+def test_with_the_profiler_off_there_is_training_and_no_report(capsys):
+    train("profiler.enabled=false")
+    assert "step 4/4" in capsys.readouterr().err
+    assert main(["show", "runs/toy"]) == 2
+    assert "the profiler was off" in capsys.readouterr().err
+
+
+def test_diff_gates_on_growth_and_names_the_module_and_line(capsys):
+    gpt = ["train", str(ROOT / "configs/gpt.yaml"), "trainer.max_steps=3", "data.test=null"]
+    main([*gpt, "model.layers=1", "log_dir=small", "data.batch_size=4"])
+    main([*gpt, "model.layers=1", "log_dir=large", "data.batch_size=8"])
+    capsys.readouterr()
+    grown = report("large")["peak_bytes"] - report("small")["peak_bytes"]
+    assert main(["diff", "small", "large", "--fail-above", "2%"]) == 1
+    verdict = capsys.readouterr().out.splitlines()[-1]
+    assert "module that grew most: h.0.mlp" in verdict and "zoo/gpt.py:" in verdict
+    assert main(["diff", "small", "large", "--fail-above", str(grown - 1)]) == 1
+    assert main(["diff", "small", "large", "--fail-above", str(grown)]) == 0
+    assert main(["diff", "large", "small", "--fail-above", "0%"]) == 0
+    capsys.readouterr()
+    main(["diff", "small", "large", "--json"])
+    changes = json.loads(capsys.readouterr().out)
+    for group in ("modules", "categories", "sources"):
+        sizes = [row["change"] for row in changes[group]]
+        assert sum(sizes) == grown and sizes == sorted(sizes, key=lambda size: -abs(size))
+
+
+def test_reading_a_run_never_imports_torch():
+    train()
+    code = """
+import sys
+from minitrain.cli import main
+for command in ("show runs", "show runs --json", "diff runs runs"):
+    assert main(command.split()) == 0
+assert "torch" not in sys.modules
+"""
+    assert "Peak" in python("-c", code).stdout
+
+
+def test_a_terminal_gets_a_bar_with_loss_throughput_and_peak():
+    ours, theirs = pty.openpty()
+    subprocess.run(["stty", "cols", "120", "rows", "40"], stdin=theirs, check=True)
+    command = [sys.executable, "-m", "minitrain", "train", write("toy.yaml", TOY)]
+    subprocess.run(command, stdout=subprocess.DEVNULL, stderr=theirs, env=environment(), check=True)
+    last = os.read(ours, 2**16).decode().strip().split("\r")[-1]
+    os.close(ours), os.close(theirs)
+    assert all(word in last for word in ("100%|", "4/4", "loss", "samples/s", "peak"))

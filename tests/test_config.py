@@ -1,0 +1,161 @@
+import sys
+from pathlib import Path
+
+import pytest
+
+from minitrain.cli import main
+from minitrain.config import load_config
+from minitrain.registry import HOOKS, Registry
+from tests.helpers import TOY, report, train_steps, write
+
+MERGED = "optimizer:\n  <<: {type: AdamW, lr: 0.5}\n  lr: 0.001\n"
+BOMB = "a0: &a0 [x, x]\n" + "".join(
+    f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(30)
+)
+
+
+def settings(text, *overrides):
+    return load_config(write("c.yaml", text), overrides)[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "overrides"),
+    [
+        (TOY.replace("0.001", "1e-3").replace("1.0", "1E0"), []),
+        (b"\xef\xbb\xbf" + TOY.replace("\n", "\r\n").encode(), []),
+        (TOY.encode("utf-16"), []),
+        (TOY.replace("optimizer:\n  type: AdamW\n  lr: 0.001\n", MERGED), []),
+        (TOY.replace("0.001", "5"), ["optimizer.lr=1e-3"]),
+        (TOY.replace("batch_size: 8", "batch_size: 08") + "profiler:\n", []),
+        (TOY.replace("{type: CrossEntropyLoss}", "CrossEntropyLoss"), ["engine.precision=FP32"]),
+    ],
+)
+def test_a_config_as_people_type_it_is_the_clean_one(text, overrides):
+    assert settings(text, *overrides) == settings(TOY)
+    assert settings(text, *overrides).optimizer["lr"] == 0.001
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("8GiB", 2**33), ("8 GB", 8 * 10**9), ("8gb", 8 * 10**9), ("8589934592", 2**33)]
+    + [("1.5 MiB", 3 * 2**19), ("8e9", 8 * 10**9)],
+)
+def test_sizes(text, size):
+    assert settings(TOY, f"profiler.limit={text}").profiler.limit == size
+
+
+def test_an_override_leaves_an_aliased_section_alone():
+    text = TOY.replace("train: {", "train: &set {").replace("  batch", "  test: *set\n  batch")
+    data = settings(text, "data.test.size=8").data
+    assert (data.train["size"], data.test["size"]) == (64, 8)
+
+
+@pytest.mark.parametrize(
+    ("text", "overrides", "words"),
+    [
+        (TOY + "optimizer:\n  type: SGD\n", [], ["c.yaml:15", "optimizer", "line 4"]),
+        (TOY.replace("accum", "acum"), [], ["c.yaml:11", "acumulation", "gradient_accumulation?"]),
+        (TOY.replace("AdamW", "AdamV"), [], ["c.yaml:5", "AdamV", "Did you mean Adam"]),
+        (TOY.replace("out_features", "out_feature"), [], ["model.out_feature ", "out_features?"]),
+        (TOY.replace(", out_features: 2", ""), [], ["model.out_features is required"]),
+        (TOY.replace("\n  ", "\n\t"), [], ["c.yaml:5", "tab"]),
+        ("", [], ["empty"]),
+        ("- 1", [], ["not a mapping"]),
+        (BOMB, [], ["aliases"]),
+        ("a: &a [*a]", [], ["aliases"]),
+        ("a: " + "[" * 5000, [], ["nested deeper"]),
+        (TOY + "#" * 2**17, [], ["too large"]),
+        (TOY.encode() + b"# caf\xe9", [], ["UTF-8"]),
+        ("a: !!python/object/apply:os.getcwd []", [], ["c.yaml:1", "tag"]),
+        (TOY.replace("optimizer", "optimiser"), [], ["optimiser", "optimizer?"]),
+        (TOY, ["batch_size=4"], ["command line", "data.batch_size?"]),
+        (TOY, ["data.batch_size=0"], ["data.batch_size", "greater than or equal to 1"]),
+        (TOY, ["data.batch_size=yes"], ["data.batch_size", "number"]),
+        (TOY, ["profiler.limit=1,5GB"], ["profiler.limit", "not a size"]),
+        (TOY, ["profiler.trace=all"], ["profiler.trace", "list of steps"]),
+        (TOY, ["engine.precision=fp8"], ["bf16"]),
+        (TOY, ["optimizer.lr=-1"], ["c.yaml:4", "Invalid learning rate"]),
+        (TOY, ["optimizer.lr"], ["key.path=value"]),
+        (TOY, ["imports=[missing.py]"], ["missing.py does not exist"]),
+        (TOY, ["model.type=nowhere.Net"], ["No module nowhere"]),
+        (TOY, ["data.train.type=tests.helpers.blob"], ["blobs?"]),
+        (TOY, ["data.train={type: TextDataset, path: gone.txt}"], ["gone.txt"]),
+        (TOY, ["data.train.size=0"], ["data.train is empty"]),
+        (TOY, ["trainer.hooks=[{type: AcuracyHook}]"], ["AccuracyHook?"]),
+        (TOY, ["trainer.hooks=[{type: ReLU}]"], ["must be a BaseHook"]),
+        (TOY, ["trainer.hooks=[{every: 2}]"], ["trainer.hooks.0.type is required"]),
+        (TOY, ["engine.activation_checkpointing=[Liner]"], ["Linear?"]),
+        (TOY, ["log_dir=c.yaml/run"], ["cannot create"]),
+        (TOY, ["--fast"], ["--fast"]),
+    ],
+    ids=lambda value: str(value)[-24:],
+)
+def test_a_bad_config_gets_one_message_before_any_training(text, overrides, words, capsys):
+    assert main(["train", write("c.yaml", text), *overrides]) == 2
+    printed = capsys.readouterr()
+    assert len(printed.err.splitlines()) == 1 and not printed.out
+    assert [word for word in words if word not in printed.err] == []
+    assert not Path("runs").exists()
+
+
+OWN = """
+import torch
+from minitrain.engine import BaseOpHook
+from minitrain.registry import DATASETS, HOOKS, MODELS, OPHOOKS
+from minitrain.trainer.hooks import BaseHook
+
+seen = []
+
+@HOOKS.register_module
+class Second(BaseHook):
+    def __init__(self, word):
+        self.word = word
+    def before_train(self, trainer):
+        seen.append(self.word)
+
+@OPHOOKS.register_module()
+class Iterations(BaseOpHook):
+    def post_iter(self):
+        seen.append("iteration")
+
+@MODELS.register_module(name="Own")
+def own_model(inner, broken=False):
+    if broken:
+        raise ValueError("a bug")
+    return torch.nn.Sequential(inner)
+
+@DATASETS.register_module
+def ones():
+    return [(torch.ones(8), 1)] * 32
+"""
+
+
+@pytest.fixture
+def own_config():
+    Path("project").mkdir()
+    write("project/own_parts.py", OWN)
+    yield [
+        *("train", write("project/c.yaml", TOY), "imports=[own_parts.py]", "data.train=ones"),
+        "model={type: Own, inner: {type: Linear, args: [8, 2]}}",
+        "engine.ophooks=[Iterations]",
+        "trainer.hooks=[{type: Second, word: b}, {type: own_parts.Second, word: a, priority: 1}]",
+    ]
+    HOOKS.unregister("Second")
+
+
+def test_a_users_own_parts_need_only_an_import(own_config):
+    assert main(own_config) == 0
+    assert sys.modules["own_parts"].seen == ["a", "b", *["iteration"] * 4]
+    assert len(train_steps(report("runs/c"))) == 4
+
+
+def test_an_error_in_the_users_code_keeps_its_traceback(own_config):
+    with pytest.raises(ValueError, match="a bug"):
+        main([*own_config, "model.broken=true"])
+
+
+def test_a_name_cannot_be_taken_twice():
+    registry = Registry("hook")
+    registry.register_module(write)
+    with pytest.raises(ValueError, match="already"):
+        registry.register_module(settings, name="write")

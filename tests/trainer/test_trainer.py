@@ -1,0 +1,152 @@
+import gc
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import DataLoader
+
+from minitrain.engine import Engine
+from minitrain.profiler import MemProfiler
+from minitrain.trainer import Trainer
+from minitrain.trainer.hooks import AccuracyHook, BaseHook, MemTraceHook, TensorBoardHook
+from tests.helpers import MIB, blobs, mlp, report
+
+
+def trainer_of(model=None, lr=0.1, **options):
+    model = model or nn.Linear(8, 2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=lr)
+    return Trainer(Engine(model, optimizer, nn.CrossEntropyLoss(), **options))
+
+
+def recorder(events, name, priority):
+    hook = BaseHook(priority=priority)
+    for event in vars(BaseHook):
+        if event.startswith(("before", "after", "between", "on_")):
+            setattr(hook, event, lambda *_, event=event: events.append((event, name)))
+    return hook
+
+
+def test_the_whole_lifecycle_runs_in_priority_order():
+    events, loader = [], DataLoader(blobs(8), 4)
+    hooks = [recorder(events, "late", 20), recorder(events, "early", 5)]
+    trainer_of(gradient_accumulation=2).fit(loader, 1, test_dataloader=[blobs(4)[:]], hooks=hooks)
+    order = """after_hook_is_attached before_train before_train_epoch before_train_iter after_batch
+        after_batch after_train_iter between_steps after_train_epoch before_test before_test_epoch
+        before_test_iter after_batch after_test_iter after_test_epoch after_test after_train"""
+    assert events == [(event, name) for event in order.split() for name in ("early", "late")]
+
+
+@pytest.mark.parametrize(
+    ("limits", "steps"),
+    [({}, 4), ({"epochs": 2}, 8), ({"max_steps": 10}, 10), ({"epochs": 1, "max_steps": 10}, 4)],
+)
+def test_training_ends_at_the_first_limit(limits, steps):
+    trainer = trainer_of()
+    trainer.fit(DataLoader(blobs(16), 4), **limits)
+    assert trainer.states["step"] == trainer.states["total_steps"] == steps
+
+
+def test_data_that_is_used_up_does_not_loop_for_ever():
+    with pytest.raises(ValueError, match="no batch"):
+        trainer_of().fit(iter(DataLoader(blobs(8), 4)), max_steps=5)
+
+
+def test_metrics_are_weighted_by_samples_and_read_the_same_twice():
+    trainer, (inputs, labels) = trainer_of(lr=0, gradient_accumulation=2), blobs(21)[:]
+    loader = DataLoader(blobs(21), 8)
+    trainer.fit(loader, test_dataloader=loader, hooks=[AccuracyHook()])
+    scores = trainer.predict(inputs)
+    for mode in ("train", "test", "test"):
+        metrics = trainer.states["metrics"][mode]
+        assert metrics["loss"] == pytest.approx(float(functional.cross_entropy(scores, labels)))
+        assert metrics["accuracy"] == int((scores.argmax(1) == labels).sum()) / 21
+        assert metrics["throughput"] > 0
+    assert trainer.evaluate(loader)["loss"] == pytest.approx(metrics["loss"])
+
+
+def test_predict_takes_an_input_a_batch_or_a_loader_and_restores_each_mode():
+    model = nn.Sequential(nn.Linear(8, 2), nn.Dropout(0.5), nn.Identity().eval())
+    trainer, (inputs, labels) = trainer_of(model), blobs(6)[:]
+    expected = model[0](inputs).detach()
+    torch.testing.assert_close(trainer.predict(inputs), expected)
+    torch.testing.assert_close(trainer.predict((inputs, labels)), expected)
+    torch.testing.assert_close(torch.cat(trainer.predict(DataLoader(blobs(6), 4))), expected)
+    assert [module.training for module in model] == [True, True, False]
+
+
+def test_evaluation_over_10_and_200_batches_has_the_same_peak(device):
+    trainer, batch, peaks = trainer_of(mlp(8).to(device)), blobs(64)[:], []
+    for count in (10, 200):
+        hook = MemTraceHook()
+        trainer.evaluate([batch] * count, hooks=[hook, AccuracyHook()])
+        result = report(hook.profiler)
+        assert [step["mode"] for step in result["steps"]] == ["test"] * count
+        peaks.append(result["peak_bytes"])
+        gc.collect()
+    assert peaks[0] == peaks[1]
+
+
+def test_each_user_hook_is_a_phase_and_the_latest_figures_are_in_states(device):
+    class Hungry(BaseHook):
+        def after_train_iter(self, trainer, output, label, loss):
+            torch.empty(4 * MIB, dtype=torch.uint8, device=device)
+
+    trainer = trainer_of(nn.Linear(8, 2).to(device))
+    with MemProfiler(trainer.engine) as profiler:
+        trainer.fit(DataLoader(blobs(16), 4), test_dataloader=[blobs(4)[:]], hooks=[Hungry()])
+    *_, last, test = report(profiler)["steps"]
+    assert set(last["phases"]) == {"data", "forward", "backward", "optimizer", "other", "Hungry"}
+    hungry = last["phases"]["Hungry"]
+    assert last["peak_bytes"] == hungry["peak_bytes"] == hungry["end_bytes"] + 4 * MIB
+    assert trainer.states["metrics"]["train"]["memory"] == last
+    assert trainer.states["metrics"]["test"]["memory"] == test
+
+
+def test_a_hook_may_evaluate_in_the_middle_of_an_epoch():
+    class Sometimes(BaseHook):
+        def between_steps(self, trainer):
+            trainer.evaluate([blobs(4)[:]])
+
+    hook = MemTraceHook()
+    trainer_of().fit(DataLoader(blobs(8), 4), hooks=[Sometimes(), hook])
+    steps = [(step["mode"], step["step"]) for step in report(hook.profiler)["steps"]]
+    assert steps == [("train", 0), ("test", 0), ("train", 1), ("test", 1)]
+
+
+@pytest.mark.parametrize("kind", [RuntimeError, KeyboardInterrupt])
+def test_an_exception_reaches_every_hook_and_closes_every_file(kind, tmp_path):
+    seen = []
+
+    class Fails(BaseHook):
+        def before_train_iter(self, trainer):
+            if trainer.states["step"] == 2:
+                raise kind("stop")
+
+        def on_exception(self, trainer, error):
+            raise OSError("a second error")
+
+    class Listens(BaseHook):
+        def on_exception(self, trainer, error):
+            seen.append(error)
+
+    hooks = [Fails(), Listens(), MemTraceHook(log_dir="run"), TensorBoardHook()]
+    with pytest.raises(kind) as raised, pytest.warns(UserWarning, match="a second error"):
+        trainer_of().fit(DataLoader(blobs(), 4), hooks=hooks)
+    result = report("run")
+    assert seen == [raised.value]
+    assert (result["status"], len(result["steps"])) == ("failed", 2)
+    assert (result["failure"]["step"], result["failure"]["phase"]) == (2, "Fails")
+    assert not [f for f in psutil.Process().open_files() if Path(f.path).is_relative_to(tmp_path)]
+
+
+def test_progress_in_a_log_file_is_a_few_whole_lines(capsys):
+    trainer_of().fit(
+        DataLoader(blobs(), 4), max_steps=50, hooks=[MemTraceHook()], display_progress=True
+    )
+    log = capsys.readouterr().err
+    assert "\r" not in log and "\x1b" not in log
+    assert len(log.splitlines()) == 11
+    assert all(word in log.splitlines()[-1] for word in ("50/50", "loss", "samples/s", "peak"))
