@@ -130,7 +130,11 @@ class Builder:
         named = [
             n for n, p in parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
         ]
-        open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        # A decorator may take more than the function that it wraps, as Hugging Face's configs do.
+        outermost = inspect.signature(factory, follow_wrapped=False).parameters
+        open_ended = any(
+            p.kind is p.VAR_KEYWORD for p in (*parameters.values(), *outermost.values())
+        )
         for name in spec:
             if not open_ended and name not in (*named, *given, "type", "args"):
                 takes = ", ".join(own for own in named if own not in given) or "none"

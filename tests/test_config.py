@@ -37,8 +37,14 @@ def test_a_config_as_people_type_it_is_the_clean_one(text, overrides):
 
 @pytest.mark.parametrize(
     ("text", "size"),
-    [("8GiB", 2**33), ("8 GB", 8 * 10**9), ("8gb", 8 * 10**9), ("8589934592", 2**33)]
-    + [("1.5 MiB", 3 * 2**19), ("8e9", 8 * 10**9)],
+    [
+        ("8GiB", 2**33),
+        ("8 GB", 8 * 10**9),
+        ("8gb", 8 * 10**9),
+        ("8589934592", 2**33),
+        ("1.5 MiB", 3 * 2**19),
+        ("8e9", 8 * 10**9),
+    ],
 )
 def test_sizes(text, size):
     assert settings(TOY, f"profiler.limit={text}").profiler.limit == size

@@ -41,7 +41,7 @@ class OpHookSet:
 
     def __init__(self, model: nn.Module) -> None:
         self.hooks: tuple[BaseOpHook, ...] = ()
-        self._model = weakref.proxy(model)  # this set is in a cycle, which must not hold weights
+        self._model: Any = weakref.proxy(model)  # this set is in a cycle, and must hold no weights
         self._stops: list[Callable[[], None]] = []
         self._backward = BackwardCalls(self._pre_backward, self._post_backward)
         self._follows_backward = False

@@ -141,6 +141,17 @@ def test_storages_from_before_and_from_numpy_count_until_they_die():
     assert result["trace"]["peak_bytes"] == second["peak_bytes"]
 
 
+def test_deep_copies_and_unpickled_tensors_are_counted():
+    gc.collect()
+    model = nn.Linear(512, 512, bias=False)
+    with MemProfiler(model, trace=[]) as profiler:
+        profiler.step()
+        copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+        profiler.step()
+    before, after = report(profiler)["steps"]
+    assert after["end_bytes"] - before["end_bytes"] == len(copies) * MIB
+
+
 def test_batches_from_loader_workers_are_counted():
     gc.collect()
     model, peaks = nn.Linear(64, 64), []

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <chrono>
 #include <mutex>
+#include <new>
 #include <thread>
 #include <unordered_map>
 #include <vector>
@@ -24,7 +25,7 @@ struct State {
   bool logging = false;
   std::vector<int64_t> log;  // time, pointer and size of what torch's profiler cannot see
   void (*on_refusal)(int64_t) = nullptr;
-  std::thread::id watcher;
+  std::thread::id watcher, logger;
 };
 
 State& state = *new State;  // never destroyed: tensors are still freed during exit
@@ -34,7 +35,9 @@ using Lock = std::lock_guard<std::mutex>;
 void count(void* pointer, int64_t size, bool foreign) {
   state.live += size;
   state.peak = std::max(state.peak, state.live);
-  if (!foreign && c10::memoryProfilingEnabled()) {
+  // torch's profiler loses what other threads, such as gloo's, report to it.
+  bool elsewhere = state.logging && state.logger != std::this_thread::get_id();
+  if (!foreign && !elsewhere && c10::memoryProfilingEnabled()) {
     c10::reportMemoryUsageToProfiler(pointer, size, state.live, 0, c10::Device(c10::kCPU));
   } else if (state.logging) {
     auto now = std::chrono::system_clock::now().time_since_epoch();
@@ -105,7 +108,10 @@ struct CountingAllocator final : c10::Allocator {
 extern "C" {
 
 void mt_install() {
-  c10::SetCPUAllocator(new CountingAllocator, 1);
+  // copy.deepcopy and unpickling ask for the default allocator by name, and older storages point
+  // to it, so it is replaced where it stands. Like ours, it has no data of its own.
+  static_assert(sizeof(CountingAllocator) == sizeof(c10::Allocator));
+  c10::SetCPUAllocator(new (c10::GetDefaultCPUAllocator()) CountingAllocator, 1);
   pthread_atfork([] { state.mutex.lock(); }, [] { state.mutex.unlock(); }, [] {
     state.limit = 0;  // a loader's worker is not part of the device
     state.logging = false;
@@ -160,6 +166,7 @@ int64_t mt_rows(bool start_log, bool stop_log, int64_t** out) {
       rows.insert(rows.end(), {0, reinterpret_cast<int64_t>(start), block.size});
     }
     state.logging |= start_log;
+    if (start_log) state.logger = std::this_thread::get_id();
   }
   *out = rows.data();
   return rows.size();

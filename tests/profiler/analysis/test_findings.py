@@ -189,8 +189,9 @@ from tests.helpers import loop, mlp
 for make in (lambda: numpy.ones(2**18), lambda: [str(n) for n in range(30_000)], lambda: 1.0):
     model, kept = mlp(), globals().setdefault("kept", [])
     optimizer = torch.optim.AdamW(model.parameters())
-    result = loop(model, optimizer, lambda m: m(torch.ones(64)).sum(), 40, lambda _: kept.append(make()))
-    print([(f["kind"], round(f["bytes"] / 2**20), "not tensors" in f["message"]) for f in result["findings"]])
+    keep = lambda _: kept.append(make())
+    found = loop(model, optimizer, lambda m: m(torch.ones(64)).sum(), 40, keep)["findings"]
+    print([(f["kind"], round(f["bytes"] / 2**20), "not tensors" in f["message"]) for f in found])
 """
 
 
