@@ -96,11 +96,10 @@ class Loader:
         shuffle: bool = False,
         drop_last: bool = False,
         seed: int = 0,
-        collate: Callable[[list[Any]], Any] | None = None,
+        collate: Callable[[list[Any]], Any] = default_collate,
         num_workers: int = 0,
         pin_memory: bool = False,
     ) -> None:
-        self.dataset, self.collate = dataset, collate or default_collate
         self._seed, self._generator = seed, torch.Generator()
         self._batches: _Batches | None = None
         options: dict[str, Any] = {"num_workers": num_workers, "pin_memory": pin_memory}
@@ -111,7 +110,7 @@ class Loader:
             )
         else:
             self._batches = _Batches(len(dataset), batch_size, shuffle, drop_last, seed)
-            fetch: Any = _Fetch(dataset, self.collate)
+            fetch: Any = _Fetch(dataset, collate)
             self._loader = DataLoader(
                 fetch, None, sampler=self._batches, collate_fn=_unchanged, **options
             )

@@ -5,6 +5,7 @@ import itertools
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sized
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -64,6 +65,11 @@ class Trainer:
         self._group: Group | None = None
         self._memory: MemTraceHook | None = None
         self._region: Callable[[str], contextlib.AbstractContextManager[None]] = _no_region
+
+    @property
+    def log_dir(self) -> Path | None:
+        """The run's folder, for hooks to write into. Known once hooks are attached."""
+        return self._folder.path if self._folder else None
 
     def fit(
         self,

@@ -1,0 +1,17 @@
+"""Runs several `minitrain` commands in one torchrun job, since starting ranks is slow."""
+
+import gc
+import json
+import os
+import sys
+
+import torch
+
+from minitrain.cli import main
+
+os.environ["LEDGER_LOOKS"] = "1"
+torch.distributed.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
+for command in json.loads(sys.argv[1]):
+    gc.collect()
+    assert main(command) == 0
+torch.distributed.destroy_process_group()

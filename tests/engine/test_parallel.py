@@ -1,0 +1,137 @@
+"""Two real processes over loopback."""
+
+import contextlib
+import itertools
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from minitrain.cli import main
+from minitrain.trainer import load_weights
+from tests.helpers import ROOT, kinds, report, same_weights, torchrun, train_steps, write
+from tests.trainer.parts import CONFIG, Net, Points, ledger
+
+CLOSE = {"rtol": 1e-4, "atol": 1e-5}
+KINDS = ("ddp", "fsdp")
+HOOKS = "trainer.hooks=[CheckpointHook, AccuracyHook, tests.trainer.parts.Ledger]"
+# 33 samples in batches of 16 leave one sample for the last, and so none for rank 1.
+BASE = ["train", "c.yaml", "data.train.size=33", "trainer.max_steps=9", HOOKS]
+BASE += ["optimizer={type: SGD, lr: 0.1, momentum: 0.9}"]
+VARIANTS = {
+    "plain": ["data.test={type: tests.trainer.parts.Points, size: 21}"],
+    "clipped": ["engine.gradient_accumulation=2", "engine.gradient_clipping=0.2"],
+    "one": ["data.test={type: tests.trainer.parts.Points, size: 1}"],
+    "adam": ["optimizer={type: AdamW}", "model.width=128"],
+    "savers": ["engine.precision=fp16", "engine.activation_checkpointing=[Sequential]"],
+}
+VARIANTS["savers"] += [*VARIANTS["clipped"], "data.num_workers=1", "data.pin_memory=true"]
+
+
+@contextlib.contextmanager
+def inside(folder):
+    before = os.getcwd()
+    os.chdir(folder)
+    yield
+    os.chdir(before)
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    with inside(folder):
+        write("c.yaml", CONFIG)
+        for name, overrides in VARIANTS.items():
+            main([*BASE, *overrides, "data.batch_size=16", f"log_dir=alone-{name}"])
+        main([*BASE, "data.batch_size=16", "trainer.max_steps=4", "log_dir=grown"])
+        commands = [
+            [*BASE, *overrides, f"engine.parallel={kind}", f"log_dir={kind}-{name}"]
+            for kind, (name, overrides) in itertools.product(KINDS, VARIANTS.items())
+        ]
+        commands.append([*BASE, "engine.parallel=fsdp", "trainer.max_steps=4", "log_dir=shrunk"])
+        commands.append([*BASE, "engine.parallel=fsdp", "--resume", "grown"])
+        torchrun(Path(__file__).with_name("ranks.py"), json.dumps(commands))
+        main([*BASE, "data.batch_size=16", "--resume", "shrunk"])
+    return folder
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", ["plain", "clipped"])
+def test_two_ranks_at_8_give_the_weights_of_one_at_16(runs, kind, name):
+    alone, together = (load_weights(runs / f"{own}-{name}") for own in ("alone", kind))
+    same_weights(alone, together, **CLOSE)
+    losses = [ledger(runs / f"{own}-{name}")["metrics"]["train"]["loss"] for own in ("alone", kind)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+
+
+def test_the_memory_savers_work_together_under_both(runs):
+    same_weights(*(load_weights(runs / f"{kind}-savers") for kind in KINDS), rtol=0, atol=2e-3)
+    for kind in KINDS:
+        assert report(runs / f"{kind}-savers", step=2)["trace"]["recomputed_bytes"] > 0
+
+
+@pytest.mark.parametrize("name", ["grown", "shrunk"])
+def test_a_run_resumes_on_another_number_of_ranks(runs, name):
+    same_weights(load_weights(runs / "alone-plain"), load_weights(runs / name), **CLOSE)
+    assert [step["step"] for step in train_steps(report(runs / name, rank=0))] == list(range(9))
+
+
+def test_each_epoch_has_a_new_order(runs):
+    first, second = (ledger(runs / "ddp-plain", rank)["seen"]["train"] for rank in (0, 1))
+    assert len({tuple(order) for order in first.values()}) == 3
+    for epoch in first:
+        assert sorted(first[epoch] + second[epoch][:16]) == list(range(33))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("name", "size"), [("plain", 21), ("one", 1)])
+def test_evaluation_counts_each_sample_once(runs, kind, name, size):
+    model = Net()
+    model.load_state_dict(load_weights(runs / f"{kind}-{name}"))
+    inputs, labels = torch.utils.data.default_collate(list(Points(size)))
+    scores = model(inputs).detach()
+    for rank in (0, 1):
+        metrics = ledger(runs / f"{kind}-{name}", rank)["metrics"]["test"]
+        assert metrics["loss"] == pytest.approx(
+            float(torch.nn.functional.cross_entropy(scores, labels)), rel=1e-5
+        )
+        assert metrics["accuracy"] == int((scores.argmax(1) == labels).sum()) / int(
+            (labels >= 0).sum()
+        )
+
+
+def test_accumulation_syncs_once_an_update(runs):
+    assert ledger(runs / "ddp-clipped")["syncs"] == 9
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_shards_count_at_their_local_size_and_buffers_are_named(runs, rank):
+    weights = sum(p.nbytes for p in Net(width=128).parameters())
+    ddp, fsdp = (report(runs / f"{kind}-adam", rank=rank, step=2) for kind in KINDS)
+    whole, half = ddp["trace"]["categories"], fsdp["trace"]["categories"]
+    assert whole["parameters"] == whole["ddp_buckets"] == weights == 2 * half["parameters"]
+    assert half["optimizer_state"] == pytest.approx(whole["optimizer_state"] / 2, rel=1e-3)
+    assert half["fsdp_gathered"] > 0
+    for result in (ddp, fsdp):
+        assert result["trace"]["peak_bytes"] == result["steps"][2]["peak_bytes"]
+        assert set(kinds(result)) <= {"optimizer_peak"}
+
+
+def test_rank_0_alone_prints_and_sets_the_ranks_side_by_side():
+    small = ["model.layers=1", "trainer.max_steps=3", "data.test=null", "engine.parallel=fsdp"]
+    printed = torchrun("-m", "minitrain", "train", ROOT / "configs/gpt.yaml", *small)
+    assert printed.stderr.count("step 3/3") == printed.stdout.count("What the peak is made of") == 1
+    assert all(word in printed.stdout for word in ("rank 0", "rank 1", "highest"))
+    assert [rank["status"] for rank in report("runs/gpt")["ranks"]] == ["finished"] * 2
+
+
+def test_one_ranks_failure_ends_the_job_and_leaves_its_report(capsys):
+    hooks = "trainer.hooks=[{type: tests.trainer.parts.Trouble, step: 3, rank: 1}]"
+    command = ("-m", "minitrain", "train", write("c.yaml", CONFIG), hooks, "profiler.limit=1GiB")
+    assert torchrun(*command, check=False).returncode != 0
+    result = report("runs/c")
+    assert (result["status"], result["failure"]["rank"]) == ("out_of_memory", 1)
+    main(["show", "runs/c"])
+    assert "Out of memory on rank 1 in Trouble of step 3" in capsys.readouterr().out

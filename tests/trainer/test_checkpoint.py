@@ -1,0 +1,129 @@
+import gc
+import json
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils.data import DataLoader
+
+from minitrain.cli import main
+from minitrain.engine import Engine
+from minitrain.trainer import Trainer, load_weights
+from minitrain.trainer.hooks import BaseHook, CheckpointHook
+from tests.helpers import python, report, same_weights, train_steps, write
+from tests.trainer.parts import CONFIG, Net, Points, ledger
+
+RANDOM = ["model.dropout=0.2", "data.train.noise=0.1", "engine.gradient_accumulation=2"]
+RANDOM += ["data.test={type: tests.trainer.parts.Points, size: 9}"]
+
+
+def train(*overrides):
+    gc.collect()
+    return main(["train", write("c.yaml", CONFIG), *overrides])
+
+
+def records(run):
+    return [(step["mode"], step["step"]) for step in report(run)["steps"]]
+
+
+def test_20_steps_equal_7_and_13_in_a_new_process():
+    command = ("-m", "minitrain", "train", write("c.yaml", CONFIG), *RANDOM)
+    python(*command, "log_dir=whole")
+    python(*command, "log_dir=parts", "trainer.max_steps=7")
+    python(*command, "--resume", "parts")
+    same_weights(load_weights("whole"), load_weights("parts"))
+    assert records("whole") == records("parts") and ledger("parts")["steps"] == 20
+    assert report("parts")["peak_bytes"] <= report("whole")["peak_bytes"]
+    assert sorted(p.name for p in Path("parts/checkpoints").iterdir()) == [
+        "step-000018",
+        "step-000020",
+    ]
+    for tag in ("memory/peak_MiB", "train/loss"):
+        assert [e.step for e in EventAccumulator("parts").Reload().Scalars(tag)] == list(range(20))
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["data.num_workers=1"],
+        ["engine.precision=fp16", "engine.gradient_clipping=1", "model.spare=true"],
+        ["data.train={type: tests.trainer.parts.Stream, size: 37}"],
+        ["lr_scheduler={type: ReduceLROnPlateau, patience: 0}", "optimizer={type: SGD, lr: 0.5}"],
+    ],
+    ids=["workers", "fp16", "stream", "plateau"],
+)
+@pytest.mark.parametrize("stop", [6, 7], ids=["at an epoch's end", "inside an epoch"])
+def test_a_resume_is_exact(overrides, stop):
+    train(*RANDOM, *overrides, "log_dir=whole", "trainer.max_steps=11")
+    train(*RANDOM, *overrides, "log_dir=parts", f"trainer.max_steps={stop}")
+    train(*RANDOM, *overrides, "--resume", "parts", "trainer.max_steps=11")
+    same_weights(load_weights("whole"), load_weights("parts"))
+    assert records("whole") == records("parts")
+
+
+def test_a_run_killed_at_ten_seeded_moments_resumes_to_the_same_weights():
+    script = Path(__file__).with_name("kills.py")
+    printed = python(script, "train", write("c.yaml", CONFIG), *RANDOM, "device=cpu").stdout
+    kills = [line.split()[1:] for line in printed.splitlines() if line.startswith("killed ")]
+    assert [code for code, _ in kills] == ["-9"] * 10 and ["-9", "True"] in kills
+    for seed in range(10):
+        same_weights(load_weights("unbroken"), load_weights(f"killed-{seed}"))
+        assert records("unbroken") == records(f"killed-{seed}")
+        assert report(f"killed-{seed}")["status"] == "finished"
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_a_signal_lets_the_step_finish_and_saves(name, capsys):
+    handler = signal.getsignal(getattr(signal, name))
+    hooks = f"[CheckpointHook, {{type: tests.trainer.parts.Trouble, step: 4, sends: {name}}}]"
+    try:
+        code = train("log_dir=run", f"trainer.hooks={hooks}")
+    except SystemExit as stop:
+        code = stop.code
+    assert code == 128 + getattr(signal, name) and "--resume run" in capsys.readouterr().err
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-000005"]
+    assert (
+        len(train_steps(report("run"))) == 5 and signal.getsignal(getattr(signal, name)) is handler
+    )
+
+
+def fit(max_steps, hooks=(), **options):
+    torch.manual_seed(0)
+    model = Net(dropout=0.2)
+    compiled = torch.compile(model, backend="eager")
+    engine = Engine(compiled, torch.optim.Adam(model.parameters()), torch.nn.CrossEntropyLoss())
+    trainer = Trainer(engine, [CheckpointHook(), *hooks], log_dir="run")
+    trainer.fit(DataLoader(Points(37), 8, shuffle=True), max_steps=max_steps, **options)
+    return model
+
+
+def test_any_loader_resumes_from_python_and_a_compiled_model_exports_plain_keys():
+    fit(7)
+    resumed, whole = fit(12, resume="run"), fit(12)
+    same_weights(resumed, whole)
+    assert main(["export", "run", "-o", "out/weights.pt"]) == 0
+    same_weights(torch.load("out/weights.pt", weights_only=True), whole)
+
+
+def test_a_hooks_state_that_could_not_be_loaded_is_refused_at_the_first_save():
+    class Odd(BaseHook):
+        def state_dict(self):
+            return {"set": Points(1)}
+
+        def load_state_dict(self, state): ...
+
+    with pytest.raises(ValueError, match="not plain data"):
+        fit(1, [Odd()])
+
+
+def test_another_model_or_a_newer_format_is_refused_and_loses_nothing(capsys):
+    train("log_dir=run", "trainer.max_steps=4")
+    before = report("run")
+    assert train("--resume", "run", "model.width=16") == 2
+    assert "another model: blocks.0.0.bias" in capsys.readouterr().err
+    manifest = Path("run/checkpoints/step-000004/checkpoint.json")
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
+    assert train("--resume", "run") == 2
+    assert "format 2" in capsys.readouterr().err and report("run") == before
