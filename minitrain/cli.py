@@ -1,6 +1,7 @@
-"""The `minitrain` command. Each subcommand imports only what it needs, and only two need torch."""
+"""The `minitrain` command. Each subcommand imports only what it needs."""
 
 import argparse
+import contextlib
 import json
 import os
 import shlex
@@ -55,11 +56,16 @@ def _parser() -> argparse.ArgumentParser:
         "--fail-above", metavar="2%|SIZE", help="exit with 1 if the peak grew by more than this"
     )
 
+    estimate = command(_estimate, "predict the peak without allocating it", config=True)
+    estimate.add_argument("--fit", metavar="SIZE", help="find the largest batch that fits in SIZE")
+    estimate.add_argument("--measure", action="store_true", help="check it with a few real steps")
+    estimate.add_argument("--no-what-if", action="store_true", help="skip the table of savings")
+
     export = command(_export, "write a checkpoint's weights as a plain state_dict")
     export.add_argument("run", metavar="RUN", help="a run's folder, or one of its checkpoints")
     export.add_argument("-o", "--output", metavar="FILE.pt", required=True)
 
-    for own in (show, diff):
+    for own in (show, diff, estimate):
         own.add_argument("--json", action="store_true", help="print JSON alone")
     return parser
 
@@ -89,7 +95,7 @@ def _train(args: argparse.Namespace) -> None:
     from minitrain import launch
     from minitrain.profiler.views.terminal import print_summary
 
-    folder = launch.train(config, document, args.resume)
+    folder = launch.train(launch.Job(config, document), args.resume)
     if folder.rank:
         return
     if config.profiler.enabled:
@@ -134,6 +140,23 @@ def _diff(args: argparse.Namespace) -> int:
     if failure:
         print(plain(failure), file=sys.stderr if args.json else sys.stdout)
     return 1 if failure else 0
+
+
+def _estimate(args: argparse.Namespace) -> None:
+    from minitrain.config import load_config
+    from minitrain.sizes import parse_size
+
+    size = None if args.fit is None else parse_size(args.fit)
+    load_config(args.config, args.overrides)  # before torch's slow import
+    from minitrain.estimate.answer import answer_for
+    from minitrain.estimate.report import answer_json, print_answer
+
+    with contextlib.redirect_stdout(sys.stderr):  # the user's code may print
+        answer = answer_for(args.config, args.overrides, size, args.measure, not args.no_what_if)
+    if args.json:
+        print(json.dumps(answer_json(answer)))
+    else:
+        print_answer(answer)
 
 
 def _export(args: argparse.Namespace) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import yaml
 from torch import nn
+from torch.utils.data import default_collate
 
 from minitrain.builder import Builder, run_imports
 from minitrain.config import Config
@@ -40,7 +41,7 @@ class Job:
     """Builds the parts of a config. Every name and argument is checked before anything is built."""
 
     def __init__(self, config: Config, document: Document) -> None:
-        self.config, self._document, self._builder = config, document, Builder(document)
+        self.config, self.document, self._builder = config, document, Builder(document)
         run_imports(document, config.imports)
         for section, (registry, _, given) in _COMPONENTS.items():
             for key, spec in self._specs(section):
@@ -69,7 +70,7 @@ class Job:
         built = self._builder.build(spec, key, registry, **given)
         if not isinstance(built, kind):
             found = type(built).__name__
-            raise self._document.error(key, f"must be a {kind.__name__}, and {found} is not one.")
+            raise self.document.error(key, f"must be a {kind.__name__}, and {found} is not one.")
         return built
 
     def _all(self, *section: str, **given: Any) -> list[Any]:
@@ -86,7 +87,7 @@ class Job:
         settings = self.config.engine
         if settings.parallel == "fsdp" and parallel.world_size() > 1:
             parallel.shard(model, self.device)  # moves it block by block
-        else:
+        elif any(t.device != self.device for t in (*model.parameters(), *model.buffers())):
             model.to(self.device)
         return Engine(
             model,
@@ -97,24 +98,34 @@ class Job:
             **settings.model_dump(exclude={"parallel", "schedule", "ophooks"}),
         )
 
-    def loader(self, split: str) -> Loader | None:
-        data, dataset = self.config.data, self._one("data", split)
+    def dataset(self, split: str) -> Any:
+        seed_everything(self.config.seed)
+        dataset = self._one("data", split)
         if dataset is None:
             return None
         if not hasattr(dataset, "__getitem__") and not hasattr(dataset, "__iter__"):
-            raise self._document.error(("data", split), "is not a data set.")
+            raise self.document.error(("data", split), "is not a data set.")
         if hasattr(dataset, "__len__") and not len(dataset):
-            raise self._document.error(("data", split), "is empty.")
+            raise self.document.error(("data", split), "is empty.")
+        return dataset
+
+    def loader(self, split: str) -> Loader | None:
+        data, dataset = self.config.data, self.dataset(split)
+        if dataset is None:
+            return None
         return Loader(
             dataset,
             data.batch_size,
             shuffle=data.shuffle and split == "train",
             drop_last=data.drop_last and split == "train",
             seed=self.config.seed,
-            collate=self._one("data", "collate_fn"),
+            collate=self.collate(),
             num_workers=data.num_workers,
             pin_memory=data.pin_memory and self.device.type == "cuda",
         )
+
+    def collate(self) -> Callable[[list[Any]], Any]:
+        return self._one("data", "collate_fn") or default_collate
 
     def hooks(self, engine: Engine) -> list[BaseHook]:
         hooks, section = [], ("trainer", "hooks")
@@ -123,7 +134,7 @@ class Job:
             spec, given = dict(spec), {"optimizer": engine.optimizer}
             if (priority := spec.pop("priority", None)) is not None:
                 if type(priority) not in (int, float):
-                    raise self._document.error((*key, "priority"), "should be a number.")
+                    raise self.document.error((*key, "priority"), "should be a number.")
                 given["priority"] = priority
             hooks.append(self._make(section, key, spec, **given))
             hooks[-1].priority = given.get("priority", hooks[-1].priority)
@@ -132,38 +143,32 @@ class Job:
         return hooks
 
 
-def train(config: Config, document: Document, resume: str | None = None) -> RunFolder:
+def train(job: Job, resume: str | None = None) -> RunFolder:
     """Run a config, in this process or as one rank under torchrun."""
-    job = Job(config, document)
+    config = job.config
     if config.profiler.enabled:
         meter_for(job.device)  # now, to count what no census can find, such as DDP's buckets
     with parallel.process_group(job.device):
-        loaders = _loaders(job)
+        train_data, test_data = job.loader("train"), job.loader("test")
+        assert train_data is not None
         engine = job.engine(job.model())
         hooks = job.hooks(engine)
         if parallel.rank():
             seed_everything(config.seed + parallel.rank())  # the same weights, but other dropout
-        folder = _folder(config, document, resume)
+        folder = _folder(config, job.document, resume)
         if not any(isinstance(hook, TensorBoardHook) for hook in hooks):
             hooks.append(TensorBoardHook(refreshrate=config.profiler.refreshrate))
         hooks = [hook for hook in hooks if not isinstance(hook, MemTraceHook)]
         if config.profiler.enabled:
             hooks.append(MemTraceHook(**dict(config.profiler)))
         Trainer(engine, hooks, folder).fit(
-            loaders[0],
-            test_dataloader=loaders[1],
+            train_data,
+            test_dataloader=test_data,
             display_progress=True,
             resume=resume and folder.path,
             **config.trainer.model_dump(exclude={"hooks"}),
         )
     return folder
-
-
-def _loaders(job: Job) -> tuple[Loader, Loader | None]:
-    seed_everything(job.config.seed)
-    train = job.loader("train")
-    assert train is not None
-    return train, job.loader("test")
 
 
 def _folder(config: Config, document: Document, resume: str | None) -> RunFolder:

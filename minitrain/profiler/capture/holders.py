@@ -85,7 +85,9 @@ class Referrers:
             inside = tensors_in(oldest) or tensors_in(getattr(oldest, "__dict__", None))
             if self._owner_of_attributes(parent) is None and any(map(is_old, inside)):
                 name = f"the {type(collection).__name__} {self._name(parent) or 'of unknown name'}"
-                return Holder(name, len(collection), getattr(collection, "maxlen", None) is not None)
+                return Holder(
+                    name, len(collection), getattr(collection, "maxlen", None) is not None
+                )
         return Holder(self._name(tensor))
 
     def _edges_above(self, start: int) -> Iterator[tuple[int, int]]:

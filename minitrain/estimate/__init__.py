@@ -1,0 +1,1 @@
+"""`minitrain estimate`: will it fit, and what would help?"""

@@ -1,0 +1,126 @@
+"""Put the estimate, the fit, the measurement and the savings together."""
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from minitrain.estimate.measure import measure
+from minitrain.estimate.predict import NeedsValues, Predictor
+from minitrain.estimate.sample import SCANNED
+from minitrain.estimate.search import largest_fitting
+from minitrain.estimate.what_if import WhatIf, what_if
+from minitrain.profiler.analysis.peak import Peak
+
+_LARGEST_BATCH = 2**20
+_HIDES_SCRATCH = re.compile("convolution|rnn|lstm|gru|fft|linalg_(?!vector_norm)|sort|cdist")
+
+
+@dataclass(slots=True)
+class Fit:
+    limit_bytes: int
+    batch_size: int  # at the config's own accumulation; 0 if nothing fits
+    whole_data_set: bool
+    effective_batch: int
+    split: tuple[int, int] | None  # the batch size and accumulation that keep the effective batch
+    estimated_batch_size: int | None = None  # before measuring corrected it
+
+
+@dataclass(slots=True)
+class Answer:
+    """With a fit, the figures are those of the batch that was found, or of one sample."""
+
+    device: str
+    batch_size: int
+    peak: Peak | None = None
+    estimated_bytes: int | None = None
+    measured: bool = False
+    measured_bytes: int | None = None  # None if it was not measured, or ran out of memory
+    limit_bytes: int | None = None
+    fit: Fit | None = None
+    config_bytes: int | None = None  # the estimate that the what-if rows start from
+    what_if: list[WhatIf] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def answer_for(
+    path: str, overrides: Sequence[str], size: int | None, measured: bool, savings: bool
+) -> Answer:
+    predictor = Predictor(path, overrides)
+    config, limit = predictor.job.config, size or predictor.job.config.profiler.limit
+    answer = Answer(predictor.job.device.type, config.data.batch_size, limit_bytes=limit)
+    try:
+        answer.config_bytes = predictor.peak().bytes
+    except NeedsValues as error:
+        if not measured:
+            raise
+        answer.notes.append(str(error).partition(" Add --measure")[0])
+
+    def changed(batch: int, accumulation: int) -> tuple[str, ...]:
+        same = (batch, accumulation) == (
+            config.data.batch_size,
+            config.engine.gradient_accumulation,
+        )
+        both = (f"data.batch_size={batch}", f"engine.gradient_accumulation={accumulation}")
+        return () if same else both
+
+    run = functools.cache(lambda *shape: measure(path, [*overrides, *changed(*shape)], limit))
+    if size is not None:
+        start = config.data.batch_size
+        if answer.config_bytes is not None:
+            answer.fit = _fit(predictor, lambda *s: predictor.peak(*changed(*s)).bytes, size, start)
+        if measured:
+            first = answer.fit.batch_size if answer.fit else None
+            answer.fit = _fit(
+                predictor, lambda *s: getattr(run(*s), "peak_bytes", None), size, first or start
+            )
+            answer.fit.estimated_batch_size = first
+        assert answer.fit is not None
+        answer.batch_size = max(1, answer.fit.batch_size)
+    shape = answer.batch_size, config.engine.gradient_accumulation
+    if answer.config_bytes is not None:
+        answer.peak = predictor.peak(*changed(*shape))
+        answer.estimated_bytes = answer.peak.bytes
+        answer.what_if = what_if(predictor) if savings else []
+    answer.measured = measured
+    if measured and (summary := run(*shape)) is not None:
+        answer.measured_bytes, answer.peak = summary.peak_bytes, summary.peak or answer.peak
+    answer.notes += _notes(predictor, answer)
+    return answer
+
+
+def _fit(
+    predictor: Predictor, peak_of: Callable[[int, int], int | None], limit: int, start: int
+) -> Fit:
+    config, most = predictor.job.config, predictor.largest.size or _LARGEST_BATCH
+    accumulation = config.engine.gradient_accumulation
+    batch = largest_fitting(lambda size: peak_of(size, accumulation), limit, start, most)
+    # Accumulating keeps the gradients through each forward, so each split is checked on its own.
+    effective = config.data.batch_size * accumulation
+    sizes = (size for size in range(min(batch, effective), 0, -1) if not effective % size)
+    splits = ((size, effective // size) for size in sizes)
+    split = next((own for own in splits if (peak_of(*own) or limit + 1) <= limit), None)
+    return Fit(limit, batch, batch == predictor.largest.size, effective, split)
+
+
+def _notes(predictor: Predictor, answer: Answer) -> list[str]:
+    notes = []
+    if predictor.largest.varies:
+        notes.append(
+            "Samples vary in size: every one is taken to be as large as the largest of up to "
+            f"{SCANNED:,} that were read."
+        )
+    context = "the CUDA context and the allocator's slack, " * (answer.device == "cuda")
+    if answer.measured_bytes is not None or answer.peak is None:
+        return [*notes, f"Left out: {context}Python and its libraries."]
+    notes.append(
+        f"Assumes {answer.device} kernels, in one process. Left out: scratch memory inside "
+        f"kernels, trainer hooks, evaluation, {context}Python and its libraries."
+    )
+    ops = {block.op for block in answer.peak.trace.blocks if _HIDES_SCRATCH.search(block.op or "")}
+    if ops and not answer.measured:
+        names = ", ".join(sorted(str(op).removeprefix("aten::") for op in ops))
+        notes.append(f"These kernels can take much scratch memory: {names}. Check with --measure.")
+    if predictor.compiles:
+        notes.append("The estimate is of the model without torch.compile. Check with --measure.")
+    return notes

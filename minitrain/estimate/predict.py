@@ -1,0 +1,138 @@
+"""One estimate: the real engine, run on fake tensors, giving the same trace as a real step."""
+
+import gc
+import logging
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from minitrain.config import load_config
+from minitrain.engine import Engine, parallel
+from minitrain.engine.group import Group, MicroBatch
+from minitrain.errors import UsageError
+from minitrain.estimate.sample import batch_maker, find_largest
+from minitrain.launch import Job
+from minitrain.profiler.analysis.peak import Peak, find_peak
+from minitrain.profiler.capture.census import Census
+from minitrain.profiler.capture.fake import DispatchRecorder, FakeMeter, fake_tensors, needs_values
+from minitrain.profiler.capture.ophook import MemTracerOpHook
+from minitrain.profiler.capture.phases import PhaseLog
+from minitrain.profiler.capture.source import is_users, source
+from minitrain.profiler.capture.tracer import Tracer
+from minitrain.profiler.run.records import Trace
+
+
+class NeedsValues(UsageError):
+    """The model cannot run on fake tensors."""
+
+
+class Predictor:
+    """Estimates a config under any further overrides. The data sets are built once."""
+
+    def __init__(self, path: str, overrides: Sequence[str]) -> None:
+        self.path, self.overrides = path, tuple(overrides)
+        self.job = self._job(())
+        self.compiles = load_config(path, overrides)[0].engine.compile
+        self.largest = find_largest(self.job.dataset("train"), self.job.collate())
+        self._test_data = self.job.dataset("test")  # on the CPU, its tensors count
+        self._make_batch = batch_maker(self.largest, self.job.collate())
+        self._peaks: dict[tuple[str, ...], Peak] = {}
+        self.block_classes: list[str] = []
+        self.optimizer_options: dict[str, Any] = {}
+
+    def _job(self, extra: Sequence[str]) -> Job:
+        return Job(*load_config(self.path, [*self.overrides, *extra, "engine.compile=false"]))
+
+    def peak(self, *extra: str) -> Peak:
+        if extra not in self._peaks:
+            quiet = logging.root.manager.disable
+            logging.disable(logging.ERROR)  # fake tensors log each error that they raise
+            try:
+                self._peaks[extra] = find_peak(self._trace(self._job(extra)))
+            except RuntimeError as error:
+                if not needs_values(error):
+                    raise
+                raise NeedsValues(_explain(error)) from None
+            finally:
+                logging.disable(quiet)
+        return self._peaks[extra]
+
+    def _trace(self, job: Job) -> Trace:
+        model = _without_weights(job)
+        with fake_tensors():
+            _make_fake(model, job.device)
+            gc.collect()  # the previous estimate's tensors, and any real weights
+            meter = FakeMeter(job.device)
+            engine = job.engine(model)
+            self._adapt(engine)
+            self._step(engine, job.config.data.batch_size, None)  # makes the optimizer's state
+            census = Census(meter, model, engine.optimizer)
+            phases = PhaseLog(census, lambda: None, _raise)
+            tracer = Tracer(census, MemTracerOpHook(), lambda _: DispatchRecorder(meter), "data")
+            phases.tracer = tracer
+            try:
+                self._step(engine, job.config.data.batch_size, phases)
+                return tracer.finish(1, "train", lambda _: False)
+            finally:
+                tracer.cancel()
+                phases.close()
+
+    def _adapt(self, engine: Engine) -> None:
+        engine.train()
+        engine.scaler = torch.amp.GradScaler(enabled=False)  # it reads values, and works in place
+        self.optimizer_options = self.optimizer_options or dict(engine.optimizer.defaults)
+        blocks = [b for b in parallel.repeated_blocks(engine.model) if list(b.children())]
+        self.block_classes = sorted({type(block).__name__ for block in blocks})
+        for group in engine.optimizer.param_groups:
+            # torch picks foreach on CUDA, but only for tensors that are real.
+            if engine.device.type == "cuda" and group.get("foreach", False) is None:
+                group["foreach"] = not group.get("fused")
+
+    def _step(self, engine: Engine, batch_size: int, phases: PhaseLog | None) -> None:
+        count = engine.gradient_accumulation
+        batches = [self._make_batch(batch_size) for _ in range(count)]
+        if phases is not None:
+            phases.note_batch(batches)
+        # From the second on, every micro-batch has the same peak.
+        run = [MicroBatch(batch, 1 / count) for batch in batches[: 2 if phases else 1]]
+        engine._run_group(Group(run, count * batch_size, 1))
+
+
+def _raise(error: Exception) -> None:
+    raise error
+
+
+def _without_weights(job: Job) -> nn.Module:
+    try:
+        with torch.device("meta"):
+            return job.model()
+    except Exception:  # it loads its weights, or computes with them; a real bug comes back below
+        return job.model()
+
+
+def _make_fake(model: nn.Module, device: torch.device) -> None:
+    fakes: dict[Tensor, Tensor] = {}  # so that tied weights stay tied
+    for module in model.modules():
+        for name, old in {**vars(module), **module._buffers, **module._parameters}.items():
+            if isinstance(old, Tensor) and not nn.parameter.is_lazy(old):
+                if old not in fakes:
+                    new = torch.empty_strided(
+                        old.shape, old.stride(), dtype=old.dtype, device=device
+                    )
+                    is_weight = isinstance(old, nn.Parameter)
+                    fakes[old] = nn.Parameter(new, old.requires_grad) if is_weight else new
+                setattr(module, name, fakes[old])
+
+
+def _explain(error: BaseException) -> str:
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if is_users(f.filename)]
+    place = (
+        f"{source(frames[-1].filename, frames[-1].lineno)}: `{frames[-1].line}`" if frames else ""
+    )
+    return (
+        f"{place or getattr(error, 'func', 'The step')} needs real values, which an estimate does "
+        "not have. Add --measure to run a few real steps instead."
+    )

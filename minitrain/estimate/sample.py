@@ -1,0 +1,56 @@
+"""The batch that an estimate assumes: the data set's largest sample, repeated."""
+
+import itertools
+from collections.abc import Callable, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset, Subset
+
+from minitrain.engine.nested import map_tensors, tensors_in
+
+SCANNED = 1000  # samples
+
+
+@dataclass(frozen=True, slots=True)
+class Largest:
+    dataset: Any  # kept, since its tensors count on the CPU
+    index: int
+    size: int | None  # of the data set; None for a stream
+    varies: bool
+
+    def repeated(self, count: int) -> Any:
+        if self.size is not None:
+            return Subset(self.dataset, [self.index] * count)
+        return [next(itertools.islice(self.dataset, self.index, None))] * count
+
+
+def find_largest(dataset: Any, collate: Callable[[list[Any]], Any]) -> Largest:
+    size = None
+    samples: Any = enumerate(itertools.islice(dataset, SCANNED))
+    if isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset):
+        size, indexed = len(dataset), dataset
+        spread = {n * (size - 1) // (SCANNED - 1) for n in range(SCANNED)}
+        samples = ((index, indexed[index]) for index in sorted(spread))  # type: ignore[index]
+    sizes = {n: sum(t.nbytes for t in tensors_in(collate([sample]))) for n, sample in samples}
+    return Largest(dataset, max(sizes, key=sizes.__getitem__), size, len(set(sizes.values())) > 1)
+
+
+def batch_maker(largest: Largest, collate: Callable[[list[Any]], Any]) -> Callable[[int], Any]:
+    """A function that makes an empty batch of any size, from how shapes go from one to two."""
+    sample = largest.repeated(1)[0]
+    one, two = (map_tensors(lambda t: t.to("meta"), collate([sample] * n)) for n in (1, 2))
+
+    def make(batch_size: int) -> Any:
+        shapes = iter([tensor.shape for tensor in tensors_in(two)])
+
+        def scaled(tensor: torch.Tensor) -> torch.Tensor:
+            sizes = zip(tensor.shape, next(shapes), strict=True)
+            return torch.empty(
+                [a + (b - a) * (batch_size - 1) for a, b in sizes], dtype=tensor.dtype
+            )
+
+        return map_tensors(scaled, one)
+
+    return make

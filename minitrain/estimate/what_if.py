@@ -1,0 +1,76 @@
+"""What each of the usual savings would do to the peak. Every row is an estimate of its own."""
+
+import itertools
+from dataclasses import dataclass
+
+from minitrain.estimate.predict import Predictor
+
+
+@dataclass(frozen=True, slots=True)
+class WhatIf:
+    name: str
+    overrides: tuple[str, ...]
+    peak_bytes: int | None
+    reason: str | None = None  # why there is no estimate
+
+
+def _changes(predictor: Predictor) -> dict[str, tuple[str, ...] | str]:
+    """For each saving, its overrides or the reason that it has none."""
+    config, options = predictor.job.config, predictor.optimizer_options
+    engine, batch = config.engine, config.data.batch_size
+    classes = ",".join(predictor.block_classes)
+    changes: dict[str, tuple[str, ...] | str] = {
+        "bf16": ("engine.precision=bf16",),
+        "activation checkpointing": (f"engine.activation_checkpointing=[{classes}]",),
+        "half the batch, twice the accumulation": (
+            f"data.batch_size={-(-batch // 2)}",
+            f"engine.gradient_accumulation={2 * engine.gradient_accumulation}",
+        ),
+        "fused optimizer": (
+            "optimizer.fused=true",
+            *["optimizer.foreach=false"] * bool(options.get("foreach")),
+        ),
+        "per-tensor optimizer": ("optimizer.foreach=false",),
+    }
+    obstacles = [
+        ("bf16", engine.precision == "bf16", "already on"),
+        ("activation checkpointing", not classes, "the model has no repeated blocks"),
+        ("activation checkpointing", engine.activation_checkpointing, "already on"),
+        ("half the batch, twice the accumulation", batch == 1, "the batch is 1"),
+        ("fused optimizer", "fused" not in options, "this optimizer has no such option"),
+        ("fused optimizer", options.get("fused"), "already on"),
+        ("per-tensor optimizer", "foreach" not in options, "this optimizer has no such option"),
+    ]
+    return changes | {name: reason for name, applies, reason in obstacles if applies}
+
+
+def what_if(predictor: Predictor) -> list[WhatIf]:
+    base = predictor.peak().bytes
+
+    def row(name: str, overrides: tuple[str, ...]) -> WhatIf:
+        try:
+            return WhatIf(name, overrides, predictor.peak(*overrides).bytes)
+        except (RuntimeError, ValueError, TypeError) as error:  # the model may not allow it
+            return WhatIf(name, overrides, None, f"fails: {str(error).splitlines()[0][:100]}")
+
+    rows = [
+        WhatIf(name, (), None, change) if isinstance(change, str) else row(name, change)
+        for name, change in _changes(predictor).items()
+    ]
+    usable = [own for own in rows if own.peak_bytes is not None]
+    if {"fused optimizer", "per-tensor optimizer"} <= {own.name for own in usable}:
+        usable.pop()
+
+    def combined(parts: list[WhatIf]) -> WhatIf:
+        return row("best combination", tuple(itertools.chain(*(own.overrides for own in parts))))
+
+    def size(own: WhatIf) -> float:
+        return own.peak_bytes or float("inf")
+
+    # A change that saves nothing alone may save once another has moved the peak, so all start in.
+    for idle in [own for own in usable if size(own) >= base]:
+        without = [own for own in usable if own is not idle]
+        if size(combined(without)) <= size(combined(usable)):
+            usable = without
+    best = min([combined(usable), *rows], key=size)
+    return [*rows, WhatIf("best combination", best.overrides, best.peak_bytes)]

@@ -1,0 +1,174 @@
+import gc
+import json
+import random
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from minitrain.cli import main
+from minitrain.estimate.search import largest_fitting
+from tests.helpers import MIB, ROOT, TOY, line_of, python, report, write
+
+GPT = [str(ROOT / "configs/gpt.yaml"), "model.layers=2", "data.test=null", "trainer.max_steps=3"]
+DIGITS = [str(ROOT / "configs/digits.yaml"), "trainer.max_steps=3"]
+
+
+def hugging_face(model, config, extra=""):
+    sizes = "vocab_size: 500, hidden_size: 64, num_hidden_layers: 2, num_attention_heads: 2"
+    return [
+        *GPT,
+        "criterion=null",
+        f"model={{type: transformers.{model}}}",
+        f"model.config={{type: transformers.{config}, {sizes}{extra}}}",
+        "data.train={type: RandomTokens, vocabulary: 500, length: 32}",
+    ]
+
+
+MODELS = {
+    "Block": lambda: GPT,
+    "GPT2Block": lambda: hugging_face("GPT2LMHeadModel", "GPT2Config"),
+    "LlamaDecoderLayer": lambda: hugging_face(
+        "LlamaForCausalLM", "LlamaConfig", ", intermediate_size: 128"
+    ),
+    "BertLayer": lambda: hugging_face("BertForMaskedLM", "BertConfig", ", intermediate_size: 128"),
+}
+
+
+def estimate(capsys, *arguments):
+    capsys.readouterr()
+    assert main(["estimate", *arguments, "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("block", MODELS)
+@pytest.mark.parametrize("variant", ["fp32", "bf16", "checkpointing", "accumulation"])
+def test_the_estimate_is_within_2_percent_of_a_real_run(block, variant, capsys):
+    overrides = {
+        "fp32": ["data.batch_size=1"],
+        "bf16": ["data.batch_size=4", "engine.precision=bf16"],
+        "checkpointing": ["data.batch_size=8", f"engine.activation_checkpointing=[{block}]"],
+        "accumulation": ["data.batch_size=4", "engine.gradient_accumulation=3"],
+    }[variant]
+    arguments = [*MODELS[block](), *overrides, "device=cpu"]
+    guess = estimate(capsys, *arguments, "--no-what-if")
+    assert not Path("runs").exists()
+    gc.collect()
+    main(["train", *arguments])
+    real = report("runs/gpt")
+    assert guess["peak_bytes"] == pytest.approx(real["peak_bytes"], rel=0.02)
+    assert sum(guess["trace"]["categories"].values()) == guess["peak_bytes"]
+    for name in ("parameters", "optimizer_state"):
+        assert guess["trace"]["categories"][name] == real["trace"]["categories"][name]
+
+
+def half_frozen():
+    model = nn.Sequential(nn.Linear(8, 1024), nn.Linear(1024, 2)).double().float()
+    model[0].requires_grad_(False)
+    return model
+
+
+def test_frozen_weights_have_no_optimizer_state(capsys):
+    model = "model={type: tests.estimate.test_estimate.half_frozen}"
+    guess = estimate(capsys, write("c.yaml", TOY), model, "engine.precision=fp16", "device=cpu")
+    assert guess["trace"]["categories"]["optimizer_state"] == 2 * (1024 * 2 + 2) * 4 + 2 * 4
+
+
+def test_each_what_if_row_is_the_estimate_of_its_overrides(capsys):
+    rows = estimate(capsys, *GPT)["what_if"]
+    main(["estimate", *GPT])
+    printed = capsys.readouterr().out
+    assert len(rows) == 6 and rows[-1]["peak_bytes"] == min(row["peak_bytes"] for row in rows)
+    assert "saves nothing" in printed and "kernels, in one process" in printed
+    for row in (rows[1], rows[-1]):
+        assert shlex.join(row["overrides"]) in printed
+        again = estimate(capsys, *GPT, *row["overrides"], "--no-what-if")
+        assert again["peak_bytes"] == row["peak_bytes"]
+
+
+@pytest.mark.parametrize(("arguments", "limit"), [(GPT, 20 * MIB), (DIGITS, 4 * MIB)])
+def test_the_measured_fit_runs_and_one_more_sample_fails(arguments, limit, capsys):
+    arguments = [*arguments, "device=cpu"]
+    found = estimate(capsys, *arguments, "--fit", str(limit), "--measure", "--no-what-if")
+    train = ("-m", "minitrain", "train", *arguments, f"profiler.limit={limit}")
+    python(*train, f"data.batch_size={found['batch_size']}", "log_dir=fits")
+    failed = python(*train, f"data.batch_size={found['batch_size'] + 1}", check=False)
+    assert failed.returncode == 1 and "OutOfMemoryError" in failed.stderr
+    assert found["peak_bytes"] == report("fits")["peak_bytes"]
+
+
+def test_the_split_keeps_the_effective_batch_and_fits(capsys):
+    found = estimate(capsys, *GPT, "--fit", "18MiB", "--no-what-if")
+    split = found["same_effective_batch"]
+    assert found["batch_size"] < 16 == split["batch_size"] * split["gradient_accumulation"]
+    overrides = [
+        "data.batch_size={batch_size}",
+        "engine.gradient_accumulation={gradient_accumulation}",
+    ]
+    again = estimate(capsys, *GPT, *(own.format(**split) for own in overrides), "--no-what-if")
+    assert again["peak_bytes"] <= 18 * MIB
+
+
+def test_when_nothing_fits_it_says_what_does_not(capsys):
+    main(["estimate", *DIGITS, "--fit", "100KiB", "--no-what-if"])
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "Not even one sample fits" in printed and "optimizer_state" in printed
+    assert "convolution" in printed and "--measure" in printed
+
+
+class ReadsValues(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) / x.abs().max().item()
+
+
+def test_a_model_that_needs_values_gets_its_line_and_can_be_measured(capsys):
+    arguments = [write("c.yaml", TOY), "model.type=tests.estimate.test_estimate.ReadsValues"]
+    assert main(["estimate", *arguments]) == 2
+    message = capsys.readouterr().err
+    assert line_of(ReadsValues.forward, ".item()") in message and "--measure" in message
+    measured = estimate(capsys, *arguments, "--measure")
+    assert measured["estimated_bytes"] is None and measured["peak_bytes"] > 0
+
+
+def ragged():
+    return [(torch.ones(length, 8), torch.zeros(length, 2)) for length in (3, 500, 7)]
+
+
+def pad(samples):
+    return tuple(nn.utils.rnn.pad_sequence(part, True) for part in zip(*samples, strict=True))
+
+
+def test_variable_lengths_are_taken_at_their_longest(capsys):
+    here = "tests.estimate.test_estimate"
+    overrides = [f"data.train={here}.ragged", f"data.collate_fn={here}.pad", "criterion=MSELoss"]
+    guess = estimate(capsys, write("c.yaml", TOY), *overrides, "--no-what-if")
+    assert [8, 500, 8] in [
+        t["shape"] for t in guess["trace"]["tensors"] if t["category"] == "inputs"
+    ]
+    assert "vary in size" in guess["notes"][0]
+
+
+def test_the_7b_llama_needs_no_weights(capsys):
+    shallow = "model.config.num_hidden_layers=2"
+    guess = estimate(capsys, str(ROOT / "configs/llama-7b.yaml"), shallow, "--no-what-if")
+    layer = 4 * 4096**2 + 3 * 4096 * 11008 + 2 * 4096
+    assert guess["trace"]["categories"]["parameters"] == 4 * (2 * layer + 2 * 32000 * 4096 + 4096)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_search_finds_the_last_size_that_fits(seed):
+    rng, tried = random.Random(seed), []
+    floor, slope, limit = rng.randint(1, 5000), rng.randint(1, 50), rng.randint(1, 20_000)
+
+    def peak(size):
+        return max(floor, floor // 2 + slope * size + size**2 // 100)
+
+    def peak_of(size):
+        tried.append(size)
+        return None if seed % 2 and peak(size) > limit else peak(size)
+
+    expected = max((size for size in range(1, 1001) if peak(size) <= limit), default=0)
+    assert largest_fitting(peak_of, limit, rng.randint(1, 64), 1000) == expected
+    assert len(tried) == len(set(tried)) <= 24
