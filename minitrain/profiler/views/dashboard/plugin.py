@@ -46,10 +46,12 @@ class MemoryPlugin(TBPlugin):
 
     def get_plugin_apps(self) -> dict[str, Any]:
         routes = {
-            f"/{path.name}": _file(path) for path in STATIC.iterdir() if path.suffix in _TYPES
+            f"/{path.name}": _file(path.read_bytes, path.suffix)
+            for path in STATIC.iterdir()
+            if path.suffix in _TYPES
         }
         return routes | {
-            "/plotly.js": _file(plotly_js(), _PLOTLY_CACHE_SECONDS),
+            "/plotly.js": _file(plotly_js, ".js", _PLOTLY_CACHE_SECONDS),
             "/runs": _json(lambda _: self._logdir.names()),
             "/version": _json(lambda request: self._logdir.version(_choice(request)[0])),
             "/overview": _json(lambda request: self._logdir.overview(*_choice(request)[:2])),
@@ -82,10 +84,10 @@ def _choice(request: Request, prefix: str = "") -> "Choice":
     return run or "", int(rank) if rank else None, trace or None
 
 
-def _file(path: Path, cache_seconds: int = 0) -> Any:
+def _file(read: Callable[[], bytes], suffix: str, cache_seconds: int = 0) -> Any:
     @Request.application
     def serve(request: Request) -> Any:
-        return Respond(request, path.read_bytes(), _TYPES[path.suffix], expires=cache_seconds)
+        return Respond(request, read(), _TYPES[suffix], expires=cache_seconds)
 
     return serve
 

@@ -42,7 +42,7 @@ def render_report(run: Path) -> str:
         style=(STATIC / "style.css").read_text(encoding="utf-8"),
         modules=json.dumps({"imports": _modules()}),
         answers="\n".join(answers),
-        plotly=plotly_js().read_text(encoding="utf-8"),
+        plotly=plotly_js().decode(),
     )
 
 

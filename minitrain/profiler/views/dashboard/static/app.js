@@ -23,14 +23,27 @@ const TABS = {
 
 const code = (text) => h("code", {}, text);
 const noRuns = () =>
-  message("There is no minitrain run in this logdir. Start one with ", code("minitrain train CONFIG"),
-    ", or point ", code("--logdir"), " at the folder above your runs.");
+  message(
+    "There is no minitrain run in this logdir. Start one with ",
+    code("minitrain train CONFIG"),
+    ", or point ",
+    code("--logdir"),
+    " at the folder above your runs.",
+  );
 const noTrace = ({ status }) =>
   status === "running"
-    ? message("No step has been traced yet. The first trace will show here, unless ",
-        code("profiler.trace"), " is empty.")
-    : message("No step of this run was traced. Train again with ", code("profiler.trace=auto"),
-        ", or with a list of steps such as ", code("profiler.trace=[2]"), ".");
+    ? message(
+        "No step has been traced yet. The first trace will show here, unless ",
+        code("profiler.trace"),
+        " is empty.",
+      )
+    : message(
+        "No step of this run was traced. Train again with ",
+        code("profiler.trace=auto"),
+        ", or with a list of steps such as ",
+        code("profiler.trace=[2]"),
+        ".",
+      );
 
 /** `source` is where the data comes from: see served.js and embedded.js. */
 export function start(source) {
@@ -48,12 +61,17 @@ export function start(source) {
   };
   const names = Object.keys(TABS);
   const buttons = names.map((tab) =>
-    h("button", { role: "tab", "aria-controls": "panel", onclick: () => choose({ tab }) }, tab));
+    h("button", { role: "tab", "aria-controls": "panel", onclick: () => choose({ tab }) }, tab),
+  );
   const problem = h("div", { class: "card message", role: "alert", hidden: "" });
   const panel = h("div", { id: "panel", role: "tabpanel" }, message("Reading the run…"));
   const main = h("main", {}, problem, panel);
   const tabs = h("div", { role: "tablist", onkeydown: moveTab }, buttons);
-  const controls = h("div", { class: "controls" }, Object.values(pickers).map(({ node }) => node));
+  const controls = h(
+    "div",
+    { class: "controls" },
+    Object.values(pickers).map(({ node }) => node),
+  );
   document.body.append(h("header", {}, h("div", {}, tabs, controls)), main);
 
   function moveTab(event) {
@@ -99,7 +117,10 @@ export function start(source) {
     choice.run ??= page.runs[0] ?? null;
     const listed = choice.run == null ? [] : [...new Set([...page.runs, choice.run])];
     // By name, since the order of writing changes while several runs train.
-    pickers.run.set(listed.sort().map((run) => [run, run]), choice.run);
+    pickers.run.set(
+      listed.sort().map((run) => [run, run]),
+      choice.run,
+    );
     if (choice.run == null) return show("no runs", noRuns);
 
     const { run, rank, tab } = choice;
@@ -121,7 +142,8 @@ export function start(source) {
       choice.trace = overview.highest_trace;
     }
     setPickers(tab, overview);
-    if (traced && !choice.trace) return show(`no trace ${overview.status}`, () => noTrace(overview));
+    if (traced && !choice.trace)
+      return show(`no trace ${overview.status}`, () => noTrace(overview));
 
     const row = traced && overview.traces.find(({ key }) => key === choice.trace);
     const subject = JSON.stringify([run, overview.rank, row]);
@@ -136,7 +158,10 @@ export function start(source) {
   }
 
   function setPickers(tab, { ranks, rank, worst_rank, traces }) {
-    const rankOptions = ranks.map((own) => [own.rank, own.rank + (own.rank === worst_rank ? " (highest peak)" : "")]);
+    const rankOptions = ranks.map((own) => [
+      own.rank,
+      own.rank + (own.rank === worst_rank ? " (highest peak)" : ""),
+    ]);
     const traceOptions = traces.map((own) => [own.key, `${own.name} (${size(own.peak_bytes)})`]);
     pickers.rank.set(ranks.length > 1 ? rankOptions : [[rank, rank]], rank);
     pickers.trace.set(TABS[tab].traced ? traceOptions : [], choice.trace);
@@ -161,9 +186,10 @@ export function start(source) {
   }
 
   async function poll() {
+    await queue;
     const began = performance.now();
     // The frame has no width while another of TensorBoard's tabs is open.
-    if (!document.hidden && main.clientWidth) await queue.then(() => update(true));
+    if (!document.hidden && main.clientWidth) await update(true);
     // A long run takes a while to read, and the machine has training to do.
     setTimeout(poll, Math.max(POLL_MS, 10 * (performance.now() - began)));
   }

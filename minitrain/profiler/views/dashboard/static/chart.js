@@ -74,7 +74,24 @@ export function zoomable(label, events, redraw) {
 export function limitLine(limit, scale, text) {
   const [y, color] = [limit / scale, theme("bad")];
   return {
-    shape: { type: "line", xref: "paper", x0: 0, x1: 1, y0: y, y1: y, line: { color, dash: "dash", width: 1.5 } },
-    note: { xref: "paper", x: 1, y, xanchor: "right", yanchor: "bottom", showarrow: false, text, font: { color } },
+    shape: {
+      type: "line",
+      xref: "paper",
+      x0: 0,
+      x1: 1,
+      y0: y,
+      y1: y,
+      line: { color, dash: "dash", width: 1.5 },
+    },
+    note: {
+      xref: "paper",
+      x: 1,
+      y,
+      xanchor: "right",
+      yanchor: "bottom",
+      showarrow: false,
+      text,
+      font: { color },
+    },
   };
 }

@@ -12,16 +12,38 @@ export function compareView(page) {
   const earlier = page.runs[page.runs.indexOf(page.run) + 1] ?? others.at(-1);
   const otherRank = overview.ranks.find(({ rank }) => rank !== overview.rank)?.rank;
   const otherStep = overview.traces.find(({ key }) => key !== overview.highest_trace)?.key;
-  const here = { run: page.run, rank: overview.rank, trace: earlier ? null : overview.highest_trace };
+  const here = {
+    run: page.run,
+    rank: overview.rank,
+    trace: earlier ? null : overview.highest_trace,
+  };
   let there = { ...here, trace: otherStep ?? here.trace };
   if (otherRank != null) there = { ...here, rank: otherRank };
   if (earlier) there = { run: earlier, rank: null, trace: null };
 
   const sides = [side("Base", there, page, draw), side("New", here, page, draw)];
   const summary = h("div");
-  const tables = Object.entries(GROUPS).map(([group, title]) => [group, title, changeTable(group, title)]);
-  const details = h("div", {}, tables.map(([, title, own]) => card(`By ${title.toLowerCase()}`, null, own.node)));
-  const node = h("div", {}, h("div", { class: "columns" }, sides.map((own) => own.node)), summary, details);
+  const tables = Object.entries(GROUPS).map(([group, title]) => [
+    group,
+    title,
+    changeTable(group, title),
+  ]);
+  const details = h(
+    "div",
+    {},
+    tables.map(([, title, own]) => card(`By ${title.toLowerCase()}`, null, own.node)),
+  );
+  const node = h(
+    "div",
+    {},
+    h(
+      "div",
+      { class: "columns" },
+      sides.map((own) => own.node),
+    ),
+    summary,
+    details,
+  );
   let requests = 0;
 
   async function draw() {
@@ -35,7 +57,11 @@ export function compareView(page) {
     details.hidden = !changes.categories?.length;
     if (changes.error) return fill(summary, message(changes.error.message));
     const notes = changes.notes.map((note) => h("p", {}, note));
-    fill(summary, tiles(changes.peak_bytes), notes.length > 0 && h("section", { class: "card warning" }, notes));
+    fill(
+      summary,
+      tiles(changes.peak_bytes),
+      notes.length > 0 && h("section", { class: "card warning" }, notes),
+    );
     for (const [group, , own] of tables) {
       const changed = changes[group].filter((row) => row.change);
       own.set(changed.map((row) => ({ ...row, largest: Math.abs(changed[0].change) })));
@@ -71,10 +97,15 @@ function side(title, choice, page, redraw) {
     // A file holds one run, so only its steps can be compared.
     const steps = overview.traces.map((own) => [own.key, `${own.name} (${size(own.peak_bytes)})`]);
     if (live) steps.unshift([null, "whole run"]);
-    if (!steps.some(([key]) => key === choice.trace)) choice.trace = live ? null : overview.highest_trace;
-    rank.set(overview.ranks.length > 1 ? overview.ranks.map((own) => [own.rank, own.rank]) : [], overview.rank);
+    if (!steps.some(([key]) => key === choice.trace))
+      choice.trace = live ? null : overview.highest_trace;
+    rank.set(
+      overview.ranks.length > 1 ? overview.ranks.map((own) => [own.rank, own.rank]) : [],
+      overview.rank,
+    );
     step.set(steps, choice.trace);
-    if (!steps.length) throw new Error("There is no traced step to compare. Train with profiler.trace=auto.");
+    if (!steps.length)
+      throw new Error("There is no traced step to compare. Train with profiler.trace=auto.");
     return { ...choice, rank: overview.rank };
   }
 
@@ -85,13 +116,17 @@ const mood = (change) => (change > 0 ? "bad" : change < 0 ? "good" : "");
 
 function tiles({ base, new: next }) {
   const change = base == null || next == null ? null : next - base;
-  const percent = change != null && base > 0 && `${change > 0 ? "+" : ""}${((100 * change) / base).toFixed(1)}%`;
+  const percent =
+    change != null && base > 0 && `${change > 0 ? "+" : ""}${((100 * change) / base).toFixed(1)}%`;
   return h(
     "div",
     { class: "tiles" },
     tile("Base peak", bytes(base)),
     tile("New peak", bytes(next)),
-    tile("Change", h("span", { class: mood(change) }, bytes(change, signed), percent && ` (${percent})`)),
+    tile(
+      "Change",
+      h("span", { class: mood(change) }, bytes(change, signed), percent && ` (${percent})`),
+    ),
   );
 }
 
@@ -105,7 +140,10 @@ function changeTable(group, title) {
     sizeColumn("Change", "change", { cell: change }),
     { title: "", kind: "wide", cell: changeBar },
   ];
-  const view = table(`Change by ${title.toLowerCase()}`, columns, { empty: "No change.", limit: 12 });
+  const view = table(`Change by ${title.toLowerCase()}`, columns, {
+    empty: "No change.",
+    limit: 12,
+  });
   view.node.classList.add("changes");
   return view;
 }

@@ -44,7 +44,11 @@ export function category(name) {
 
 export function bar(part, whole, background = "var(--bar)") {
   const width = whole ? (100 * part) / whole : 0;
-  return h("div", { class: "bar" }, h("i", { style: `width: ${width}%; background: ${background}` }));
+  return h(
+    "div",
+    { class: "bar" },
+    h("i", { style: `width: ${width}%; background: ${background}` }),
+  );
 }
 
 /** A labelled select. `set` takes [value, text] pairs, and leaves an unchanged list open. */
@@ -58,9 +62,15 @@ export function picker(label, onchange, initial = []) {
   function set(next, chosen) {
     if (JSON.stringify(next) !== JSON.stringify(options)) {
       options = next;
-      fill(select, options.map(([value, text]) => h("option", { value: value ?? "" }, text)));
+      fill(
+        select,
+        options.map(([value, text]) => h("option", { value: value ?? "" }, text)),
+      );
     }
-    const index = Math.max(0, options.findIndex(([value]) => value === chosen));
+    const index = Math.max(
+      0,
+      options.findIndex(([value]) => value === chosen),
+    );
     if (select.selectedIndex !== index) select.selectedIndex = index;
     node.hidden = !options.length;
   }
@@ -78,7 +88,9 @@ export function table(label, columns, { empty = "Nothing to show.", limit = PAGE
   const body = h("tbody");
   const foot = h("p", { class: "hint more" });
   const headers = columns.map((column) => {
-    const title = column.value ? h("button", { onclick: () => sortBy(column) }, column.title) : column.title;
+    const title = column.value
+      ? h("button", { onclick: () => sortBy(column) }, column.title)
+      : column.title;
     return h("th", { scope: "col", class: column.kind, title: column.help }, title);
   });
   const grid = h("table", { "aria-label": label }, h("thead", {}, h("tr", {}, headers)), body);
@@ -87,7 +99,10 @@ export function table(label, columns, { empty = "Nothing to show.", limit = PAGE
     const descending = order?.column === column ? !order.descending : column.kind === "number";
     order = { column, descending };
     headers.forEach((header) => header.removeAttribute("aria-sort"));
-    headers[columns.indexOf(column)].setAttribute("aria-sort", descending ? "descending" : "ascending");
+    headers[columns.indexOf(column)].setAttribute(
+      "aria-sort",
+      descending ? "descending" : "ascending",
+    );
     set(rows);
   }
 
@@ -96,7 +111,16 @@ export function table(label, columns, { empty = "Nothing to show.", limit = PAGE
     const sorted = order ? [...rows].sort(comparison(order)) : rows;
     const cell = (row, column) =>
       h("td", { class: column.kind }, (column.cell ?? column.value)(row) ?? "–");
-    fill(body, sorted.slice(0, limit).map((row) => h("tr", {}, columns.map((c) => cell(row, c)))));
+    fill(
+      body,
+      sorted.slice(0, limit).map((row) =>
+        h(
+          "tr",
+          {},
+          columns.map((c) => cell(row, c)),
+        ),
+      ),
+    );
     const more = link("Show more", () => {
       limit += 4 * PAGE_ROWS;
       set(rows);

@@ -6,7 +6,10 @@ const read = (...key) => JSON.parse(document.getElementById(key.join("/")).textC
 
 // Each side's totals come from analysis/diff.py. This only sets them side by side.
 function subtract(base, next) {
-  const changes = { peak_bytes: { base: base.peak_bytes.base, new: next.peak_bytes.new }, notes: [] };
+  const changes = {
+    peak_bytes: { base: base.peak_bytes.base, new: next.peak_bytes.new },
+    notes: [],
+  };
   for (const group of ["categories", "modules", "sources"]) {
     const before = new Map(base[group].map((row) => [row.name, row.base]));
     const after = new Map(next[group].map((row) => [row.name, row.new]));

@@ -16,19 +16,22 @@ export const COLOURS = new Map([
 ]);
 
 export const NOT_MEASURED = "not measured";
-const UNITS = [["GiB", 2 ** 30, 2], ["MiB", 2 ** 20, 1], ["KiB", 2 ** 10, 1], ["B", 1, 0]].map(
-  ([name, scale, digits]) => ({
-    name,
-    scale,
-    // Ties go to the even digit, as in Python, and sizes are often exact ties.
-    number: new Intl.NumberFormat("en-US", {
-      minimumFractionDigits: digits,
-      maximumFractionDigits: digits,
-      roundingMode: "halfEven",
-      useGrouping: false,
-    }),
+const UNITS = [
+  ["GiB", 2 ** 30, 2],
+  ["MiB", 2 ** 20, 1],
+  ["KiB", 2 ** 10, 1],
+  ["B", 1, 0],
+].map(([name, scale, digits]) => ({
+  name,
+  scale,
+  // Ties go to the even digit, as in Python, and sizes are often exact ties.
+  number: new Intl.NumberFormat("en-US", {
+    minimumFractionDigits: digits,
+    maximumFractionDigits: digits,
+    roundingMode: "halfEven",
+    useGrouping: false,
   }),
-);
+}));
 
 export const unitFor = (bytes) => UNITS.find((u) => Math.abs(bytes) >= u.scale) ?? UNITS.at(-1);
 

@@ -1,7 +1,19 @@
 // The Modules tab: the module tree as an icicle that drills down, and its figures as a table.
 
 import { chart, literal, theme } from "./chart.js";
-import { bytes, card, category, fill, h, hint, link, message, picker, sizeColumn, table } from "./dom.js";
+import {
+  bytes,
+  card,
+  category,
+  fill,
+  h,
+  hint,
+  link,
+  message,
+  picker,
+  sizeColumn,
+  table,
+} from "./dom.js";
 import { colour, moduleName, size } from "./format.js";
 import { groupBy } from "./trace.js";
 
@@ -11,21 +23,37 @@ const FIGURES = [
   { field: "parameters_bytes", title: "Parameters", category: "parameters" },
   { field: "gradients_bytes", title: "Gradients", category: "gradients", help: "The most at once" },
   { field: "optimizer_state_bytes", title: "Optimizer state", category: "optimizer_state" },
-  { field: "kept_bytes", title: "Activations kept", category: "activations", help: "The most that forward had left for backward at once" },
+  {
+    field: "kept_bytes",
+    title: "Activations kept",
+    category: "activations",
+    help: "The most that forward had left for backward at once",
+  },
 ];
 // Rises do not add up from children to parents, so the icicle cannot show them.
 const RISES = [
-  { field: "forward_peak_bytes", title: "Forward peak", help: "The rise over what was live when its forward began" },
-  { field: "backward_peak_bytes", title: "Backward peak", help: "The rise over what was live when its backward began" },
+  {
+    field: "forward_peak_bytes",
+    title: "Forward peak",
+    help: "The rise over what was live when its forward began",
+  },
+  {
+    field: "backward_peak_bytes",
+    title: "Backward peak",
+    help: "The rise over what was live when its backward began",
+  },
 ];
 
 const parentOf = (name) => name.slice(0, Math.max(0, name.lastIndexOf(".")));
 const lineage = (name) => (name ? [...lineage(parentOf(name)), name] : [""]);
-const shortName = (name) => moduleName(name.slice(name.lastIndexOf(".") + 1));
+// A number alone says little, so it keeps its parent: h.0
+const shortName = (name) => moduleName(name.match(/([^.]*\.(?=\d+$))?[^.]*$/)[0]);
 
 export function modulesView({ trace }) {
   if (!trace.modules.length) {
-    return { node: message("This trace names no module. Give the profiler the model that is called.") };
+    return {
+      node: message("This trace names no module. Give the profiler the model that is called."),
+    };
   }
   let root = "";
   let figure = FIGURES[0];
@@ -41,18 +69,31 @@ export function modulesView({ trace }) {
       return false; // plotly would zoom by itself, and leave the table behind
     },
   });
-  const sizeBy = picker("Size by", (field) => {
-    figure = FIGURES.find((own) => own.field === field);
-    draw();
-  }, FIGURES.map(({ field, title }) => [field, title]));
+  const sizeBy = picker(
+    "Size by",
+    (field) => {
+      figure = FIGURES.find((own) => own.field === field);
+      draw();
+    },
+    FIGURES.map(({ field, title }) => [field, title]),
+  );
   const path = h("nav", { class: "path", "aria-label": "Module path" });
   const legend = h("ul", { class: "legend" });
   const caption = hint();
   const rows = table("Modules", [
-    { title: "Module", kind: "code", value: (row) => row.name, cell: (row) => link(moduleName(row.name), () => open(row.name)) },
+    {
+      title: "Module",
+      kind: "code",
+      value: (row) => row.name,
+      cell: (row) => link(moduleName(row.name), () => open(row.name)),
+    },
     ...FIGURES.map(({ field, title, help }) => sizeColumn(title, field, { help })),
     ...RISES.map(({ field, title, help }) =>
-      sizeColumn(title, field, { help, cell: (row) => (row[field] == null ? null : bytes(row[field])) })),
+      sizeColumn(title, field, {
+        help,
+        cell: (row) => (row[field] == null ? null : bytes(row[field])),
+      }),
+    ),
   ]);
 
   function open(name) {
@@ -64,20 +105,40 @@ export function modulesView({ trace }) {
     const inside = trace.modules.filter(({ name }) => !root || `${name}.`.startsWith(`${root}.`));
     const nodes = tree(inside, root, figure.field);
     const kinds = nodes.map(({ name }) => figure.category ?? mostly.get(name));
-    const crumb = (name) => (name === root ? h("strong", {}, shortName(name)) : link(shortName(name), () => open(name)));
+    const crumb = (name) =>
+      name === root ? h("strong", {}, shortName(name)) : link(shortName(name), () => open(name));
     fill(path, lineage(root).map(crumb));
-    fill(legend, [...new Set(kinds)].map((name) => h("li", {}, category(name))));
+    fill(
+      legend,
+      [...new Set(kinds)].map((name) => h("li", {}, category(name))),
+    );
     fill(
       caption,
-      nodes.length ? "Click a module to open it, and the leftmost to go back. " : `${figure.title}: nothing in this module. `,
-      !figure.category && ["Each has the colour of its largest category. ", outside > 0 && [bytes(outside), " of the peak belongs to no module."]],
+      nodes.length
+        ? "Click a module to open it, and the leftmost to go back. "
+        : `${figure.title}: nothing in this module. `,
+      !figure.category && [
+        "Each has the colour of its largest category. ",
+        outside > 0 && [bytes(outside), " of the peak belongs to no module."],
+      ],
     );
-    rows.set(inside.sort((a, b) => b[figure.field] - a[figure.field] || a.name.length - b.name.length));
+    rows.set(
+      inside.sort((a, b) => b[figure.field] - a[figure.field] || a.name.length - b.name.length),
+    );
     plot.node.hidden = !nodes.length;
-    return nodes.length && plot.draw([icicle(nodes, kinds, root)], { height: 440, margin: { l: 0, r: 0, t: 0, b: 0 }, uniformtext: { minsize: 11, mode: "hide" } });
+    return (
+      nodes.length &&
+      plot.draw([icicle(nodes, kinds, root)], {
+        height: 480,
+        margin: { l: 0, r: 0, t: 0, b: 0 },
+        uniformtext: { minsize: 10, mode: "hide" },
+      })
+    );
   }
 
-  const note = hint("Each figure includes the module's children. A dash means that the module did not run in that pass.");
+  const note = hint(
+    "Each figure includes the module's children. A dash means that the module did not run in that pass.",
+  );
   const node = h(
     "div",
     {},
@@ -103,6 +164,12 @@ function tree(modules, root, field) {
   return nodes;
 }
 
+/** Paler at each level, so that the levels stand apart. */
+function tint(hex, depth) {
+  const channels = hex.match(/\w\w/g).map((pair) => parseInt(pair, 16));
+  return `rgb(${channels.map((value) => Math.round(value + (255 - value) * 0.11 * depth))})`;
+}
+
 function icicle(nodes, kinds, root) {
   const id = (name) => `/${name}`; // plotly takes an empty id, which the model has, for none
   return {
@@ -112,13 +179,18 @@ function icicle(nodes, kinds, root) {
     customdata: nodes.map(({ name }) => name),
     values: nodes.map(({ extent }) => extent),
     branchvalues: "total",
-    labels: nodes.map(({ name, bytes }) => `<b>${literal(shortName(name))}</b>  ${size(bytes)}`),
+    labels: nodes.map(
+      ({ name, bytes }) => `\u2002<b>${literal(shortName(name))}</b>  ${size(bytes)}`,
+    ),
     hovertext: nodes.map(({ name, bytes }) => `${literal(moduleName(name))}<br>${size(bytes)}`),
     hoverinfo: "text",
     textinfo: "label",
     textposition: "middle left",
     textfont: { color: "#14171c", size: 12 },
-    marker: { colors: kinds.map(colour), line: { color: theme("card"), width: 1.5 } },
+    marker: {
+      colors: nodes.map(({ depth }, i) => tint(colour(kinds[i]), depth)),
+      line: { color: theme("card"), width: 1.5 },
+    },
     leaf: { opacity: 1 },
     pathbar: { visible: false },
   };

@@ -1,6 +1,19 @@
 // The Overview tab: the verdict first, then its evidence.
 
-import { badge, bar, breakdown, bytes, card, fill, h, hint, link, sizeColumn, table, tile } from "./dom.js";
+import {
+  badge,
+  bar,
+  breakdown,
+  bytes,
+  card,
+  fill,
+  h,
+  hint,
+  link,
+  sizeColumn,
+  table,
+  tile,
+} from "./dom.js";
 import { count, number, share, words } from "./format.js";
 import { stepsCard } from "./steps.js";
 import { tensorTable } from "./tensors.js";
@@ -18,7 +31,12 @@ export function overviewView(page) {
     fill(top, overview.failure && failureCard(overview.failure), tiles(overview));
     fill(
       middle,
-      alerts.length > 0 && h("section", { class: "card warning" }, alerts.map((text) => h("p", {}, text))),
+      alerts.length > 0 &&
+        h(
+          "section",
+          { class: "card warning" },
+          alerts.map((text) => h("p", {}, text)),
+        ),
       findingsCard(overview),
       overview.ranks.length > 1 && card("Ranks", null, ranks.set(overview.ranks)),
     );
@@ -49,7 +67,11 @@ function tiles(overview) {
   return h(
     "div",
     { class: "tiles" },
-    tile("Status", status(overview.status), `${count(steps.train.count, "step")}${tests} on ${overview.device}`),
+    tile(
+      "Status",
+      status(overview.status),
+      `${count(steps.train.count, "step")}${tests} on ${overview.device}`,
+    ),
     tile("Peak", bytes(peak), ofLimit || "of tensors, over the run"),
     tile("End of step", bytes(own.end_bytes), "of tensors, after the latest step"),
     tile("Process", bytes(own.process_bytes), "at most, as top shows it"),
@@ -59,7 +81,12 @@ function tiles(overview) {
 function findingsCard({ verdict, findings, peak_bytes, reconciliation }) {
   const items = findings.map(({ kind, message }) => {
     const colon = message.indexOf(":") + 1;
-    return h("li", { "data-kind": kind }, h("strong", {}, message.slice(0, colon)), message.slice(colon));
+    return h(
+      "li",
+      { "data-kind": kind },
+      h("strong", {}, message.slice(0, colon)),
+      message.slice(colon),
+    );
   });
   const none = peak_bytes == null ? "" : "No findings. ";
   return h(
@@ -74,12 +101,19 @@ function findingsCard({ verdict, findings, peak_bytes, reconciliation }) {
 function rankTable(page) {
   const worst = () => page.overview.ranks.find(({ rank }) => rank === page.overview.worst_rank);
   const name = ({ rank }) => [
-    rank === page.overview.rank ? h("strong", {}, `rank ${rank}`) : link(`rank ${rank}`, () => page.choose({ rank })),
+    rank === page.overview.rank
+      ? h("strong", {}, `rank ${rank}`)
+      : link(`rank ${rank}`, () => page.choose({ rank })),
     rank === worst().rank && worst().peak_bytes != null && badge("highest peak", "warn"),
   ];
   return table("Ranks", [
     { title: "Rank", value: (row) => row.rank, cell: name, kind: "tight" },
-    { title: "Status", value: (row) => row.status, cell: (row) => status(row.status), kind: "tight" },
+    {
+      title: "Status",
+      value: (row) => row.status,
+      cell: (row) => status(row.status),
+      kind: "tight",
+    },
     sizeColumn("Peak", "peak_bytes"),
     { title: "", kind: "wide", cell: (row) => bar(row.peak_bytes, worst().peak_bytes) },
     sizeColumn("End of step", "end_bytes"),
@@ -90,12 +124,24 @@ function rankTable(page) {
 function peakCard({ overview, choose }) {
   const trace = overview.traces.find(({ key }) => key === overview.highest_trace);
   if (!trace) {
-    const advice = hint("No step was traced. Train with ", h("code", {}, "profiler.trace=auto"), " to see it.");
+    const advice = hint(
+      "No step was traced. Train with ",
+      h("code", {}, "profiler.trace=auto"),
+      " to see it.",
+    );
     return card("What the peak is made of", null, advice);
   }
   const open = link("Open its timeline", () => choose({ tab: "Timeline", trace: trace.key }));
-  const where = hint(bytes(trace.peak_bytes), ` in ${trace.phase} of ${trace.name}, the highest traced step.`);
-  return card("What the peak is made of", open, where, breakdown("Categories").set(trace.categories));
+  const where = hint(
+    bytes(trace.peak_bytes),
+    ` in ${trace.phase} of ${trace.name}, the highest traced step.`,
+  );
+  return card(
+    "What the peak is made of",
+    open,
+    where,
+    breakdown("Categories").set(trace.categories),
+  );
 }
 
 function phasesCard({ highest_step: step }) {
@@ -107,6 +153,8 @@ function phasesCard({ highest_step: step }) {
     { title: "At its end", kind: "number", cell: (row) => bytes(row.end_bytes) },
     { title: "", kind: "wide", cell: (row) => bar(row.peak_bytes, step.peak_bytes) },
   ]);
-  const which = hint(`${step.mode === "test" ? "Test step" : "Step"} ${step.step}, which has the run's peak.`);
+  const which = hint(
+    `${step.mode === "test" ? "Test step" : "Step"} ${step.step}, which has the run's peak.`,
+  );
   return card("Peak by phase", null, which, phases.set(rows));
 }

@@ -48,6 +48,7 @@ export async function render() {
     version: (run) => get("version", { run }),
     overview: ({ run, rank }) => get("overview", { run, rank }),
     trace: (choice) => get("trace", choice),
-    compare: (base, next) => get("compare", { ...prefixed("base", base), ...prefixed("new", next) }),
+    compare: (base, next) =>
+      get("compare", { ...prefixed("base", base), ...prefixed("new", next) }),
   });
 }

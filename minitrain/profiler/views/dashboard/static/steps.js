@@ -45,15 +45,22 @@ export function stepsCard(page) {
     await plot.draw(...figure(lines, traced, limit, shown, plot.range));
   }
 
-  return { node: card("Memory over the steps", [plot.reset, modes.node], plot.node, caption), draw };
+  return {
+    node: card("Memory over the steps", [plot.reset, modes.node], plot.node, caption),
+    draw,
+  };
 }
 
 /** The process has a panel of its own: on a CPU it is often ten times the tensors. */
 function figure(lines, traced, limit, mode, range) {
   const marks = { bytes: traced.map((trace) => trace.peak_bytes) };
   const top = Math.max(limit ?? 0, highest([lines.peak_bytes, lines.reserved_bytes, marks]));
-  const title = (text) => ({ text, standoff: 8 });
-  const [yaxis, scale] = sizeAxis(top, { domain: [0.36, 1], title: title("tensors"), visible: top > 0 });
+  const title = (text) => ({ text, font: { size: 12 }, standoff: 8 });
+  const [yaxis, scale] = sizeAxis(top, {
+    domain: [0.38, 1],
+    title: title("tensors"),
+    visible: top > 0,
+  });
   const [yaxis2, processScale] = sizeAxis(highest([lines.process_bytes]), {
     domain: [0, top ? 0.28 : 1],
     title: title("process"),
@@ -66,6 +73,7 @@ function figure(lines, traced, limit, mode, range) {
       const process = field === "process_bytes";
       return {
         name,
+        showlegend: !process, // its axis names it
         x: steps,
         y: bytes.map((value) => value / (process ? processScale : scale)),
         yaxis: process ? "y2" : "y",
@@ -83,7 +91,12 @@ function figure(lines, traced, limit, mode, range) {
     text: traced.map((trace) => literal(trace.name)),
     hovertemplate: "%{text} was traced<extra></extra>",
     mode: "markers",
-    marker: { symbol: "diamond", size: 10, color: theme("card"), line: { color: theme("text"), width: 1.5 } },
+    marker: {
+      symbol: "diamond",
+      size: 10,
+      color: theme("card"),
+      line: { color: theme("text"), width: 1.5 },
+    },
   });
   const all = traces.flatMap((trace) => trace.x);
   const [first, last] = [Math.min(...all), Math.max(...all)];

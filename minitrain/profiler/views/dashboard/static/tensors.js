@@ -1,7 +1,18 @@
 // The Tensors tab, and the list of tensors that the Timeline shares with it.
 
 import { badge, bytes, card, category, fill, h, hint, picker, sizeColumn, table } from "./dom.js";
-import { colour, COLOURS, count, moduleName, number, opName, shapeName, share, size, sum } from "./format.js";
+import {
+  colour,
+  COLOURS,
+  count,
+  moduleName,
+  number,
+  opName,
+  shapeName,
+  share,
+  size,
+  sum,
+} from "./format.js";
 import { groupBy } from "./trace.js";
 
 const GROUPS = {
@@ -16,7 +27,11 @@ const NO_MATCH = "No tensor matches the search.";
 export function tensorsView({ trace }) {
   const list = tensorList("Tensors");
   list.set(trace.liveAt(trace.peak_moment));
-  const title = [`Live at the peak of ${trace.name}: `, bytes(trace.peak_bytes), `, in ${trace.phase}`];
+  const title = [
+    `Live at the peak of ${trace.name}: `,
+    bytes(trace.peak_bytes),
+    `, in ${trace.phase}`,
+  ];
   return { node: card(title, list.controls, list.node) };
 }
 
@@ -38,26 +53,46 @@ export function tensorTable(label, options) {
 
 function groupTable(label, by) {
   const name = (row) => (by === "category" ? category(row.name) : row.name);
-  return table(label, [
-    { title: by[0].toUpperCase() + by.slice(1), value: (row) => row.name, cell: name, kind: "code" },
-    { title: "Tensors", value: (row) => row.count, cell: (row) => number(row.count), kind: "number" },
-    sizeColumn("Size", "bytes"),
-    { title: "Share", kind: "number", cell: (row) => share(row.bytes, row.total) },
-    { title: "By category", kind: "wide", cell: stackedBar },
-  ], { empty: NO_MATCH });
+  return table(
+    label,
+    [
+      {
+        title: by[0].toUpperCase() + by.slice(1),
+        value: (row) => row.name,
+        cell: name,
+        kind: "code",
+      },
+      {
+        title: "Tensors",
+        value: (row) => row.count,
+        cell: (row) => number(row.count),
+        kind: "number",
+      },
+      sizeColumn("Size", "bytes"),
+      { title: "Share", kind: "number", cell: (row) => share(row.bytes, row.total) },
+      { title: "By category", kind: "wide", cell: stackedBar },
+    ],
+    { empty: NO_MATCH },
+  );
 }
 
 function stackedBar({ categories, largest }) {
   const order = [...COLOURS.keys()];
   const parts = [...categories].sort(([a], [b]) => order.indexOf(a) - order.indexOf(b));
   const part = ([name, own]) =>
-    h("i", { title: `${name}: ${size(own)}`, style: `width: ${(100 * own) / largest}%; background: ${colour(name)}` });
+    h("i", {
+      title: `${name}: ${size(own)}`,
+      style: `width: ${(100 * own) / largest}%; background: ${colour(name)}`,
+    });
   return h("div", { class: "bar" }, parts.map(part));
 }
 
 function matches(block, terms) {
   const fields = [block.category, block.recomputed && "recomputed", shapeName(block)];
-  const text = [...fields, moduleName(block.module), block.op, block.source].filter(Boolean).join(" ").toLowerCase();
+  const text = [...fields, moduleName(block.module), block.op, block.source]
+    .filter(Boolean)
+    .join(" ")
+    .toLowerCase();
   return terms.every((term) => text.includes(term));
 }
 
@@ -94,8 +129,14 @@ export function tensorList(label) {
       bytes(total),
       terms.length > 0 && ` (${share(total, sum(blocks))})`,
     );
-    const key = by && by !== "category" &&
-      h("ul", { class: "legend" }, groupBy(found, GROUPS.category).map(({ name }) => h("li", {}, category(name))));
+    const key =
+      by &&
+      by !== "category" &&
+      h(
+        "ul",
+        { class: "legend" },
+        groupBy(found, GROUPS.category).map(({ name }) => h("li", {}, category(name))),
+      );
     rows.set(by ? groups.map((group) => ({ ...group, total, largest: groups[0].bytes })) : found);
     fill(node, h("div", { class: "tally" }, tally, key), rows.node);
   }

@@ -12,7 +12,7 @@ const LETTER_PIXELS = 7;
 export function timelineView({ trace }) {
   const replay = trace.replay();
   let moment = trace.peak_moment;
-  const plot = zoomable("Timeline", { click: ({ points }) => pick(points[0].x) }, draw);
+  const plot = zoomable("Timeline", { click: ({ points }) => pick(points[0].customdata) }, draw);
   const live = tensorList("Live tensors");
   const heading = h("span");
   const legend = h("ul", { class: "legend", "aria-label": "Categories" });
@@ -27,8 +27,16 @@ export function timelineView({ trace }) {
   function list() {
     const atPeak = moment === trace.peak_moment;
     const where = atPeak ? "the peak" : `moment ${number(moment)}`;
-    fill(heading, `Live at ${where}: `, bytes(replay.total[moment]), `, in ${place(trace, moment)}`);
-    fill(legend, replay.categories.map(([name, curve]) => h("li", {}, category(name), bytes(curve[moment]))));
+    fill(
+      heading,
+      `Live at ${where}: `,
+      bytes(replay.total[moment]),
+      `, in ${place(trace, moment)}`,
+    );
+    fill(
+      legend,
+      replay.categories.map(([name, curve]) => h("li", {}, category(name), bytes(curve[moment]))),
+    );
     slider.value = moment;
     toPeak.disabled = atPeak;
     live.set(trace.liveAt(moment));
@@ -47,14 +55,21 @@ export function timelineView({ trace }) {
   list();
   const help = hint(
     "Hover for the module and op, click to list what was live, and drag to zoom. ",
-    trace.spans.some(([, , kind]) => kind === "recompute") && "The dark strip marks recomputation. ",
+    trace.spans.some(([, , kind]) => kind === "recompute") &&
+      "The dark strip marks recomputation. ",
     trace.notes.join(" "),
   );
   const title = `Memory through ${trace.name}`;
   const node = h(
     "div",
     {},
-    card(title, [plot.reset, h("label", { class: "picker" }, h("span", {}, "Moment"), slider), toPeak], plot.node, legend, help),
+    card(
+      title,
+      [plot.reset, h("label", { class: "picker" }, h("span", {}, "Moment"), slider), toPeak],
+      plot.node,
+      legend,
+      help,
+    ),
     card(heading, live.controls, live.node),
   );
   return { node, draw };
@@ -74,7 +89,7 @@ function describe(trace, { total, events }, moment) {
     const recomputed = block.recomputed ? " (recomputed)" : "";
     lines.push(
       `${verb} ${size(block.bytes)} of ${block.category}${recomputed} ${shapeName(block) ?? ""}`,
-      `module: ${moduleName(block.module)}`,
+      block.module != null && `module: ${moduleName(block.module)}`,
       block.op && `op: ${opName(block.op)}`,
       block.source && `line: ${block.source}`,
     );
@@ -84,19 +99,18 @@ function describe(trace, { total, events }, moment) {
 }
 
 function figure(trace, replay, moment, zoom, pixels) {
-  const end = trace.moments - 1;
-  const [from, to] = zoom ?? [0, end || 1];
-  const clamp = (value) => Math.max(0, Math.min(end, value));
+  const [from, to] = zoom ?? [0, 1];
+  const { centres, edges } = replay;
   // Thinned again at each zoom, so that every allocation can be reached.
-  const x = thin(replay.total, clamp(Math.floor(from)), clamp(Math.ceil(to)), BUCKETS);
+  const moments = thin(replay, from, to, BUCKETS);
+  const x = moments.map((at) => centres[at]);
   const [yaxis, scale] = sizeAxis(trace.peak_bytes);
   const ink = theme("text");
-  // A size holds until the next moment. Between thinned points, a slope is the better guess.
-  const shape = to - from < 2 * BUCKETS ? "hv" : "linear";
+  const shape = "hvh"; // a size holds from one allocation to the next
   const areas = replay.categories.map(([name, curve]) => ({
     name: literal(name),
     x,
-    y: x.map((at) => curve[at] / scale),
+    y: moments.map((at) => curve[at] / scale),
     stackgroup: "all",
     fillcolor: colour(name),
     mode: "lines",
@@ -106,14 +120,16 @@ function figure(trace, replay, moment, zoom, pixels) {
   const outline = {
     name: "total",
     x,
-    y: x.map((at) => replay.total[at] / scale),
-    text: x.map((at) => describe(trace, replay, at)),
+    y: moments.map((at) => replay.total[at] / scale),
+    customdata: moments,
+    text: moments.map((at) => describe(trace, replay, at)),
     hovertemplate: "%{text}<extra></extra>",
     mode: "lines",
     line: { width: 0, shape },
   };
   const stretches = trace.spans.flatMap(([start, , kind], i) =>
-    kind === "recompute" ? [start, trace.spans[i + 1]?.[0] ?? end, null] : []);
+    kind === "recompute" ? [edges[start], edges[trace.spans[i + 1]?.[0]] ?? 1, null] : [],
+  );
   const recomputation = {
     name: "recomputation",
     x: stretches,
@@ -122,28 +138,39 @@ function figure(trace, replay, moment, zoom, pixels) {
     line: { color: "#1b1f27", width: 14 },
     hoverinfo: "skip",
   };
-  const phases = phaseMarks(trace, from, to, pixels);
-  const cursor = { type: "line", yref: "paper", x0: moment, x1: moment, y0: 0, y1: 1 };
+  const phases = phaseMarks(trace, edges, from, to, pixels);
+  const cursor = {
+    type: "line",
+    yref: "paper",
+    x0: centres[moment],
+    x1: centres[moment],
+    y0: 0,
+    y1: 1,
+  };
   const peak = {
-    x: trace.peak_moment,
+    x: centres[trace.peak_moment],
     y: trace.peak_bytes / scale,
     text: `<b>peak ${size(trace.peak_bytes)}</b>`,
     font: { color: ink },
     arrowcolor: ink,
     arrowhead: 2,
     arrowwidth: 1.2,
-    ax: trace.peak_moment > (from + to) / 2 ? -70 : 70,
+    ax: centres[trace.peak_moment] > (from + to) / 2 ? -70 : 70,
     ay: -16,
   };
   const layout = {
     height: 400,
-    margin: { l: 64, r: 12, t: 26, b: 40 },
+    margin: { l: 64, r: 12, t: 26, b: 26 },
     hovermode: "x",
     hoverdistance: -1,
     xaxis: axis({
       range: [from, to],
-      title: { text: "moment (each allocation or free is one)", standoff: 8 },
-      tickformat: ",d",
+      title: {
+        text: "allocations and frees in order, the larger ones wider",
+        font: { size: 12 },
+        standoff: 6,
+      },
+      showticklabels: false,
       showgrid: false,
     }),
     yaxis,
@@ -154,20 +181,46 @@ function figure(trace, replay, moment, zoom, pixels) {
 }
 
 /** A tab above each phase in view, named if the name fits. */
-function phaseMarks(trace, from, to, pixels) {
+function phaseMarks(trace, edges, from, to, pixels) {
   const [shapes, labels] = [[], []];
   trace.phases.forEach(([start, name], i) => {
-    const x0 = Math.max(from, start);
-    const x1 = Math.min(to, trace.phases[i + 1]?.[0] ?? trace.moments);
+    const x0 = Math.max(from, edges[start]);
+    const x1 = Math.min(to, edges[trace.phases[i + 1]?.[0]] ?? 1);
     const width = ((x1 - x0) / (to - from)) * pixels;
     if (width < 3) return;
     shapes.push(
-      { type: "rect", yref: "paper", x0, x1, y0: 1, y1: 1.07, fillcolor: theme("band"), line: { color: theme("card"), width: 2 } },
-      { type: "line", yref: "paper", x0, x1: x0, y0: 0, y1: 1, layer: "below", line: { color: theme("line"), width: 1 } },
+      {
+        type: "rect",
+        yref: "paper",
+        x0,
+        x1,
+        y0: 1,
+        y1: 1.07,
+        fillcolor: theme("band"),
+        line: { color: theme("card"), width: 2 },
+      },
+      {
+        type: "line",
+        yref: "paper",
+        x0,
+        x1: x0,
+        y0: 0,
+        y1: 1,
+        layer: "below",
+        line: { color: theme("line"), width: 1 },
+      },
     );
     if (width < name.length * LETTER_PIXELS) return;
     const font = { color: theme("text") };
-    labels.push({ x: (x0 + x1) / 2, y: 1.035, yref: "paper", yanchor: "middle", text: literal(name), showarrow: false, font });
+    labels.push({
+      x: (x0 + x1) / 2,
+      y: 1.035,
+      yref: "paper",
+      yanchor: "middle",
+      text: literal(name),
+      showarrow: false,
+      font,
+    });
   });
   return { shapes, labels };
 }

@@ -29,7 +29,7 @@ export class Trace {
     return span?.[1] == null ? null : span;
   }
 
-  /** The live bytes at each moment, in all and by category, and the block that each concerns. */
+  /** The live bytes at each moment, in all and by category, its block, and its place on the chart. */
   replay() {
     const total = new Float64Array(this.moments);
     const curves = new Map([...COLOURS.keys()].map((name) => [name, null]));
@@ -47,8 +47,20 @@ export class Trace {
     for (const curve of [total, ...categories.map(([, own]) => own)]) {
       for (let moment = 1; moment < curve.length; moment++) curve[moment] += curve[moment - 1];
     }
-    return { total, categories, events };
+    return { total, categories, events, ...layOut(events) };
   }
+}
+
+/**
+ * Where each moment lies along the chart, from 0 to 1. A larger allocation gets more room: an
+ * optimizer makes thousands of four-byte scalars, which would crowd out forward and backward.
+ */
+function layOut(events) {
+  const widths = Array.from(events, (block) => Math.sqrt(block?.bytes || 1));
+  const whole = widths.reduce((a, b) => a + b);
+  const edges = [0];
+  for (const width of widths) edges.push(edges.at(-1) + width / whole);
+  return { edges, centres: widths.map((_, moment) => (edges[moment] + edges[moment + 1]) / 2) };
 }
 
 /** The last of `rows`, which are sorted by their first field, to start by `moment`. */
@@ -62,17 +74,23 @@ function latest(rows, moment) {
   return rows[low - 1];
 }
 
-/** The indexes of each bucket's lowest and highest value, as views/text.py thins the steps. */
-export function thin(values, first, last, buckets) {
-  const width = Math.ceil((last - first + 1) / buckets);
+/** The moments to draw between two places: each bucket's lowest and highest, so no spike is lost. */
+export function thin({ total, centres }, from, to, buckets) {
+  const first = Math.max(
+    0,
+    centres.findLastIndex((x) => x <= from),
+  );
+  const last = Math.min(centres.length - 1, centres.findLastIndex((x) => x < to) + 1);
+  const bucket = (moment) => Math.floor(((centres[moment] - from) / (to - from)) * buckets);
   const kept = new Set([first, last]);
-  for (let start = first; start <= last; start += width) {
-    let [low, high] = [start, start];
-    for (let i = start; i < start + width && i <= last; i++) {
-      if (values[i] < values[low]) low = i;
-      if (values[i] > values[high]) high = i;
+  let [low, high] = [first, first];
+  for (let moment = first; moment <= last; moment++) {
+    if (total[moment] < total[low]) low = moment;
+    if (total[moment] > total[high]) high = moment;
+    if (moment === last || bucket(moment + 1) !== bucket(moment)) {
+      kept.add(low).add(high);
+      low = high = moment + 1;
     }
-    kept.add(low).add(high);
   }
   return [...kept].sort((a, b) => a - b);
 }
@@ -86,7 +104,10 @@ export function groupBy(blocks, key) {
       const group = groups.get(name);
       group.bytes += block.bytes;
       group.count += 1;
-      group.categories.set(block.category, (group.categories.get(block.category) ?? 0) + block.bytes);
+      group.categories.set(
+        block.category,
+        (group.categories.get(block.category) ?? 0) + block.bytes,
+      );
     }
   }
   return [...groups.values()].sort((a, b) => b.bytes - a.bytes);
