@@ -1,0 +1,267 @@
+"""The page in a real browser. Every test also fails on a console error or an outside request."""
+
+import json
+import re
+from collections import Counter
+
+import pytest
+from playwright.sync_api import expect
+
+from benchmarks import synthetic
+from minitrain.cli import main
+from minitrain.profiler.run.records import CATEGORIES, PARALLEL_CATEGORIES, End, Failure, Step
+from minitrain.sizes import format_size
+from tests.profiler.views.dashboard import runs
+from tests.profiler.views.dashboard.runs import MARKUP, MIB
+
+
+@pytest.fixture
+def cli_json(capsys):
+    def run(*words):
+        capsys.readouterr()
+        assert main([*map(str, words), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def odd_runs(logdir):
+    """Written together, so that one poll finds them all."""
+    live = {"parameters": 3 * MIB, "activations": 9 * MIB}
+    failure = Failure(1, "train", "forward", "", True, "b", "m.py:7", 8 * MIB, 12 * MIB, None, live)
+    runs.write(logdir / "oom", end=End("out_of_memory", {}, failure=failure), limit=16 * MIB)
+    runs.write(logdir / MARKUP)
+    synthetic.long_run(logdir / "long", 5000)
+    writer = runs.start(logdir / "uncounted")
+    writer.step(Step(0, "train", {"forward": None}, process_bytes=100 * MIB))
+    writer.close(End("finished", {}))
+    (runs.write(logdir / "damaged") / "rank-0/steps.jsonl").write_bytes(b"\0\xff\n")
+    (runs.write(logdir / "newer") / "run.json").write_text('{"format": 99}')
+
+
+def test_every_tab_agrees_with_show_json(served, logdir, cli_json):
+    shown = cli_json("show", logdir / "gpt")
+    trace = shown["trace"]
+    categories = {name: size for name, size in trace["categories"].items() if size}
+
+    served.open("Overview", run="gpt")
+    assert served.tile("Peak") == shown["peak_bytes"]
+    assert {row[0]: row[1] for row in served.rows("Categories")} == categories
+    train, lines = [s for s in shown["steps"] if s["mode"] == "train"], served.lines()
+    for line, field in (("peak", "peak_bytes"), ("end of step", "end_bytes")):
+        assert [y * MIB for y in lines[line]["y"]] == [step[field] for step in train]
+    assert lines["traced step"]["x"] == [t["step"] for t in shown["traced"] if t["mode"] == "train"]
+
+    served.open("Timeline")
+    lines = served.lines()
+    top = lines["total"]["y"].index(trace["peak_bytes"] / MIB)
+    assert {name: lines[name]["y"][top] * MIB for name in categories} == categories
+
+    served.open("Modules")
+    inside = sum(row["bytes"] for row in trace["modules"] if row["name"].startswith("h."))
+    assert {row[0]: row[1] for row in served.rows("Modules")}["h"] == inside
+
+    served.open("Tensors")
+    tensors = [(t["bytes"], t["category"], t["source"] or "–") for t in trace["tensors"]]  # noqa: RUF001
+    assert [(row[0], row[1], row[5]) for row in served.rows("Tensors")] == tensors
+    served.pick(group_by="module")
+    modules = {row["name"]: row["bytes"] for row in trace["modules"]}
+    assert {row[0]: row[2] for row in served.rows("Tensors")} == modules
+
+
+def test_comparing_runs_agrees_with_diff_json(served, logdir, cli_json):
+    changes = cli_json("diff", logdir / "gpt", logdir / "gpt-wide")
+    served.open("Compare", run="gpt-wide", base_run="gpt")
+    assert [served.tile("Base peak"), served.tile("New peak")] == [*changes["peak_bytes"].values()]
+    for group, name in (
+        ("categories", "category"),
+        ("modules", "module"),
+        ("sources", "source line"),
+    ):
+        expected = [[*row.values()] for row in changes[group] if row["change"]]
+        assert [row[:4] for row in served.rows(f"Change by {name}")] == expected != []
+
+
+def test_ranks_lie_side_by_side_and_the_worst_is_named(either):
+    expected = [["rank 0", "finished", 17 * MIB], ["rank 1highest peak", "finished", 27 * MIB]]
+    assert [row[:3] for row in either.rows("Ranks")] == expected
+    expect(either.root.get_by_role("figure")).to_contain_text("limit 32.0 MiB")
+    either.root.get_by_role("button", name="rank 0").click()
+    either.settle()
+    assert either.tile("Peak") == 17 * MIB
+
+
+def test_timeline_names_what_is_hovered_and_lists_what_is_clicked(either):
+    either.open("Timeline", step="train-0")
+    lines = either.lines()
+    assert lines["total"]["y"] == [4, 13, 15, 16, 15, 13, 4]
+    expect(either.root.get_by_role("figure")).to_contain_text("peak 16.0 MiB")
+    either.point_at(lines["total"]["x"][1])
+    expect(either.root.locator(".hovertext")).to_contain_text(re.compile("module: net.a.*op: mm"))
+    either.page.mouse.down()
+    either.page.mouse.up()
+    expect(either.panel).to_contain_text("Live at moment 1: 13.0 MiB, in forward of net.a")
+    assert [row[0] for row in either.rows("Live tensors")] == [9 * MIB, 3 * MIB, MIB]
+    either.root.get_by_role("button", name="Go to the peak").click()
+    assert either.rows("Live tensors")[2][:2] == [2 * MIB, "activationsrecomputed"]
+
+
+def test_traced_step_opens_its_timeline_which_zooms(either):
+    either.point_at(1 / 6)  # the chart runs from -0.25 to 1.25, and step 0 was traced
+    expect(either.root.locator(".hoverlayer")).to_contain_text("step 0 was traced")
+    either.page.mouse.down()
+    either.page.mouse.up()
+    expect(either.panel).to_contain_text("Memory through step 0")
+    either.settle()
+    x = either.lines()["total"]["x"]
+    either.zoom(x[2] + 0.02, x[4] - 0.02)
+    assert either.lines()["total"]["y"] == [15, 16, 15]
+    either.root.get_by_role("button", name="Reset zoom").click()
+    assert either.lines()["total"]["x"] == x
+
+
+def test_modules_sort_and_drill_down(either):
+    either.open("Modules", step="train-1")
+    either.root.get_by_role("button", name="Parameters").click()
+    either.root.get_by_role("button", name="Parameters").click()
+    assert either.rows("Modules")[0][:3] == [MARKUP, 3 * MIB, 0]
+    either.root.locator(".slice", has_text="net").locator("path").click()
+    expect(either.control("Module path")).to_have_text("(model)net")
+    kept = [23 * MIB, 3 * MIB, 0, 0, 20 * MIB, 20 * MIB]
+    assert sorted(row[:7] for row in either.rows("Modules")) == [["net", *kept], ["net.a", *kept]]
+    either.control("Module path").get_by_role("button", name="(model)").click()
+    assert len(either.rows("Modules")) == 4
+
+
+def test_tensors_are_searched_and_grouped(either):
+    either.open("Tensors", step="train-1")
+    groups = {
+        "source line": ["m.py:1", 2, 21 * MIB],
+        "module": ["net.a", 2, 23 * MIB],
+        "op": ["mm", 1, 20 * MIB],
+        "dtype": ["float32", 3, 24 * MIB],
+    }
+    for group, (name, count, size) in groups.items():
+        either.pick(group_by=group)
+        assert either.rows("Tensors")[0][:3] == [name, str(count), size]
+    either.pick(group_by="nothing")
+    either.control("Search").fill("M.PY:1 add")
+    assert [row[:2] for row in either.rows("Tensors")] == [[MIB, "temporaries"]]
+    either.control("Search").fill("")
+
+
+def test_steps_and_ranks_are_compared(either):
+    either.open("Compare")
+    if either.control("Base run").is_visible():
+        either.pick(base_run="ranks")
+    either.pick(base_rank=1, base_step="train-1", new_rank=0, new_step="train-0")
+    assert either.tile("Change") == -12 * MIB
+    for title, name, rest in (
+        ("category", "activations", 2),
+        ("module", "net.a", 3),
+        ("source line", "m.py:1", 1),
+    ):
+        expected = [name, (20 + rest) * MIB, (8 + rest) * MIB, -12 * MIB]
+        assert [row[:4] for row in either.rows(f"Change by {title}")] == [expected]
+
+
+def test_markup_in_a_name_stays_text(either):
+    for tab in ("Timeline", "Modules", "Tensors"):
+        either.open(tab, step="train-1")
+        if tab == "Timeline":
+            either.point_at(either.lines()["total"]["x"][2])
+            expect(either.root.locator(".hovertext")).to_contain_text(f"op: {MARKUP}")
+        if tab != "Tensors":
+            expect(either.root.get_by_role("figure")).to_contain_text(MARKUP)
+        expect(either.root.get_by_role("table")).to_contain_text(MARKUP)
+        expect(either.root.locator("img, a")).to_have_count(0)
+
+
+def test_dark_mode_is_followed(either):
+    title = either.root.locator(".xtitle")
+    expect(title).to_have_css("fill", "rgb(98, 107, 122)")
+    either.set_theme("Dark")
+    expect(title).to_have_css("fill", "rgb(165, 172, 184)")
+    either.set_theme("Light")
+    expect(title).to_have_css("fill", "rgb(98, 107, 122)")
+
+
+def test_the_page_has_pythons_categories_and_sizes(served):
+    sizes = [0, 1023, 1024, 9 * MIB // 4, 11 * MIB // 4, -9 * MIB // 4, 9 * 2**27, 2**40]
+    script = """async (_, sizes) => {
+        const { COLOURS, size } = await import(new URL("format.js", document.baseURI));
+        return [[...COLOURS], sizes.map(size)];
+    }"""
+    colours, texts = served.panel.evaluate(script, sizes)
+    assert Counter(name for name, _ in colours) == Counter(CATEGORIES + PARALLEL_CATEGORIES)
+    assert len({colour for _, colour in colours}) == len(colours)
+    assert texts == [format_size(size) for size in sizes]
+
+
+@pytest.mark.usefixtures("odd_runs")
+class TestOddRuns:
+    def test_out_of_memory_comes_first(self, served):
+        served.open("Overview", run="oom")
+        first = served.panel.locator(".card").first
+        expect(first).to_contain_text("at m.py:7. It asked for 8.0 MiB with 12.0 MiB live")
+        assert served.rows("Categories at the failure")[0][:2] == ["activations", 9 * MIB]
+
+    def test_one_step_spike_is_drawn_and_reported(self, served, logdir, cli_json):
+        served.open("Overview", run="long")
+        peak = served.lines()["peak"]
+        assert len(peak["x"]) < 2500
+        assert peak["y"][peak["x"].index(synthetic.spike_step(5000))] == 2400 / 1024
+        (finding,) = cli_json("show", logdir / "long")["findings"]
+        expect(served.control("Findings")).to_have_text(finding["message"])
+
+    def test_what_was_not_measured_is_not_zero(self, served):
+        served.open("Overview", run="uncounted")
+        expect(served.control("Peak")).to_contain_text("not measured")
+        expect(served.panel).not_to_contain_text("0 B")
+        assert "peak" not in served.lines()
+
+    def test_run_with_no_trace_says_how_to_get_one(self, served):
+        for tab in ("Timeline", "Modules", "Tensors"):
+            served.open(tab, run="uncounted")
+            expect(served.panel).to_contain_text("Train again with profiler.trace=auto")
+        served.open("Compare", base_run="gpt")
+        expect(served.panel).to_contain_text("The new run has no trace")
+
+    def test_unreadable_run_gets_its_sentence(self, served):
+        for run, advice in (("damaged", "Train again"), ("newer", "Upgrade")):
+            served.open("Overview", run=run)
+            expect(served.root.get_by_role("alert")).to_contain_text(advice)
+            expect(served.root.locator("#panel")).to_be_empty()
+        served.pick(run=MARKUP)
+        expect(served.root.get_by_role("alert")).to_be_hidden()
+        assert served.tile("Peak") == 15 * MIB
+
+
+def test_run_is_followed_from_an_empty_logdir_and_nothing_is_reset(bare_tab, tmp_path):
+    page = bare_tab
+    expect(page.panel).to_contain_text("There is no minitrain run in this logdir")
+    writer = runs.start(tmp_path / "live")
+    writer.trace(runs.trace(0, kept=8), 0)
+    for number in range(20):
+        writer.step(runs.step(number, 15 * MIB))
+    expect(page.control("Status")).to_contain_text("running20 steps")
+    expect(page.control("Run")).to_have_value("mine/live")
+    page.settle()
+    page.zoom(0.25, 0.5)
+    shown_range = "(chart) => chart.layout.xaxis.range"
+    zoomed = page.root.get_by_role("figure").evaluate(shown_range)
+    page.open("Tensors")
+    page.control("Search").fill("net.a")
+
+    writer.trace(runs.trace(20, kept=30), 20)
+    writer.step(runs.step(20, 37 * MIB))
+    writer.close(End("finished", {}))
+    runs.write(tmp_path / "newest")
+    expect(page.control("Step")).to_contain_text("step 20")
+    expect(page.control("Run")).to_contain_text("mine/newest")
+    expect(page.control("Search")).to_be_focused()
+    assert [row[0] for row in page.rows("Tensors")] == [8 * MIB, 3 * MIB]
+    page.open("Overview")
+    expect(page.control("Status")).to_contain_text("finished21 steps")
+    assert page.root.get_by_role("figure").evaluate(shown_range) == zoomed
