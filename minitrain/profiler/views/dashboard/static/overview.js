@@ -52,7 +52,9 @@ function failureCard(failure) {
     h("h3", {}, "Live at that moment"),
     breakdown("Categories at the failure").set(failure.categories),
     h("h3", {}, "Largest tensors"),
-    tensorTable("Tensors at the failure", { limit: 5 }).set(failure.tensors),
+    tensorTable("Tensors at the failure", { limit: 5, sparse: failure.tensors }).set(
+      failure.tensors,
+    ),
   ];
   const node = card(title, null, h("p", { class: "lead" }, failure.sentence), live);
   node.classList.add("failure");

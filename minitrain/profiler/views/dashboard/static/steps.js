@@ -39,7 +39,8 @@ export function stepsCard(page) {
       caption,
       !lines.peak_bytes && "Tensor memory was not measured, except in the traced steps. ",
       thinned && "Each stretch of steps shows its lowest and highest, so no spike is lost. ",
-      "Drag to zoom. Click a traced step to open its timeline.",
+      "Drag to zoom. ",
+      traces.length > 0 && "Click a traced step to open its timeline.",
     );
     const traced = traces.filter((trace) => trace.mode === shown);
     await plot.draw(...figure(lines, traced, limit, shown, plot.range));

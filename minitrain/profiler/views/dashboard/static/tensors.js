@@ -35,7 +35,8 @@ export function tensorsView({ trace }) {
   return { node: card(title, list.controls, list.node) };
 }
 
-export function tensorTable(label, options) {
+/** With `sparse`, a list of blocks, the columns that none of them fills are left out. */
+export function tensorTable(label, { sparse, ...options }) {
   const kind = (block) => [
     block.category && category(block.category),
     block.recomputed && badge("recomputed"),
@@ -44,11 +45,12 @@ export function tensorTable(label, options) {
     sizeColumn("Size", "bytes"),
     { title: "Category", value: (block) => block.category, cell: kind, kind: "tight" },
     { title: "Tensor", value: shapeName, kind: "code tight" },
-    { title: "Module", value: GROUPS.module, kind: "code" },
+    { title: "Module", value: (block) => block.module, cell: GROUPS.module, kind: "code" },
     { title: "Op", value: (block) => opName(block.op), kind: "code" },
     { title: "Source line", value: (block) => block.source, kind: "code" },
   ];
-  return table(label, columns, options);
+  const filled = (column) => !sparse || sparse.some((block) => column.value(block) != null);
+  return table(label, columns.filter(filled), options);
 }
 
 function groupTable(label, by) {
