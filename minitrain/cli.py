@@ -81,10 +81,10 @@ def _resolve(path: str) -> Path:
 
 def _summary(path: str, *choice: Any) -> tuple["Summary", str]:
     from minitrain.profiler.analysis.summary import summarize
-    from minitrain.profiler.run.reader import gc_paused, read_run
+    from minitrain.profiler.run.reader import analysing, read_run
 
     run = _resolve(path)
-    with gc_paused():
+    with analysing(str(run)):
         return summarize(read_run(run), *choice), str(run)
 
 

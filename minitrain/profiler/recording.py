@@ -159,6 +159,8 @@ class Recording:
             seen.eval_graph,
         )
         self._writer.step(step)
+        if number == self._first[mode]:
+            self._check_devices()
         self._failures.note_step_start(reading)
         try:
             if self.phases.tracer is not None:
@@ -172,6 +174,15 @@ class Recording:
             rank = f"rank {parallel.rank()}: " * (parallel.world_size() > 1)
             tqdm.write(f"minitrain: {rank}{plain(leak.message)}", file=sys.stderr)
         self.begin(self.mode)
+
+    def _check_devices(self) -> None:
+        device = self._meter.device
+        others = {str(p.device) for p, _ in self._census.parameters() if p.device != device}
+        if names := ", ".join(sorted(others)):
+            self._notice(
+                f"Only {device} is measured, but there are parameters on {names}. "
+                "Move the model to its device before the profiler starts."
+            )
 
     def _finish_trace(self, step: Step) -> None:
         tracer = self.phases.tracer

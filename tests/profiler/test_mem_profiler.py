@@ -232,6 +232,13 @@ def test_the_ophook_gives_each_modules_figures():
     assert figures[""]["forward_peak_bytes"] == 2 * hidden
 
 
+def test_parameters_on_another_device_get_a_notice():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4, device="meta"))
+    with pytest.warns(UserWarning, match="parameters on meta"), MemProfiler(model) as profiler:
+        profiler.step()
+    assert report(profiler)["trace"]["categories"]["parameters"] == (16 + 4) * 4
+
+
 def test_a_bug_in_the_profiler_does_not_stop_training(monkeypatch):
     monkeypatch.setattr(tracer, "Replay", None)
     with pytest.warns(UserWarning, match="Training goes on") as caught:

@@ -97,7 +97,10 @@ def find_runs(root: Path) -> list[Path]:
 
 def last_written(run: Path) -> float:
     files = [run / MARKER, *(path / STEPS for path in rank_folders(run).values())]
-    return max(file.stat().st_mtime for file in files)
+    try:
+        return max(file.lstat().st_mtime for file in files)
+    except OSError:  # it has just been deleted
+        return 0.0
 
 
 def resolve_run(path: str | os.PathLike[str]) -> Path:

@@ -37,6 +37,21 @@ def gc_paused() -> Iterator[None]:
             gc.enable()
 
 
+@contextmanager
+def analysing(name: str) -> Iterator[None]:
+    """The reader skips what it cannot parse, but a record may parse and still make no sense."""
+    try:
+        with gc_paused():
+            yield
+    except UsageError:
+        raise
+    except (TypeError, ValueError, LookupError, AttributeError) as error:
+        raise UsageError(
+            f"{name} is damaged: its records make no sense ({error}). "
+            "Copy the run again, or train again."
+        ) from error
+
+
 def read_run(run: Path) -> list[Rank]:
     """Each rank of the run in the folder `run`."""
     with _tolerating_damage([], ""):

@@ -1,3 +1,5 @@
+import gzip
+import json
 import random
 from pathlib import Path
 
@@ -48,6 +50,14 @@ def test_a_newer_format_is_refused(log, name, capsys):
     Path(name).write_text(text.replace('"format":1', '"format":2'))
     assert main(["show", "run"]) == 2
     assert "format 2" in capsys.readouterr().err
+
+
+def test_records_that_make_no_sense_get_a_sentence(log, capsys):
+    trace = log.with_name("trace-train-2.json.gz")
+    content = json.loads(gzip.decompress(trace.read_bytes())) | {"blocks": [[9, 1, 8, "inputs"]]}
+    trace.write_bytes(gzip.compress(json.dumps(content).encode()))
+    assert main(["show", "run"]) == 2
+    assert "damaged" in capsys.readouterr().err
 
 
 def test_the_ranks_of_a_job_meet_in_one_new_folder():

@@ -1,8 +1,7 @@
 """A run's analysis, as the JSON that the page draws."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,28 +16,13 @@ from minitrain.profiler.analysis.summary import (
     step_json,
     summarize,
 )
-from minitrain.profiler.run.reader import gc_paused, read_run
+from minitrain.profiler.run.reader import read_run
 from minitrain.profiler.run.records import Block, Rank, Step
 from minitrain.profiler.views import text
 
 _BUCKETS = 1000  # about one for each pixel of a chart
 _SERIES = ("peak_bytes", "end_bytes", "reserved_bytes", "process_bytes")
 _LABELS = ("category", "module", "op", "source", "shape", "dtype", "recomputed")
-
-
-@contextmanager
-def analysing(name: str) -> Iterator[None]:
-    """The reader skips what it cannot parse, but a record may parse and still make no sense."""
-    try:
-        with gc_paused():
-            yield
-    except UsageError:
-        raise
-    except (TypeError, ValueError, LookupError, AttributeError) as error:
-        raise UsageError(
-            f"{name} is damaged: its records make no sense ({error}). "
-            "Copy the run again, or train again."
-        ) from error
 
 
 class RunData:

@@ -11,7 +11,8 @@ from typing import Any
 from minitrain.errors import UsageError, plain
 from minitrain.profiler.analysis.diff import diff_runs
 from minitrain.profiler.run.folder import MARKER, STEPS, find_runs, last_written, rank_folders
-from minitrain.profiler.views.dashboard.data import RunData, analysing
+from minitrain.profiler.run.reader import analysing
+from minitrain.profiler.views.dashboard.data import RunData
 
 _RUNS_KEPT = 3  # the one on show, and both sides of a comparison
 _SILENCE_SECONDS = 15  # a killed run changes no file, so a silent one is looked at again
@@ -43,10 +44,9 @@ class Logdir:
         """The most recently written first."""
         found = []
         for root, prefix in self._roots.items():
-            with contextlib.suppress(OSError):  # a run was deleted during the search
-                for run in find_runs(root):
-                    name = (Path(prefix) / run.relative_to(root)).as_posix()
-                    found.append((last_written(run), run.name if name == "." else name, run))
+            for run in find_runs(root):
+                name = (Path(prefix) / run.relative_to(root)).as_posix()
+                found.append((last_written(run), run.name if name == "." else name, run))
         paths: dict[str, Path] = {}
         for _, name, run in sorted(found, key=lambda entry: entry[2]):
             paths[plain(str(run) if plain(name) in paths else name)] = run

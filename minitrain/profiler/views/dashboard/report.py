@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from minitrain.errors import plain
+from minitrain.profiler.run.reader import analysing
 from minitrain.profiler.views.dashboard.assets import STATIC, plotly_js
-from minitrain.profiler.views.dashboard.data import RunData, analysing
+from minitrain.profiler.views.dashboard.data import RunData
 
 # The policy makes the browser refuse any request, whatever a script may ask for.
 _PAGE = """<!doctype html>
