@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test
+.PHONY: demo test bench
 
 demo: $(VENV)/.base
 	$(BIN)/minitrain train configs/gpt.yaml
@@ -13,6 +13,9 @@ test: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -n 2 --dist loadfile -rs
+
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

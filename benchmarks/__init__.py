@@ -1,0 +1,1 @@
+"""Speed and accuracy, against peers. Run `make bench`, or `python -m benchmarks --help`."""

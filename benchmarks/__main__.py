@@ -1,0 +1,37 @@
+import argparse
+import os
+import platform
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # so that contenders can be forked
+
+import torch
+
+from benchmarks import accuracy, dashboard, estimate, overhead, scale
+
+PARTS = {
+    "untraced": overhead.untraced,
+    "default-run": overhead.default_run,
+    "traced": overhead.traced,
+    "trainer": overhead.trainer,
+    "accuracy": accuracy.main,
+    "long-run": scale.long_run,
+    "large-trace": scale.large_trace,
+    "estimate-accuracy": estimate.accuracy,
+    "estimate-7b": estimate.llama_7b,
+    "dashboard": lambda _device: dashboard.main(),
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(PARTS)} (default: all)")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(PARTS):
+        parser.error(f"no such part: {', '.join(unknown)}")
+    print(f"torch {torch.__version__}, Python {platform.python_version()}, {args.device}")
+    for name in args.parts or PARTS:
+        print(f"\n## {name}\n", flush=True)
+        PARTS[name](args.device)

@@ -1,0 +1,64 @@
+"""Each tool's peak for a steady step, against the allocator's own events."""
+
+import json
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from benchmarks.peers import peers
+from benchmarks.race import in_child, row
+from benchmarks.workloads import WORKLOADS, Workload
+from minitrain.profiler import MemProfiler
+
+Build = Callable[[str], Workload]
+
+
+def _truth(build: Build, device: str) -> tuple[int, int]:
+    """Bytes live before the third step, and at its peak. minitrain takes no part."""
+    if device != "cpu":
+        workload = _warm(build, device)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        workload.step()
+        return before, torch.cuda.max_memory_allocated()
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        workload = _warm(build, device)
+        with torch.autograd.profiler.record_function("measured"):
+            workload.step()
+    live, before, peak = 0, None, 0
+    for event in sorted(profile.kineto_results.events(), key=lambda event: event.start_ns()):
+        if event.name() == "measured":
+            before = peak = live
+        live += event.nbytes() if event.name() == "[memory]" else 0
+        peak = max(peak, live)
+    return before, peak
+
+
+def _warm(build: Build, device: str) -> Workload:
+    workload = build(device)
+    workload.step()
+    workload.step()
+    return workload
+
+
+def _minitrain(workload: Workload) -> int:
+    with MemProfiler(workload.model, workload.optimizer, trace=[]) as profiler:
+        workload.step()
+        profiler.step()
+    with tempfile.TemporaryDirectory() as folder:
+        return json.loads(profiler.to_file(Path(folder, "run.json")).read_text())["peak_bytes"]
+
+
+def main(device: str) -> None:
+    tools = {"minitrain": _minitrain, **peers(device)}
+    row("workload", "true peak, bytes", *tools, header=True)
+    for name, build in WORKLOADS.items():
+        (before, truth), cells = in_child(_truth, build, device), []
+        for tool, measure in tools.items():
+            peak = in_child(lambda own, make: own(_warm(make, device)), measure, build)
+            # The tools that see only the step are given what was live before it.
+            error = peak + before * (tool not in ("minitrain", "MemTracker")) - truth
+            cells.append(f"{error:+,} ({error / truth:+.2%})" if error else "0")
+        row(name, f"{truth:,}", *cells)

@@ -1,0 +1,103 @@
+"""Time contenders in turn, each in a process of its own.
+
+The counting allocator stays for the life of a process, so "plain" has to be another process.
+Short turns put each pair of timings under the same machine load.
+"""
+
+import multiprocessing
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from benchmarks.workloads import Workload
+
+Contender = Callable[[Workload, Iterator[Any]], None]  # takes one step for each batch
+_FORK = multiprocessing.get_context("fork")
+
+
+def in_child(function: Callable[..., Any], *args: Any) -> Any:
+    ours, theirs = _FORK.Pipe()
+    process = _FORK.Process(target=lambda: theirs.send(function(*args)))
+    process.start()
+    theirs.close()
+    result = ours.recv()
+    process.join()
+    return result
+
+
+def _compete(
+    contender: Contender, build: Callable[[], Workload], turns: int, steps: int, pipe: Connection
+) -> None:
+    workload = build()
+    workload.step()  # every contender starts with the optimizer's state and warm kernels
+
+    def end_turn(began: float) -> None:
+        if workload.device != "cpu":
+            torch.cuda.synchronize()
+        pipe.send(time.perf_counter() - began)
+
+    def batches() -> Iterator[Any]:
+        nonlocal began
+        for turn in range(turns):
+            if turn:
+                end_turn(began)
+                pipe.recv()
+                began = time.perf_counter()
+            yield from [workload.batch] * steps
+
+    pipe.send("ready")
+    pipe.recv()
+    began = time.perf_counter()
+    contender(workload, batches())
+    end_turn(began)
+
+
+def race(
+    contenders: dict[str, Contender], build: Callable[[], Workload], turns: int, steps: int
+) -> dict[str, list[float]]:
+    """Seconds a step in each turn. The first includes setting up, and the last, closing down."""
+    pipes, processes = {}, []
+    for name, contender in contenders.items():
+        pipes[name], theirs = _FORK.Pipe()
+        processes.append(
+            _FORK.Process(target=_compete, args=(contender, build, turns, steps, theirs))
+        )
+        processes[-1].start()
+        theirs.close()
+        pipes[name].recv()
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for turn in range(turns):
+        for name in reversed(pipes) if turn % 2 else pipes:
+            pipes[name].send("go")
+            times[name].append(pipes[name].recv() / steps)
+    for process in processes:
+        process.join()
+    return times
+
+
+def steady(
+    contenders: dict[str, Contender], build: Callable[[], Workload], turns: int, steps: int
+) -> dict[str, list[float]]:
+    """The middle turns of three races, since each process has a small bias of its own."""
+    races = [race(contenders, build, turns + 3, steps) for _ in range(3)]
+    return {name: [t for times in races for t in times[name][2:-1]] for name in contenders}
+
+
+def spread(values: Sequence[float], digits: int = 3) -> str:
+    """The median, and the quartiles."""
+    low, middle, high = statistics.quantiles(values, n=4)
+    return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
+
+
+def ratios(times: Sequence[float], base: Sequence[float]) -> list[float]:
+    return [own / other for own, other in zip(times, base, strict=True)]
+
+
+def row(*cells: object, header: bool = False) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+    if header:
+        print("|" + "---|" * len(cells))

@@ -1,0 +1,43 @@
+"""Three training steps, named for about how long each takes on one CPU thread."""
+
+from collections.abc import Callable
+
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel, ResNetConfig, ResNetForImageClassification
+
+
+class Workload:
+    def __init__(self, model: torch.nn.Module, batch: dict[str, torch.Tensor], device: str) -> None:
+        self.device, self.model = device, model.to(device).train()
+        self.batch = {name: tensor.to(device) for name, tensor in batch.items()}
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-5)
+
+    def step(self) -> None:
+        self.model(**self.batch).loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+def gpt2(layers: int, width: int, batch: int, length: int) -> Callable[[str], Workload]:
+    def build(device: str) -> Workload:
+        torch.manual_seed(0)
+        config = GPT2Config(
+            vocab_size=512, n_positions=length, n_embd=width, n_layer=layers, n_head=4
+        )
+        tokens = torch.randint(512, (batch, length))
+        return Workload(GPT2LMHeadModel(config), {"input_ids": tokens, "labels": tokens}, device)
+
+    return build
+
+
+def resnet(device: str) -> Workload:
+    torch.manual_seed(0)
+    config = ResNetConfig(
+        embedding_size=32, hidden_sizes=[32, 64, 128, 256], depths=[2] * 4, layer_type="basic"
+    )
+    batch = {"pixel_values": torch.randn(8, 3, 64, 64), "labels": torch.randint(2, (8,))}
+    return Workload(ResNetForImageClassification(config), batch, device)
+
+
+SMALL, MEDIUM, LARGE = "small GPT-2", "ResNet", "large GPT-2"
+WORKLOADS = {SMALL: gpt2(2, 64, 2, 32), MEDIUM: resnet, LARGE: gpt2(4, 256, 6, 128)}
