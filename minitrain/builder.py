@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import inspect
+import re
 import sys
 import traceback
 from collections.abc import Callable, Mapping
@@ -173,6 +174,9 @@ class Builder:
             if own or isinstance(error, torch.OutOfMemoryError):
                 raise
             reason = str(error).strip().partition("\n")[0]
+            for name, item in value.items():
+                if isinstance(item, str) and re.fullmatch(r"[-+]?[\d.,]+([eE][-+]?\d+)?", item):
+                    reason += f". {name} is the text {item!r}: write a number with no quotes"
             raise self._document.error(key, f": {value['type']} refused: {reason}") from error
 
     def _beside_config(self, path: Any) -> Any:

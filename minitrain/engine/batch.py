@@ -34,6 +34,11 @@ def own_loss(output: Any) -> Tensor:
     return loss
 
 
+def loss_option(criterion: Any, name: str, default: Any = None) -> Any:
+    """A setting of a loss module, or of a `functools.partial` of a loss function."""
+    return getattr(criterion, "keywords", {}).get(name, getattr(criterion, name, default))
+
+
 def count_samples(batch: Any) -> int:
     return next((len(tensor) for tensor in tensors_in(batch) if tensor.dim()), 1)
 
@@ -44,13 +49,13 @@ def count_targets(batch: Any, model: nn.Module, criterion: Any) -> float:
     if hasattr(owner, "count_targets"):
         return float(owner.count_targets(batch))
     label = split(batch)[2]
-    if not isinstance(label, Tensor) or getattr(criterion, "reduction", "") == "batchmean":
+    if not isinstance(label, Tensor) or loss_option(criterion, "reduction") == "batchmean":
         return count_samples(batch)
     if label.dtype != torch.int64:
         return label.numel()
     if criterion is None and shifts_labels(model):
         label = label[..., 1:]
-    counted = label != getattr(criterion, "ignore_index", IGNORED)
+    counted = label != loss_option(criterion, "ignore_index", IGNORED)
     if isinstance(criterion, nn.CrossEntropyLoss | nn.NLLLoss) and criterion.weight is not None:
         return float(criterion.weight.to(label.device)[label[counted]].sum())
     return int(torch.count_nonzero(counted))

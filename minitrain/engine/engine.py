@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from minitrain.engine import parallel
-from minitrain.engine.batch import count_targets, own_loss, split
+from minitrain.engine.batch import count_targets, loss_option, own_loss, split
 from minitrain.engine.gradients import clip_gradients
 from minitrain.engine.group import Group, form_group
 from minitrain.engine.intercept import unwrap
@@ -157,7 +157,7 @@ class Engine:
         return form_group(
             list(itertools.islice(batches, self.gradient_accumulation if self.training else 1)),
             lambda batch: count_targets(batch, model, self.criterion),
-            getattr(self.criterion, "reduction", None) == "sum",
+            loss_option(self.criterion, "reduction") == "sum",
             self.device,
         )
 

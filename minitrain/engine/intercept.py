@@ -113,5 +113,4 @@ def unwrap(model: nn.Module) -> nn.Module:
     """The user's model inside any DistributedDataParallel and torch.compile wrappers."""
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return unwrap(model.module)
-    inner = model._modules.get("_orig_mod")
-    return model if inner is None else unwrap(inner)
+    return unwrap(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model

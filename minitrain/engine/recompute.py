@@ -4,14 +4,31 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from minitrain.engine import autograd
 from minitrain.errors import UsageError, did_you_mean
 
 
+def _run(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling() or autograd.running_backward() is None:
+        return type(module).forward(module, *args, **kwargs)
+    # A batch norm must not count the batch twice, so the recomputation updates copies.
+    norms = [own for own in module.modules() if getattr(own, "track_running_stats", False)]
+    saved = [(norm, name, buffer) for norm in norms for name, buffer in norm.named_buffers()]
+    for norm, name, buffer in saved:
+        setattr(norm, name, buffer.clone())
+    try:
+        return type(module).forward(module, *args, **kwargs)
+    finally:
+        for norm, name, buffer in saved:
+            setattr(norm, name, buffer)
+
+
 def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return checkpoint(type(module).forward, module, *args, use_reentrant=False, **kwargs)
+    return checkpoint(_run, module, *args, use_reentrant=False, **kwargs)
 
 
 def _class_names(module: nn.Module) -> set[str]:

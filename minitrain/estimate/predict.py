@@ -95,7 +95,7 @@ class Predictor:
         count = engine.gradient_accumulation
         batches = [self._make_batch(batch_size) for _ in range(count)]
         if phases is not None:
-            phases.note_batch(batches)
+            phases.note_batch(batches, "train")
         # From the second on, every micro-batch has the same peak.
         run = [MicroBatch(batch, 1 / count) for batch in batches[: 2 if phases else 1]]
         engine._run_group(Group(run, count * batch_size, 1))

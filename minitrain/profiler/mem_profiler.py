@@ -74,6 +74,8 @@ class MemProfiler:
             optimizer, model = model.optimizer, model.model
         if not isinstance(model, nn.Module):
             raise TypeError(f"MemProfiler takes an Engine or a torch.nn.Module, not {model!r}.")
+        if not isinstance(optimizer, torch.optim.Optimizer | None):
+            raise TypeError(f"MemProfiler takes one optimizer, not a {type(optimizer).__name__}.")
         self._model, self._optimizer, self._log_dir = model, optimizer, log_dir
         own = (hook for hook in ophooks if isinstance(hook, MemTracerOpHook))
         self.ophook = next(own, None) or MemTracerOpHook()

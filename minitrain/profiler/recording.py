@@ -50,7 +50,7 @@ class Recording:
         self.mode: str | None = None  # None: read it off the model
         self.latest: Step | None = None
         self._errors: set[str] = set()
-        self._trace_began = 0.0
+        self._trace_began, self._guesses = 0.0, 0
         resumed_at = counts["train"] if resumed else None
         start = Start(
             *(str(self._meter.device), parallel.world_size(), socket.gethostname(), os.getpid()),
@@ -91,21 +91,24 @@ class Recording:
     @guarded
     def begin(self, mode: str | None) -> None:
         """Say which kind of step is open, and trace it if that is planned."""
-        if (mode or "train") != (self.mode or "train"):
-            self._cancel_trace()
         self.mode = mode
         if self._watch.wants(mode or "train", self._counts[mode or "train"]):
             self._start_trace()
 
     def _on_evaluation(self) -> None:
-        if self.mode is None and self._watch.wants("test", self._counts["test"]):
+        """A plain loop's step has begun in eval mode, and may yet turn out to train."""
+        likely = self._guesses < 2 or (self.latest is not None and self.latest.mode == "test")
+        wanted = self.mode is None and self._watch.wants("test", self._counts["test"])
+        if wanted and likely and self.phases.tracer is None:
+            self._guesses += 1
             self._start_trace()
 
     @guarded
     def note_batches(self, batches: list[Any]) -> None:
         for batch in batches:
-            self.phases.note_batch(batch)
-        large = self.mode == "train" and self._watch.wants_batch(self.phases.step.batch_bytes)
+            self.phases.note_batch(batch, self.mode or "train")
+        size, _ = self.phases.step.batch("train")
+        large = self.mode == "train" and self._watch.wants_batch(size)
         if large and self.phases.tracer is None:
             self._start_trace()
             self.note_batches(batches)
@@ -139,9 +142,18 @@ class Recording:
 
     @guarded
     def end_step(self) -> None:
+        if self.phases.tracer is None:
+            self._end_step()
+        else:
+            with gc_paused():  # for speed, and so that a cycle is still there to be named
+                self._end_step()
+        self.begin(self.mode)
+
+    def _end_step(self) -> None:
         seen, reading = self.phases.end_step()
         mode = self._mode_of(seen)
         number, trained = self._counts[mode], self._counts["train"]
+        batch_bytes, batch_shape = seen.batch(mode)
         step = self.latest = Step(
             number,
             mode,
@@ -151,12 +163,12 @@ class Recording:
             self._monitor.take_peak(),
             reading and reading.blocks,
             seen.reserved_bytes,
-            seen.batch_shape,
-            seen.batch_bytes or None,
+            batch_shape,
+            batch_bytes or None,
             seen.collected_bytes or None,
             number < self._first[mode] + self._options.warmup or None,
             trained if mode == "test" else None,
-            seen.eval_graph,
+            next(reversed(seen.unused_graphs.values()), None),
         )
         self._writer.step(step)
         if number == self._first[mode]:
@@ -170,10 +182,9 @@ class Recording:
         self._events.pending += self._scalars.add(step)
         if len(self._events.pending) >= self._options.refreshrate:
             self._events.flush()
-        if (leak := self._watch.finished(step)) is not None:
+        if (news := self._watch.finished(step)) is not None:
             rank = f"rank {parallel.rank()}: " * (parallel.world_size() > 1)
-            tqdm.write(f"minitrain: {rank}{plain(leak.message)}", file=sys.stderr)
-        self.begin(self.mode)
+            tqdm.write(f"minitrain: {rank}{plain(news)}", file=sys.stderr)
 
     def _check_devices(self) -> None:
         device = self._meter.device
@@ -188,14 +199,10 @@ class Recording:
         tracer = self.phases.tracer
         assert tracer is not None
         later = step.mode == "train" and step.step > self._first["train"]
-        with gc_paused():
-            trace = tracer.finish(
-                step.step,
-                step.mode,
-                lambda gained: self._watch.suspicious() or (later and gained > 0),
-            )
-            self.phases.tracer = None
-            self._writer.trace(trace, self._counts["train"])
+        suspicious = self._watch.suspicious()
+        trace = tracer.finish(step.step, step.mode, lambda more: suspicious or (later and more > 0))
+        self.phases.tracer = None
+        self._writer.trace(trace, self._counts["train"])
         self._watch.traced(trace, step, time.monotonic() - self._trace_began)
         if step.mode == "train" and tracer.nodes:
             first = self.phases.first_node
@@ -218,7 +225,7 @@ class Recording:
                     self._finish_trace(Step(failure.step, mode, {}))
                 self._cancel_trace()
                 failure = self._failures.describe(
-                    error, failure.step, mode, phase, self.phases.first_node, seen.batch_bytes
+                    error, failure.step, mode, phase, self.phases.first_node, seen.batch(mode)[0]
                 )
         except Exception as own:
             self.on_error(own)

@@ -3,8 +3,8 @@
 import time
 from typing import Literal
 
-from minitrain.profiler.analysis.findings import Finding, leak
 from minitrain.profiler.analysis.growth import TensorTrend
+from minitrain.profiler.analysis.leaks import best_evidence, leak
 from minitrain.profiler.run.records import Kept, Step, Trace
 
 MAX_TRACES = 16
@@ -21,21 +21,19 @@ class Watch:
         self._auto = trace == "auto"
         steps = (first_step, first_step + warmup) if trace == "auto" else trace
         self._planned = {("train", step) for step in steps}
-        self._first_evaluation = self._auto
+        self._evaluations_due = 2 * self._auto  # a plain loop may show its first one too late
         self._trends = {"train": TensorTrend(), "test": TensorTrend()}
-        self._kept: dict[str, list[Kept]] = {"train": [], "test": []}
+        self._kept: list[Kept] = []
         self._reasons: dict[str, int] = {}
         self._began, self._traces, self._traced_seconds = time.monotonic(), 0, 0.0
         self._largest_batch = self._traced_rise = self._collections = 0
         self._high_step: int | None = None
-        self._growing = self._announced = False
+        self._growing = {"train": False, "test": False}
+        self._announced = self._retracted = False
         self._next_look = {"train": 0, "test": 0}
 
     def wants(self, mode: str, step: int) -> bool:
-        if mode == "test" and self._first_evaluation:
-            self._first_evaluation = False
-            self._planned.add((mode, step))
-        return (mode, step) in self._planned
+        return (mode, step) in self._planned or (mode == "test" and self._evaluations_due > 0)
 
     def wants_batch(self, size: int) -> bool:
         """Whether a train batch is so much larger than any before that its step needs a trace."""
@@ -43,27 +41,29 @@ class Watch:
         return 0 < before * _LARGER < size and self._allows("batch")
 
     def suspicious(self) -> bool:
-        return self._growing or self._collections > 0
+        return any(self._growing.values()) or self._collections > 0
 
     def traced(self, trace: Trace, step: Step, seconds: float) -> None:
         self._traces += 1
         self._traced_seconds += seconds
         self._traced_rise = max(self._traced_rise, _rise(step))
-        self._kept[trace.mode] = trace.kept or self._kept[trace.mode]
+        self._kept = best_evidence([trace.kept, self._kept])
+        self._evaluations_due *= trace.mode == "train"
 
-    def finished(self, step: Step) -> Finding | None:
-        """Plan traces for what `step` shows. Returns a leak, once, when it is beyond doubt."""
+    def finished(self, step: Step) -> str | None:
+        """Plan traces for what `step` shows. Returns what to tell the user, if anything."""
         self._planned.discard((step.mode, step.step))
+        self._evaluations_due -= step.mode == "test"
         if step.warmup:
             return None
         if step.mode == "train":
             self._look_for_recurring_peak(step)
         if step.collected_bytes:
             self._collections += 1
-            if self._collections <= _FREE_TRACES and not self._kept[step.mode]:
+            if self._collections <= _FREE_TRACES and not self._kept:
                 self._plan("cycle", step.mode, step.step + 1)
         self._trends[step.mode].add(step)
-        if step.step < self._next_look[step.mode] or self._announced:
+        if step.step < self._next_look[step.mode] or self._retracted:
             return None
         return self._look_for_growth(step)
 
@@ -73,13 +73,16 @@ class Watch:
             if earlier is not None and self._plan("peak", "train", 2 * step.step - earlier):
                 self._high_step = None
 
-    def _look_for_growth(self, step: Step) -> Finding | None:
+    def _look_for_growth(self, step: Step) -> str | None:
         growth = self._trends[step.mode].growth(_SUSPECT_RISES)
-        self._growing = growth is not None
+        self._growing[step.mode] = growth is not None
         self._next_look[step.mode] = step.step + 1 + min(step.step // 64, 16)
-        if growth is None:
+        if self._announced and growth is None and step.mode == "train":
+            self._retracted = True
+            return f"That growth had stopped by step {step.step}: it may have been a cache filling."
+        if growth is None or self._announced:
             return None
-        timing, kept = growth.timing, self._kept[step.mode]
+        timing, kept = growth.timing, self._kept
         explained = any(item.entries or item.how == "cycle" for item in kept)
         next_rise = step.step + timing.interval - (step.step - timing.latest) % timing.interval
         waiting = any(mode == step.mode for mode, _ in self._planned)
@@ -90,10 +93,11 @@ class Watch:
         if step.mode == "test" or not (long or timing.rises >= _ANNOUNCE_RISES):
             return None  # an evaluation may gather its outputs until it ends
         finding = leak(growth, step.mode, kept) if explained or not self._collections else None
-        if finding is not None:
-            self._announced = True
-            self._plan("leak", step.mode, next_rise)  # one in which the leak is large
-        return finding
+        if finding is None:
+            return None
+        self._announced = True
+        self._plan("leak", step.mode, next_rise)  # one in which the leak is large
+        return finding.message
 
     def _plan(self, reason: str, mode: str, step: int) -> bool:
         allowed = (mode, step) not in self._planned and self._allows(f"{reason} {mode}")

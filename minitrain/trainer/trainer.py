@@ -225,9 +225,12 @@ class Trainer:
     ) -> Iterator[None]:
         """Attach hooks for one call. A hook may call `evaluate`, which then uses the same ones."""
         if self._listeners:
-            group = self._group
-            yield
-            self._group = group
+            group, memory = self._group, self._memory
+            self._memory = None if group else memory  # inside a step, it is that hook's phase
+            try:
+                yield
+            finally:
+                self._group, self._memory = group, memory
             return
         self._attach([*self._own_hooks, *extra], display_progress)
         error = None

@@ -1,4 +1,5 @@
 import copy
+import functools
 import random
 
 import pytest
@@ -211,3 +212,21 @@ def test_checkpointing_by_class_name_keeps_keys_and_gradients():
     same_weights(model, twin, **CLOSE)
     with pytest.raises(ValueError, match="Did you mean GPT2Block"):
         Engine(model, sgd(model), activation_checkpointing=["GPT2Blok"])
+
+
+def test_checkpointing_updates_a_batch_norm_once():
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Tanh())
+    twin, batch = copy.deepcopy(model), (torch.randn(8, 4), torch.randn(8, 4))
+    Engine(model, sgd(model), nn.MSELoss(), activation_checkpointing=["Sequential"]).step(batch)
+    plain_updates(twin, nn.MSELoss(), [[batch]])
+    same_weights(model, twin)
+
+
+def test_a_partial_of_a_loss_function_is_weighted_by_its_own_ignore_index():
+    criterion = functools.partial(functional.cross_entropy, ignore_index=0)
+    batches = [(torch.randn(3, 4), torch.tensor(labels)) for labels in ([0, 0, 1], [1, 2, 3])]
+    model = nn.Linear(4, 4)
+    twin = copy.deepcopy(model)
+    Engine(model, sgd(model), criterion, gradient_accumulation=2).step(batches)
+    plain_updates(twin, criterion, [batches])
+    same_weights(model, twin, **CLOSE)

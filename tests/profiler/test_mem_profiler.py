@@ -278,3 +278,27 @@ def test_with_no_compiler_there_are_traces_and_a_line_on_what_is_missing(tmp_pat
     assert bare["peak_bytes"] is None and kinds(bare) == []
     assert all(s["peak_bytes"] is None and s["process_bytes"] > 0 for s in bare["steps"])
     assert bare["trace"]["categories"] == full["trace"]["categories"]
+
+
+def test_a_loop_that_calls_only_the_models_parts_still_has_a_forward_phase():
+    model = nn.ModuleDict({"encode": mlp(), "decode": mlp()})
+    result = loop(model, adam(model), lambda m: m["decode"](m["encode"](torch.ones(512, 64))).sum())
+    assert "forward" in result["steps"][2]["phases"]
+    assert result["trace"]["categories"]["activations"] >= 4 * 512 * 64 * 4
+
+
+def test_a_trace_lets_go_of_what_torch_func_wraps():
+    model, ends = mlp(), []
+
+    def loss(weights, x):
+        return torch.func.functional_call(model, weights, x).sum()
+
+    for trace in ([], [0, 1]):
+        gc.collect()
+        with MemProfiler(model, trace=trace) as profiler:
+            for _ in range(4):
+                weights = {name: p.detach() for name, p in model.named_parameters()}
+                torch.vmap(torch.func.grad(loss), (None, 0))(weights, torch.ones(8, 64))
+                profiler.step()
+        ends.append(report(profiler)["steps"][-1]["peak_bytes"])
+    assert ends[0] == ends[1]

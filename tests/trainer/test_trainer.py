@@ -150,3 +150,15 @@ def test_progress_in_a_log_file_is_a_few_whole_lines(capsys):
     assert "\r" not in log and "\x1b" not in log
     assert len(log.splitlines()) == 11
     assert all(word in log.splitlines()[-1] for word in ("50/50", "loss", "samples/s", "peak"))
+
+
+def test_an_evaluation_inside_a_step_is_that_hooks_phase():
+    class Inside(BaseHook):
+        def after_train_iter(self, trainer, output, label, loss):
+            trainer.evaluate([blobs(32)[:]])
+
+    hook = MemTraceHook()
+    trainer_of().fit(DataLoader(blobs(8), 4), hooks=[Inside(), hook])
+    steps = report(hook.profiler)["steps"]
+    assert [(step["mode"], step["batch_shape"]) for step in steps] == [("train", [4, 8])] * 2
+    assert {"backward", "Inside"} <= set(steps[0]["phases"])

@@ -122,4 +122,11 @@ def process_growth(steps: Sequence[Step], tensors_inside: bool) -> tuple[int, fl
     swing = tensors_inside * max((s.peak_bytes or 0) - (s.end_bytes or 0) for s in known)
     if min(rises) < typical / 3 or typical * _WINDOWS < max(_LEAST_PROCESS_GROWTH, swing / 2):
         return None
+    # Kernels cache a plan for each new shape, so growth must also show at shapes seen before.
+    first = {str(step.batch_shape): step.step for step in reversed(steps)}
+    pairs = zip(known[1:], itertools.pairwise(sizes), strict=True)
+    repeats = [b - a for step, (a, b) in pairs if first[str(step.batch_shape)] < step.step]
+    varies = len(repeats) < len(known) - 1
+    if varies and (len(repeats) < _WINDOWS or statistics.median(repeats) < typical / width / 3):
+        return None
     return known[0].step, typical / width

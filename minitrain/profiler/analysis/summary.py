@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from minitrain.errors import UsageError
-from minitrain.profiler.analysis.findings import Finding, find_all
+from minitrain.profiler.analysis.finding import Finding
+from minitrain.profiler.analysis.findings import find_all
 from minitrain.profiler.analysis.peak import Peak, find_peak
 from minitrain.profiler.run.records import FORMAT, Block, Failure, Rank, Step
 

@@ -15,7 +15,7 @@ from minitrain.profiler.capture.source import is_users, stack, variables
 _DEPTH = 6  # each level is one pass over the heap
 _WIDTH = 32  # objects followed at each level; a pass takes longer with each
 _COLLECTIONS = (list, dict, deque, set)
-_ROOTS = (types.ModuleType, type, nn.Module, types.FrameType, types.GeneratorType)
+_ROOTS = (types.ModuleType, type, nn.Module, types.GeneratorType)
 
 
 class Holder(NamedTuple):
@@ -27,6 +27,12 @@ class Holder(NamedTuple):
 
 def _is_globals(value: Any) -> bool:
     return type(value) is dict and "__builtins__" in value and "__name__" in value
+
+
+def _is_running(value: Any, running: set[int]) -> bool:
+    """Python 3.10 lists running frames as referrers. A finished one may be kept by a traceback."""
+    own = type(value) is types.FrameType and value.f_code.co_filename == __file__
+    return own or id(value) in running
 
 
 def _key_of(value: Any, mapping: dict[Any, Any]) -> Any:
@@ -51,6 +57,7 @@ class Referrers:
         self._objects: dict[int, Any] = tensors
         self._parents: dict[int, list[int]] = {}
         self._variables = variable_names()
+        self._running = {id(frame) for frame in stack()}
         level = list(tensors)
         for _ in range(_DEPTH):
             level = self._climb(level[:_WIDTH]) if level else []
@@ -59,7 +66,7 @@ class Referrers:
         self._parents |= {key: [] for key in level}
         above = []
         for parent in gc.get_referrers(*[self._objects[key] for key in level]):
-            if parent is self._objects or isinstance(parent, types.FrameType):
+            if parent is self._objects or _is_running(parent, self._running):
                 continue
             for key in set(map(id, gc.get_referents(parent))).intersection(level):
                 self._parents[key].append(id(parent))

@@ -23,15 +23,20 @@ class _Probe(NamedTuple):
     how: str | None
 
 
-def find_kept(census: Census, survivors: dict[int, Block], freed: list[Block]) -> list[Kept]:
+def find_kept(
+    census: Census, survivors: dict[int, Block], freed: list[Block], live: dict[int, Block]
+) -> list[Kept]:
     """Group `survivors` by holder, without those that only replace one of `freed`."""
+    older = {b.bytes: a for a, b in live.items() if not b.start and b.category == "retained"}
     surplus = Counter(b.bytes for b in survivors.values()) - Counter(b.bytes for b in freed)
-    probes, visible = _probe(census, survivors)
+    probes, visible = _probe(census, survivors, older) if survivors else ([], set())
     culprits = [probe for probe in probes if probe.entries or probe.how == "cycle"]
     culprits = culprits or [probe for probe in probes if surplus[survivors[probe.address].bytes]]
     # Blocks with no tensor that Python can see are held by the autograd graph of one that it can.
     saved = [b for address, b in survivors.items() if address not in visible and surplus[b.bytes]]
     roots = [probe for probe in culprits or probes if probe.how == "graph"]
+    if not any(block.category == "activations" for block in saved):
+        roots = [probe for probe in roots if probe.entries]  # NumPy, say, may hold them instead
     root = max(roots, key=lambda probe: survivors[probe.address].start, default=None)
     if saved and root is not None and root not in culprits:
         culprits.append(root)
@@ -46,6 +51,8 @@ def find_kept(census: Census, survivors: dict[int, Block], freed: list[Block]) -
         kept.append(_kept(blocks, holder, first.entries, first.bounded, first.how, via))
     if saved:
         kept.append(_kept(saved))
+    if state := [b for b in live.values() if b.start and b.category == "optimizer_state"]:
+        kept.append(_kept(state, "the optimizer", bounded=True))  # L-BFGS fills a history
     return sorted(kept, key=lambda item: -item.bytes)
 
 
@@ -68,23 +75,29 @@ def _kept(
     return Kept(source, by_source.total(), len(blocks), holder, entries, bounded, how, via)
 
 
-def _held_by_python(census: Census, survivors: dict[int, Block]) -> dict[int, list[Tensor]]:
+def _held_by_python(census: Census, addresses: set[int]) -> dict[int, list[Tensor]]:
     """Tensors saved in an autograd graph may have a Python object too, but nothing refers to it."""
     objects = gc.get_objects()  # before the lists below exist
-    found = {address: own for address, own in census.search().items() if address in survivors}
+    found = {address: own for address, own in census.search().items() if address in addresses}
     keys = {id(tensor) for tensors in found.values() for tensor in tensors}
     held = keys.intersection(map(id, gc.get_referents(*objects))) | keys & variable_names().keys()
     found = {address: [t for t in own if id(t) in held][:3] for address, own in found.items()}
     return {address: tensors for address, tensors in found.items() if tensors}
 
 
-def _probe(census: Census, survivors: dict[int, Block]) -> tuple[list[_Probe], set[int]]:
-    found = _held_by_python(census, survivors)
-    visible = set(found)
-    by_line = {_line(survivors[a]): a for a in sorted(found, key=lambda a: -survivors[a].bytes)}
+def _probe(
+    census: Census, survivors: dict[int, Block], older: dict[int, int]
+) -> tuple[list[_Probe], set[int]]:
+    """`older` has, by size, the address of a block that an earlier step left."""
+    found = _held_by_python(census, {*survivors, *older.values()})
+    visible = found.keys() & survivors.keys()
+    by_line = {_line(survivors[a]): a for a in sorted(visible, key=lambda a: -survivors[a].bytes)}
     keys = {a: [id(tensor) for tensor in found[a]] for a in list(by_line.values())[:_PROBES]}
+    twins = {a: found[b][0] for a in keys if (b := older.get(survivors[a].bytes, 0)) in found}
     tensors = {id(tensor): tensor for address in keys for tensor in found[address]}
-    del found  # or its lists would be named as the holders
+    tensors |= {id(tensor): tensor for tensor in twins.values()}
+    twin_keys = {address: id(tensor) for address, tensor in twins.items()}
+    del found, twins  # or they would be named as the holders
     referrers = Referrers(tensors)
 
     def is_old(tensor: Tensor) -> bool:
@@ -96,7 +109,9 @@ def _probe(census: Census, survivors: dict[int, Block]) -> tuple[list[_Probe], s
         key = max(holders, key=lambda k: (holders[k].entries or 0, bool(holders[k].name)))
         holder, tensor = holders[key], tensors[key]
         how = "graph" if tensor.grad_fn is not None else None
-        if holder.cycle:
+        # The newest object of a cycle may still have a name, while the one before it has none.
+        twin = None if holder.entries else twin_keys.get(address)
+        if holder.cycle or (twin is not None and referrers.holder(twin, is_old).cycle):
             how = "cycle"
         elif tensor.nbytes * 2 <= tensor.untyped_storage().nbytes():
             how = "view"

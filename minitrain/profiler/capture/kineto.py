@@ -36,7 +36,8 @@ class OtherProfilers:
 
     def __init__(self, before_start: Callable[[], None]) -> None:
         # One that is warming up has claimed torch's profiler, but does not show as enabled.
-        self._known = weakref.WeakSet(instances_of(profiler.profile))
+        found = instances_of(profiler.profile)
+        self._known = weakref.WeakSet(other for other in found if type(other) is not _OwnProfile)
 
         def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
             @functools.wraps(original)
@@ -79,7 +80,9 @@ class KinetoRecorder:
     def events(self) -> Events:
         events = Events(read_uses=_inputs)
         assert self._profile.kineto_results is not None
-        self._outside_ops(self._profile.kineto_results.experimental_event_tree(), events, None)
+        # Let go of them now: their weak references keep what torch.func's wrappers hold.
+        results, self._profile.kineto_results = self._profile.kineto_results, None
+        self._outside_ops(results.experimental_event_tree(), events, None)
         return events
 
     def _outside_ops(self, tree: list[Any], events: Events, scope: Op | None) -> None:

@@ -49,8 +49,12 @@ class LineLog:
         self._on_call, self._on_line = self._call, self._line  # bound once, to compare by identity
         callback_handler.register_start_callback(self._pause)
         callback_handler.register_end_callback(self._resume)
+        in_module = False
         for frame in stack():  # a plain loop is running already
+            in_module |= frame.f_code.co_name == "_wrapped_call_impl"
             if is_users(frame.f_code.co_filename):
+                if in_module and self._files == [None]:  # the line that is calling the model
+                    self._files, self._lines = [frame.f_code.co_filename], [frame.f_lineno]
                 theirs = frame.f_trace
                 frame.f_trace = _Both(self._on_line, theirs) if theirs else self._on_line
         sys.settrace(self._on_call)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from minitrain.engine import autograd
-from minitrain.engine.intercept import never_compiled, observe, unwrap
+from minitrain.engine.intercept import never_compiled, observable, observe, unwrap
 from minitrain.engine.nested import tensors_in
 from minitrain.profiler.capture.census import Census
 from minitrain.profiler.capture.meters import Reading
@@ -36,17 +36,25 @@ def guarded(method: Method) -> Method:
     return cast(Method, run)
 
 
+def _used(graphs: dict[int, Any], key: int, _gradients: object) -> None:
+    graphs.pop(key, None)
+
+
 class OpenStep:
     """What has been seen of the step that is running."""
 
     def __init__(self) -> None:
         self.phases: Phases = {}
         self.reserved_bytes: int | None = None
-        self.batch_bytes = 0
-        self.batch_shape: list[int] | None = None
+        self.batches: dict[str, tuple[int, list[int] | None]] = {}  # the largest, by mode
         self.collected_bytes = 0
         self.trained = self.evaluated = False
-        self.eval_graph: tuple[str | None, int | None] | None = None
+        # The line and bytes of each call in eval mode whose graph no backward has reached.
+        self.unused_graphs: dict[int, tuple[str | None, int | None]] = {}
+
+    def batch(self, mode: str) -> tuple[int, list[int] | None]:
+        """Bytes and shape. A validation pass inside a train step is not that step's batch."""
+        return self.batches.get(mode) or next(iter(self.batches.values()), (0, None))
 
 
 class PhaseLog:
@@ -65,7 +73,9 @@ class PhaseLog:
         self.phase = self._activity = "data"
         self.failed_in: tuple[int, str] | None = None  # id of an exception, and where it began
         self.first_node = 0  # of the latest forward
-        self._graph_made_at = 0
+        self._optimizing = False
+        self._depth = 0  # of calls to the modules that are observed
+        self._observes_parts = False
         self._regions: list[str] = []
         self._live_before: int | None = None
         self._live_before_gc = 0
@@ -126,21 +136,23 @@ class PhaseLog:
         if error is not None and (self.failed_in is None or self.failed_in[0] != id(error)):
             self.failed_in = id(error), self.phase
 
-    def note_batch(self, batch: Any) -> None:
-        tensors = tensors_in(batch)
+    def note_batch(self, batch: Any, mode: str) -> None:
+        tensors = [t for t in tensors_in(batch) if t.grad_fn is None]  # not the model's own results
         for tensor in tensors:  # from a loader's worker or NumPy, it never met the allocator
             self._census.count(tensor)
         dense = [t for t in tensors if t.layout == torch.strided and not t.is_nested]
         size = sum(tensor.nbytes for tensor in dense)
-        if size > self.step.batch_bytes:
-            self.step.batch_bytes = size
-            self.step.batch_shape = list(max(dense, key=torch.numel).shape)
+        if size > self.step.batches.get(mode, (0, None))[0]:
+            self.step.batches[mode] = size, list(max(dense, key=torch.numel).shape)
         if self.tracer is not None:
             self.tracer.note_inputs(tensors)
 
     @guarded
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if autograd.running_backward() is not None:
+        if autograd.running_backward() is not None or torch.jit.is_tracing():
+            return
+        self._depth += 1
+        if self._depth > 1:
             return
         training = unwrap(module).training
         if not (training or self.step.trained or self.step.evaluated):
@@ -148,7 +160,7 @@ class PhaseLog:
         self.step.trained |= training
         self.step.evaluated = True
         self._census.count_shared()
-        self.note_batch((args, kwargs))
+        self.note_batch((args, kwargs), "train" if training else "test")
         self._switch("forward")
         self.first_node = autograd.next_node_number()
         self._live_before = None
@@ -157,11 +169,16 @@ class PhaseLog:
 
     @guarded
     def leave(self, module: nn.Module, output: Any) -> None:
-        before, self._live_before = self._live_before, None
-        if before is not None and any(tensor.requires_grad for tensor in tensors_in(output)):
-            live = self._live()
-            self.step.eval_graph = calling_line(), live and live - before
-            self._graph_made_at = self.first_node
+        if autograd.running_backward() is not None or not self._depth:
+            return
+        self._depth -= 1
+        if self._depth or self._live_before is None:
+            return
+        graphs, key, live = self.step.unused_graphs, self.first_node, self._live()
+        for tensor in tensors_in(output):
+            if tensor.grad_fn is not None:
+                graphs[key] = calling_line(), live and live - self._live_before
+                tensor.grad_fn.register_prehook(functools.partial(_used, graphs, key))
 
     def _live(self) -> int | None:
         reading = self._meter.read(reset_peak=False)
@@ -182,26 +199,27 @@ class PhaseLog:
 
     @guarded
     def _before_backward(self) -> None:
+        if not self.step.evaluated and not self._observes_parts:
+            # The loop never calls the model itself, as with `model.encode(x)` or a ModuleDict.
+            self._observes_parts = True
+            self._undo += [observe(part, self) for part in list(observable(self._census.model))[1:]]
         self.step.trained = True
-        if self.step.eval_graph is not None and self._graph_made_at == self.first_node:
-            self.step.eval_graph = None  # training a model in eval mode does need the graph
         self._switch("backward")
 
     @guarded
     def _after_backward(self) -> None:
         if self.tracer is not None:
             self.tracer.note_gradients()
-        self._switch("other")
+        self._switch("optimizer" if self._optimizing else "other")  # L-BFGS runs backward itself
 
     @guarded
     def _before_optimizer(self, *_: Any) -> None:
-        self.step.trained = True
-        if self.step.eval_graph is not None and self._activity == "forward":
-            self.step.eval_graph = None  # its gradients came from torch.autograd.grad
+        self.step.trained = self._optimizing = True
         self._switch("optimizer")
 
     @guarded
     def _after_optimizer(self, *_: Any) -> None:
+        self._optimizing = False
         self._switch("other")
 
     @guarded

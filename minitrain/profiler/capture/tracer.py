@@ -117,8 +117,9 @@ class Tracer:
         if whole:
             survivors = self._identify_survivors(blocks, live)
             freed = [b for b in blocks if not b.start and b.end and b.category in _LOOSE]
-            if survivors and inspect(len(survivors) - len(freed)):
-                trace.kept.extend(find_kept(self._census, survivors, freed))
+            if inspect(len(survivors) - len(freed)):
+                lasting = {address: blocks[index] for address, index in live.items()}
+                trace.kept.extend(find_kept(self._census, survivors, freed, lasting))
         compiled = [name or "the model" for m, name in self._census.names.items() if is_compiled(m)]
         if compiled or events.compiled:
             trace.notes.append(

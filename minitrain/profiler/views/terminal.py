@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from minitrain.errors import plain
-from minitrain.profiler.analysis.findings import Finding
+from minitrain.profiler.analysis.finding import Finding
 from minitrain.profiler.analysis.modules import ModuleFigures, fold, module_figures
 from minitrain.profiler.analysis.peak import NO_MODULE, Peak, module_label
 from minitrain.profiler.analysis.summary import Summary, run_peak

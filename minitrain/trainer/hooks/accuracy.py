@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from minitrain.engine import parallel
-from minitrain.engine.batch import IGNORED, shifts_labels
+from minitrain.engine.batch import IGNORED, loss_option, shifts_labels
 from minitrain.engine.intercept import unwrap
 from minitrain.errors import UsageError
 from minitrain.registry import HOOKS
@@ -50,7 +50,7 @@ class AccuracyHook(BaseHook):
         guess = scores.argmax(-1 if last else 1)
         if criterion is None and shifts_labels(unwrap(trainer.engine.model)):
             guess, label = guess[..., :-1], label[..., 1:]
-        counted = label != getattr(criterion, "ignore_index", IGNORED)
+        counted = label != loss_option(criterion, "ignore_index", IGNORED)
         self._new[0] += int(((guess == label) & counted).count_nonzero())
         self._new[1] += int(counted.count_nonzero())
 

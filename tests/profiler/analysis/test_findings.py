@@ -299,3 +299,75 @@ def test_reserved_far_above_allocated_is_fragmentation(reserved, found):
 def test_auto_traces_are_bounded():
     result = fit(lengths=[int(2 * 1.3**n) for n in range(30)])
     assert 2 < len(result["traced"]) <= 8
+
+
+def test_a_loop_that_trains_in_eval_mode_is_not_traced_at_every_step():
+    model = mlp().eval()
+    optimizer = torch.optim.SGD(model.parameters())
+    assert len(loop(model, optimizer, lambda m: m(torch.ones(64)).sum(), 12)["traced"]) <= 4
+
+
+class Gathers(BaseHook):
+    def __init__(self, leaks):
+        self.leaks, self.losses, self.snapshots = leaks, [], []
+
+    def after_train_iter(self, trainer, output, label, loss):
+        self.losses.append(loss)
+
+    def after_train_epoch(self, trainer):
+        self.losses.clear()
+        if self.leaks:
+            self.snapshots.append(torch.ones(MIB))
+
+
+@pytest.mark.parametrize(("epochs", "leaks"), [(1, False), (8, False), (8, True)])
+def test_a_list_cleared_each_epoch_is_no_leak_but_a_snapshot_of_each_is(epochs, leaks):
+    gc.collect()
+    model, memory = mlp(), MemTraceHook()
+    trainer = Trainer(Engine(model, torch.optim.SGD(model.parameters()), nn.MSELoss()))
+    hooks = [memory, Gathers(leaks)]
+    hooks[1].after_train_iter = (lambda *_: None) if leaks else hooks[1].after_train_iter
+    trainer.fit(batches([4] * 10), epochs, test_dataloader=batches([4] * 3), hooks=hooks)
+    found = [f["message"] for f in report(memory.profiler)["findings"] if f["kind"] == "leak"]
+    assert ["Gathers.snapshots" in message for message in found] == [True] * leaks
+
+
+def test_a_cycle_whose_newest_object_has_a_name_is_still_a_cycle():
+    gc.disable()
+    try:
+        only(fit(lambda hook: hook.by_name.update(last=Knot(True)), 12), "reference_cycle")
+    finally:
+        gc.enable()
+
+
+def test_an_eval_mode_graph_that_is_used_is_no_finding():
+    def saliency(hook):
+        inputs = torch.ones(256, 64, requires_grad=True)
+        torch.autograd.grad(hook.model.eval()(inputs).sum(), inputs)
+        hook.model.train()
+
+    assert kinds(fit(saliency, steps=3)) == []
+
+
+def test_lbfgs_filling_its_history_is_no_leak():
+    gc.collect()
+    model, (inputs, labels) = mlp(), batches([32])[0]
+    optimizer = torch.optim.LBFGS(model.parameters(), lr=0.1, max_iter=1)
+
+    def closure():
+        optimizer.zero_grad()
+        loss = nn.functional.mse_loss(model(inputs), labels)
+        loss.backward()
+        return loss
+
+    with MemProfiler(model, optimizer) as profiler:
+        for _ in range(10):
+            optimizer.step(closure)
+            profiler.step()
+    assert "leak" not in kinds(report(profiler))
+
+
+def test_an_announced_growth_that_stops_is_taken_back(capsys):
+    result = fit(lambda hook: hook.step < 24 and hook.seen.append(torch.ones(256)), steps=30)
+    first, second = capsys.readouterr().err.splitlines()
+    assert "Leak" in first and "had stopped" in second and kinds(result) == []

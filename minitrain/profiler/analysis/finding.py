@@ -1,0 +1,28 @@
+"""A finding, and the margins and wording that all rules share."""
+
+import os.path
+from dataclasses import dataclass
+
+NOTABLE_BYTES = 2**16
+_NOTABLE_SHARE = 0.1  # of the peak
+OWN_PHASES = ("data", "forward", "backward", "optimizer", "other")  # the rest are the user's
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    kind: str
+    bytes: int | None
+    source: str | None
+    message: str
+
+
+def short_source(source: str) -> str:
+    return os.path.basename(source) if os.path.isabs(source) else source
+
+
+def at(source: str | None) -> str:
+    return f" at {short_source(source)}" if source else ""
+
+
+def notable(size: float, whole: float) -> bool:
+    return size >= max(NOTABLE_BYTES, _NOTABLE_SHARE * whole)

@@ -1,0 +1,133 @@
+"""Findings about memory that grows: leaks, reference cycles and process growth."""
+
+import dataclasses
+import itertools
+from collections.abc import Container, Iterator, Sequence
+
+from minitrain.profiler.analysis.finding import (
+    NOTABLE_BYTES,
+    OWN_PHASES,
+    Finding,
+    at,
+    notable,
+    short_source,
+)
+from minitrain.profiler.analysis.growth import TensorGrowth, TensorTrend, process_growth
+from minitrain.profiler.run.records import Kept, Rank, Step
+from minitrain.sizes import format_size
+
+
+def steady_steps(steps: Sequence[Step], mode: str) -> list[Step]:
+    """The steps since the latest warm-up: a resumed process starts its memory afresh."""
+    own = reversed([step for step in steps if step.mode == mode])
+    return list(itertools.takewhile(lambda step: not step.warmup, own))[::-1]
+
+
+def find_growth(rank: Rank) -> Iterator[Finding]:
+    train = steady_steps(rank.steps, "train")
+    growing, mode = _lasting(rank, train), "train"
+    if growing is None and rank.steps and rank.steps[-1].mode == "test":
+        growing, mode = _lasting(rank, steady_steps(rank.steps, "test")), "test"
+    kept = [trace.kept for trace in reversed(rank.traces)]
+    cycle = next((item for items in kept for item in items if item.how == "cycle"), None)
+    collected = [step.collected_bytes for step in train if step.collected_bytes]
+    if cycle or len(collected) > 1:
+        size = cycle.bytes if cycle else sum(collected) // len(train)
+        if size >= NOTABLE_BYTES:
+            yield _cycle(cycle, size, max(collected, default=0))
+    culprits, leaked = best_evidence(kept), None
+    if growing and (any(item.entries for item in culprits) or not (cycle and collected)):
+        traced = {trace.step for trace in rank.traces if trace.mode == mode}
+        leaked = leak(growing, mode, culprits, traced)
+    process = process_growth(train, rank.start.device == "cpu")
+    if leaked and process:  # a small tensor that stays can pin a large piece of the heap
+        extra = f" Beside that, the process grows by {format_size(process[1])} a step."
+        leaked = dataclasses.replace(leaked, message=leaked.message + extra)
+    if leaked:
+        yield leaked
+    elif process and not cycle:
+        counted = train[-1].end_bytes is not None
+        yield Finding(
+            "process_growth",
+            round(process[1]),
+            None,
+            f"Process growth: {format_size(process[1])} a step since step {process[0]} or before"
+            + (", and it is not tensors" if counted else "")
+            + ". Look for NumPy arrays or Python objects that are kept each step, in hooks and "
+            "the data set; tracemalloc or memray will name the line.",
+        )
+
+
+def best_evidence(newest_first: Sequence[list[Kept]]) -> list[Kept]:
+    """What the newest trace kept, unless an older one found a collection that is filling."""
+    return max(
+        newest_first, key=lambda kept: (any(k.entries for k in kept), bool(kept)), default=[]
+    )
+
+
+def _lasting(rank: Rank, steps: list[Step]) -> TensorGrowth | None:
+    trend = TensorTrend()
+    for step in steps:
+        trend.add(step)
+    growth = trend.growth()
+    if growth is None or rank.end is None or rank.end.failure:
+        return growth
+    last = steps[-1]
+    start = next(step for step in steps if step.step >= growth.timing.since)
+    grown = (last.end_bytes or 0) - (start.end_bytes or 0)
+    released = (rank.end.end_bytes or 0) <= (last.end_bytes or 0) - grown / 2
+    small = not notable(grown, last.peak_bytes or 0)
+    if last.mode == "test":  # an evaluation may gather its outputs
+        return None if released or small else growth
+    # So may a hook, through an epoch. A plain loop's variables are released just by returning.
+    later = [rank.end.phases, *(s.phases for s in rank.steps if (s.after_steps or 0) > last.step)]
+    hooked = any(name not in OWN_PHASES for phases in later for name in phases)
+    return None if released and small and hooked else growth
+
+
+_LEAK_ADVICE = {
+    "view": "Each entry is a view that keeps its whole storage alive: store a .clone() of it.",
+    "graph": "Each entry keeps its autograd graph: store .item(), or use torch.no_grad().",
+    None: "Store .item() or a summary in place of the tensor, or bound what is kept.",
+}
+
+
+def leak(
+    growth: TensorGrowth, mode: str, kept: Sequence[Kept], traced: Container[int] = ()
+) -> Finding | None:
+    """The finding for a growth, or None if what was `kept` shows it to be no lasting leak."""
+    culprit = next((item for item in kept if item.how != "cycle" and not item.bounded), None)
+    if kept and culprit is None:
+        return None
+    timing, size = growth.timing, growth.bytes_per_step
+    if size is None and culprit is not None:
+        size = culprit.bytes / timing.interval
+    amounts = [format_size(size)] * (size is not None)
+    if blocks := growth.blocks_per_step:
+        amounts.append(f"{blocks:.3g} block{'s' * (blocks != 1)}")
+    message = f"Leak: {' in '.join(amounts)} a step since {'test ' * (mode == 'test')}step "
+    message += str(timing.since)
+    if culprit is None:
+        message += ". No trace caught it"
+        again = mode == "train" and timing.latest not in traced
+        message += f": rerun with profiler.trace=[{timing.latest}]." if again else "."
+    else:
+        message += f", allocated{at(culprit.source)}" if culprit.source else ""
+        if culprit.holder:
+            message += f"{' and' if culprit.source else ','} held by {culprit.holder}"
+        if culprit.via and culprit.via != culprit.source:
+            message += f", through the result of {short_source(culprit.via)}"
+        message += f". {_LEAK_ADVICE[culprit.how]}"
+    source = culprit.source if culprit else None
+    return Finding("leak", None if size is None else round(size), source, message)
+
+
+def _cycle(kept: Kept | None, size: int, most: int) -> Finding:
+    message = f"Reference cycle: {format_size(size)} a step"
+    if kept is not None:
+        message += f", allocated{at(kept.source)}" if kept.source else ""
+        message += f" and held by {kept.holder}," if kept.holder else ","
+    message += " is freed late, only when the garbage collector runs"
+    message += f" (up to {format_size(most)} at once)" if most else ""
+    message += ". It is not a lasting leak. Break the cycle with weakref, or del the tensor."
+    return Finding("reference_cycle", size, kept.source if kept else None, message)
