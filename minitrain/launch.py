@@ -86,7 +86,12 @@ class Job:
     def engine(self, model: nn.Module) -> Engine:
         settings = self.config.engine
         if settings.parallel == "fsdp" and parallel.world_size() > 1:
-            parallel.shard(model, self.device)  # moves it block by block
+            try:
+                parallel.shard(model, self.device)  # moves it block by block
+            except ValueError as error:  # such as at a scalar parameter
+                raise self.document.error(
+                    ("engine", "parallel"), f": {error} Or use ddp."
+                ) from None
         elif any(t.device != self.device for t in (*model.parameters(), *model.buffers())):
             model.to(self.device)
         return Engine(
@@ -145,29 +150,33 @@ class Job:
 
 def train(job: Job, resume: str | None = None) -> RunFolder:
     """Run a config, in this process or as one rank under torchrun."""
-    config = job.config
-    if config.profiler.enabled:
+    if job.config.profiler.enabled:
         meter_for(job.device)  # now, to count what no census can find, such as DDP's buckets
     with parallel.process_group(job.device):
-        train_data, test_data = job.loader("train"), job.loader("test")
-        assert train_data is not None
-        engine = job.engine(job.model())
-        hooks = job.hooks(engine)
-        if parallel.rank():
-            seed_everything(config.seed + parallel.rank())  # the same weights, but other dropout
-        folder = _folder(config, job.document, resume)
-        if not any(isinstance(hook, TensorBoardHook) for hook in hooks):
-            hooks.append(TensorBoardHook(refreshrate=config.profiler.refreshrate))
-        hooks = [hook for hook in hooks if not isinstance(hook, MemTraceHook)]
-        if config.profiler.enabled:
-            hooks.append(MemTraceHook(**dict(config.profiler)))
-        Trainer(engine, hooks, folder).fit(
-            train_data,
-            test_dataloader=test_data,
-            display_progress=True,
-            resume=resume and folder.path,
-            **config.trainer.model_dump(exclude={"hooks"}),
-        )
+        return _fit(job, resume)  # whose engine must be gone before the group is
+
+
+def _fit(job: Job, resume: str | None) -> RunFolder:
+    config = job.config
+    train_data, test_data = job.loader("train"), job.loader("test")
+    assert train_data is not None
+    engine = job.engine(job.model())
+    hooks = job.hooks(engine)
+    if parallel.rank():
+        seed_everything(config.seed + parallel.rank())  # the same weights, but other dropout
+    folder = _folder(config, job.document, resume)
+    if not any(isinstance(hook, TensorBoardHook) for hook in hooks):
+        hooks.append(TensorBoardHook(refreshrate=config.profiler.refreshrate))
+    hooks = [hook for hook in hooks if not isinstance(hook, MemTraceHook)]
+    if config.profiler.enabled:
+        hooks.append(MemTraceHook(**dict(config.profiler)))
+    Trainer(engine, hooks, folder).fit(
+        train_data,
+        test_dataloader=test_data,
+        display_progress=True,
+        resume=resume and folder.path,
+        **config.trainer.model_dump(exclude={"hooks"}),
+    )
     return folder
 
 

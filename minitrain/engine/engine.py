@@ -12,7 +12,7 @@ from minitrain.engine import parallel
 from minitrain.engine.batch import count_targets, loss_option, own_loss, split
 from minitrain.engine.gradients import clip_gradients
 from minitrain.engine.group import Group, form_group
-from minitrain.engine.intercept import unwrap
+from minitrain.engine.intercept import compile_in_place, unwrap
 from minitrain.engine.nested import map_tensors
 from minitrain.engine.ophook import BaseOpHook, OpHookSet
 from minitrain.engine.recompute import checkpoint_activations
@@ -71,7 +71,7 @@ class Engine:
         if activation_checkpointing:
             checkpoint_activations(model, activation_checkpointing)
         if compile:
-            model.compile()
+            compile_in_place(model)
         self._runner = model
         wrapped = parallel.is_sharded(model) or hasattr(model, "no_sync")
         if parallel.world_size() > 1 and not wrapped:

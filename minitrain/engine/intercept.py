@@ -93,6 +93,15 @@ def observe(module: nn.Module, observer: Observer) -> Callable[[], None]:
     return stop
 
 
+def compile_in_place(model: nn.Module) -> None:
+    model.compile()
+    if type(model).forward.__module__.startswith("torch."):
+        # torch.compile never starts at one of torch's own frames, such as Sequential's.
+        vars(model)[_SLOT] = torch.compile(
+            lambda *args, **kwargs: model._call_impl(*args, **kwargs)
+        )
+
+
 def is_compiled(module: nn.Module) -> bool:
     slot = vars(module).get(_SLOT)
     compiled = slot.compiled if isinstance(slot, _Interceptor) else slot

@@ -1,5 +1,6 @@
 """Several processes: who we are, sharding, and keeping ranks in step on uneven data."""
 
+import gc
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -30,6 +31,8 @@ def process_group(device: torch.device) -> Iterator[None]:
     yield
     # Not after an error: the other ranks would never arrive, and torchrun ends them.
     sum_over_ranks([0], device)
+    # A DDP wrapper that outlived the group would join gloo's threads with the GIL held, and hang.
+    gc.collect()
     distributed.destroy_process_group()
 
 

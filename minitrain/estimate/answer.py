@@ -56,6 +56,15 @@ def answer_for(
             raise
         answer.notes.append(str(error).partition(" Add --measure")[0])
 
+    def at_least(batch: int) -> int:
+        """A batch norm cannot train on one sample."""
+        try:
+            if batch <= 1 and answer.config_bytes is not None:
+                predictor.peak(*changed(1, config.engine.gradient_accumulation))
+        except ValueError:
+            return 2
+        return max(1, batch)
+
     def changed(batch: int, accumulation: int) -> tuple[str, ...]:
         same = (batch, accumulation) == (
             config.data.batch_size,
@@ -68,15 +77,20 @@ def answer_for(
     if size is not None:
         start = config.data.batch_size
         if answer.config_bytes is not None:
-            answer.fit = _fit(predictor, lambda *s: predictor.peak(*changed(*s)).bytes, size, start)
+            answer.fit = _fit(
+                predictor, lambda b, n: predictor.peak(*changed(at_least(b), n)).bytes, size, start
+            )
         if measured:
             first = answer.fit.batch_size if answer.fit else None
             answer.fit = _fit(
-                predictor, lambda *s: getattr(run(*s), "peak_bytes", None), size, first or start
+                predictor,
+                lambda b, n: getattr(run(at_least(b), n), "peak_bytes", None),
+                size,
+                first or start,
             )
             answer.fit.estimated_batch_size = first
         assert answer.fit is not None
-        answer.batch_size = max(1, answer.fit.batch_size)
+        answer.batch_size = at_least(answer.fit.batch_size)
     shape = answer.batch_size, config.engine.gradient_accumulation
     if answer.config_bytes is not None:
         answer.peak = predictor.peak(*changed(*shape))

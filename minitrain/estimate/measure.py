@@ -30,7 +30,9 @@ class _WorstCase(launch.Job):
         size = self.config.data.batch_size
         if split == "test":
             return self.kept.repeated(min(size, self.kept.size or size))
-        return self.kept.repeated(size * self.config.engine.gradient_accumulation * STEPS)
+        group = size * self.config.engine.gradient_accumulation
+        short = self.kept.size is not None and self.kept.size < group
+        return self.kept.repeated(len(dataset) if short else group * STEPS)
 
 
 def _run(path: str, overrides: list[str], log: Path) -> None:
@@ -53,7 +55,7 @@ def measure(path: str, overrides: Sequence[str], limit: int | None) -> Summary |
     context.set_forkserver_preload([__name__])  # or each try would spend seconds importing torch
     with tempfile.TemporaryDirectory(prefix="minitrain-") as scratch:
         run, log = Path(scratch, "run"), Path(scratch, "output")
-        own = [f"log_dir='{run}'", f"trainer.max_steps={STEPS}", "trainer.epochs=1"]
+        own = [f"log_dir='{run}'", f"trainer.max_steps={STEPS}", "trainer.epochs=null"]
         own += ["profiler.enabled=true", f"profiler.trace=[{STEPS - 1}]"]
         own += [f"profiler.limit={limit}"] * (limit is not None)
         process = context.Process(target=_run, args=(path, [*overrides, *own], log))

@@ -17,12 +17,16 @@ from minitrain.estimate.sample import batch_maker, find_largest
 from minitrain.launch import Job
 from minitrain.profiler.analysis.peak import Peak, find_peak
 from minitrain.profiler.capture.census import Census
-from minitrain.profiler.capture.fake import DispatchRecorder, FakeMeter, fake_tensors, needs_values
+from minitrain.profiler.capture.fake import DispatchRecorder, FakeFloats, FakeMeter, needs_values
 from minitrain.profiler.capture.ophook import MemTracerOpHook
 from minitrain.profiler.capture.phases import PhaseLog
 from minitrain.profiler.capture.source import is_users, source
 from minitrain.profiler.capture.tracer import Tracer
 from minitrain.profiler.run.records import Trace
+
+_NO_VALUES = (
+    "needs real values, which an estimate does not have. Add --measure to run a few real steps."
+)
 
 
 class NeedsValues(UsageError):
@@ -62,7 +66,9 @@ class Predictor:
 
     def _trace(self, job: Job) -> Trace:
         model = _without_weights(job)
-        with fake_tensors():
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            raise NeedsValues(f"A lazy module {_NO_VALUES}")
+        with FakeFloats():
             _make_fake(model, job.device)
             gc.collect()  # the previous estimate's tensors, and any real weights
             meter = FakeMeter(job.device)
@@ -92,13 +98,15 @@ class Predictor:
                 group["foreach"] = not group.get("fused")
 
     def _step(self, engine: Engine, batch_size: int, phases: PhaseLog | None) -> None:
-        count = engine.gradient_accumulation
-        batches = [self._make_batch(batch_size) for _ in range(count)]
+        samples = batch_size * engine.gradient_accumulation
+        samples = min(samples, self.largest.size or samples)
+        sizes = [min(batch_size, samples - start) for start in range(0, samples, batch_size)]
+        batches = [self._make_batch(size) for size in sizes]
         if phases is not None:
             phases.note_batch(batches, "train")
         # From the second on, every micro-batch has the same peak.
-        run = [MicroBatch(batch, 1 / count) for batch in batches[: 2 if phases else 1]]
-        engine._run_group(Group(run, count * batch_size, 1))
+        run = [MicroBatch(batch, 1 / len(batches)) for batch in batches[: 2 if phases else 1]]
+        engine._run_group(Group(run, samples, 1))
 
 
 def _raise(error: Exception) -> None:
@@ -117,7 +125,7 @@ def _make_fake(model: nn.Module, device: torch.device) -> None:
     fakes: dict[Tensor, Tensor] = {}  # so that tied weights stay tied
     for module in model.modules():
         for name, old in {**vars(module), **module._buffers, **module._parameters}.items():
-            if isinstance(old, Tensor) and not nn.parameter.is_lazy(old):
+            if isinstance(old, Tensor):
                 if old not in fakes:
                     new = torch.empty_strided(
                         old.shape, old.stride(), dtype=old.dtype, device=device
@@ -128,11 +136,9 @@ def _make_fake(model: nn.Module, device: torch.device) -> None:
 
 
 def _explain(error: BaseException) -> str:
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if is_users(f.filename)]
-    place = (
-        f"{source(frames[-1].filename, frames[-1].lineno)}: `{frames[-1].line}`" if frames else ""
-    )
-    return (
-        f"{place or getattr(error, 'func', 'The step')} needs real values, which an estimate does "
-        "not have. Add --measure to run a few real steps instead."
-    )
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = next((frame for frame in reversed(frames) if is_users(frame.filename)), None)
+    if frame is not None:
+        return f"{source(frame.filename, frame.lineno)}: `{frame.line}` {_NO_VALUES}"
+    optimizing = any(frame.name == "optimizer_step" for frame in frames)
+    return f"{'The optimizer' if optimizing else 'The model'} {_NO_VALUES}"

@@ -38,18 +38,23 @@ def find_largest(dataset: Any, collate: Callable[[list[Any]], Any]) -> Largest:
 
 
 def batch_maker(largest: Largest, collate: Callable[[list[Any]], Any]) -> Callable[[int], Any]:
-    """A function that makes an empty batch of any size, from how shapes go from one to two."""
+    """A function that makes a batch of any size, from how shapes go from one sample to two."""
     sample = largest.repeated(1)[0]
-    one, two = (map_tensors(lambda t: t.to("meta"), collate([sample] * n)) for n in (1, 2))
+    one, two = (collate([sample] * count) for count in (1, 2))
+    doubled = [tensor.shape for tensor in tensors_in(two)]
+    # As arrays, so that they are not counted as tensors.
+    values = [None if t.is_floating_point() else t.numpy().copy() for t in tensors_in(one)]
+    one = map_tensors(lambda tensor: tensor.to("meta"), one)
 
     def make(batch_size: int) -> Any:
-        shapes = iter([tensor.shape for tensor in tensors_in(two)])
+        known = zip(doubled, values, strict=True)
 
         def scaled(tensor: torch.Tensor) -> torch.Tensor:
-            sizes = zip(tensor.shape, next(shapes), strict=True)
-            return torch.empty(
-                [a + (b - a) * (batch_size - 1) for a, b in sizes], dtype=tensor.dtype
-            )
+            shape, array = next(known)
+            repeats = [batch_size if b > a else 1 for a, b in zip(tensor.shape, shape, strict=True)]
+            if array is None:
+                return torch.empty(tensor.shape, dtype=tensor.dtype).repeat(repeats)
+            return torch.from_numpy(array).repeat(repeats)
 
         return map_tensors(scaled, one)
 

@@ -40,6 +40,15 @@ def _dcp() -> Iterator[Any]:
         yield dcp
 
 
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[Any]:
+    with _dcp() as dcp:
+        try:
+            yield dcp
+        except (OSError, EOFError, json.JSONDecodeError, dcp.CheckpointException):
+            raise UsageError(f"{path} is damaged. Remove it to use the one before it.") from None
+
+
 def saved_checkpoints(run: Path) -> list[Path]:
     """Oldest first. A folder gets such a name only once it is whole."""
     paths = [path for path in (run / _FOLDER).glob("step-*") if path.name[5:].isdecimal()]
@@ -62,6 +71,11 @@ def _model_tensors(engine: Engine) -> tuple[dict[str, Any], dict[str, Any]]:
     state = unwrap(engine.model).state_dict()
     tensors = {f"model/{name}": value for name, value in state.items() if isinstance(value, Tensor)}
     return tensors, {name: value for name, value in state.items() if not isinstance(value, Tensor)}
+
+
+def _optimizer_kind(engine: Engine) -> str:
+    sizes = [len(group["params"]) for group in engine.optimizer.param_groups]
+    return f"{type(engine.optimizer).__name__} with groups of {sizes} parameters"
 
 
 def save(trainer: Trainer, run: Path, keep: int) -> Path:
@@ -91,6 +105,7 @@ def save(trainer: Trainer, run: Path, keep: int) -> Path:
         "random": random_state(),
         "model": model_rest,
         "optimizer": {"state": optimizer_rest, "param_groups": optimizer["param_groups"]},
+        "optimizer_setup": (_optimizer_kind(engine), engine.optimizer.defaults),
         "scaler": engine.scaler.state_dict(),
         "hooks": {name: hook.state_dict() for name, hook in _hooks_with_state(trainer).items()},
     }
@@ -133,10 +148,8 @@ def _read_rest(path: Path, rank: int) -> dict[str, Any]:
 
 
 def _manifest(path: Path) -> dict[str, Any]:
-    try:
+    with _reading(path):
         manifest = json.loads((path / _MANIFEST).read_text())
-    except (OSError, ValueError):
-        raise UsageError(f"{path} is damaged. Remove it to use the checkpoint before it.") from None
     if manifest["format"] > FORMAT:
         raise UsageError(
             f"{path} has format {manifest['format']}, and this minitrain reads up to {FORMAT}. "
@@ -157,6 +170,7 @@ def restore(trainer: Trainer, resume: str | os.PathLike[str]) -> dict[str, Any]:
         return {}
     manifest = _manifest(path)
     rest = _read_rest(path, rank if rank < manifest["world_size"] else 0)
+    _carry_over_settings(engine, rest)
     _restore_tensors(engine, path, rest)
     if rest["scaler"]:
         engine.scaler.load_state_dict(rest["scaler"])
@@ -168,15 +182,34 @@ def restore(trainer: Trainer, resume: str | os.PathLike[str]) -> dict[str, Any]:
     return rest["hooks"]
 
 
+def _carry_over_settings(engine: Engine, rest: dict[str, Any]) -> None:
+    """Keep the optimizer's settings that the user has changed since the checkpoint."""
+    _, defaults = rest["optimizer_setup"]
+    for name, value in engine.optimizer.defaults.items():
+        if name in defaults and str(value) != str(defaults[name]):
+            for group in rest["optimizer"]["param_groups"]:
+                if name == "lr" and "initial_lr" in group:
+                    warnings.warn(
+                        "The new lr is ignored: the saved schedule sets it.", stacklevel=1
+                    )
+                else:
+                    group[name] = value
+
+
 def _restore_tensors(engine: Engine, path: Path, rest: dict[str, Any]) -> None:
     tensors, _ = _model_tensors(engine)
     parameters = [p for group in engine.optimizer.param_groups for p in group["params"]]
-    with _dcp() as dcp:
+    with _reading(path) as dcp:
         saved = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
         shapes = {key: entry.size for key, entry in saved.items() if key.startswith("model/")}
         for key in sorted(shapes.keys() | tensors.keys()):
+            if key in shapes and key in tensors and torch.nn.parameter.is_lazy(tensors[key]):
+                tensors[key].materialize(shapes[key])
+                tensors[key] = tensors[key].detach()
             if key not in tensors or shapes.get(key) != tensors[key].shape:
                 raise UsageError(f"{path} is of another model: {key[6:]} does not match.")
+        if (kind := rest["optimizer_setup"][0]) != _optimizer_kind(engine):
+            raise UsageError(f"{path} was saved with {kind}, not {_optimizer_kind(engine)}.")
         state = rest["optimizer"]["state"]
         for key in saved.keys() - shapes.keys():
             _, index, name = key.split("/", 2)
@@ -205,7 +238,7 @@ def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
             raise UsageError(f"{folder} has no checkpoint. Add CheckpointHook to trainer.hooks.")
         folder = found[-1]
     _manifest(folder)
-    with _dcp() as dcp:
+    with _reading(folder) as dcp:
         saved = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
         tensors = {
             key: torch.empty(entry.size, dtype=entry.properties.dtype)

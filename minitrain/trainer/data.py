@@ -1,8 +1,12 @@
 """Loaders whose order is the same on any number of ranks, and a run's position in them."""
 
 import itertools
+import multiprocessing
+import os
 import random
 import signal
+import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any
@@ -82,7 +86,18 @@ def _unchanged(batch: Any) -> Any:
 
 
 def _start_worker(_number: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle
+    """A signal to the whole job is the parent's to handle: it may want one more batch to save."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if sys.platform == "linux":
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=_exit_when_parent_asks, daemon=True).start()
+
+
+def _exit_when_parent_asks() -> None:
+    parent = multiprocessing.parent_process()
+    while parent and signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent.pid:
+        pass
+    os._exit(0)
 
 
 class Loader:

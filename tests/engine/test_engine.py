@@ -230,3 +230,12 @@ def test_a_partial_of_a_loss_function_is_weighted_by_its_own_ignore_index():
     Engine(model, sgd(model), criterion, gradient_accumulation=2).step(batches)
     plain_updates(twin, criterion, [batches])
     same_weights(model, twin, **CLOSE)
+
+
+def test_compile_reaches_a_model_made_only_of_torchs_own_layers():
+    graphs, model = [], mlp(4)
+    torch.compiler.reset()
+    engine = Engine(model, sgd(model), nn.MSELoss(), compile=True)
+    with torch.compiler.set_stance(force_backend=lambda graph, _: graphs.append(graph) or graph):
+        engine.step((torch.randn(2, 4), torch.randn(2, 4)))
+    assert len(graphs) == 1

@@ -144,7 +144,7 @@ def test_variable_lengths_are_taken_at_their_longest(capsys):
     here = "tests.estimate.test_estimate"
     overrides = [f"data.train={here}.ragged", f"data.collate_fn={here}.pad", "criterion=MSELoss"]
     guess = estimate(capsys, write("c.yaml", TOY), *overrides, "--no-what-if")
-    assert [8, 500, 8] in [
+    assert [3, 500, 8] in [
         t["shape"] for t in guess["trace"]["tensors"] if t["category"] == "inputs"
     ]
     assert "vary in size" in guess["notes"][0]
@@ -172,3 +172,23 @@ def test_the_search_finds_the_last_size_that_fits(seed):
     expected = max((size for size in range(1, 1001) if peak(size) <= limit), default=0)
     assert largest_fitting(peak_of, limit, rng.randint(1, 64), 1000) == expected
     assert len(tried) == len(set(tried)) <= 24
+
+
+def unpadded():
+    tokens = torch.arange(256) % 500
+    return [{"input_ids": tokens, "labels": tokens, "attention_mask": torch.ones_like(tokens)}] * 3
+
+
+def test_a_mask_that_the_real_model_skips_is_skipped_and_a_small_data_set_caps_the_batch(capsys):
+    data = "data.train={type: tests.estimate.test_estimate.unpadded}"
+    grouped = ["model.config.num_key_value_heads=1", "model.config.use_cache=false"]
+    arguments = [*MODELS["LlamaDecoderLayer"](), *grouped, data, "device=cpu"]
+    guess = estimate(capsys, *arguments, "--no-what-if")
+    gc.collect()
+    main(["train", *arguments])
+    assert guess["peak_bytes"] == pytest.approx(report("runs/gpt")["peak_bytes"], rel=0.005)
+
+
+def test_a_batch_norm_is_never_tried_on_one_sample(capsys):
+    model = "model={type: Sequential, args: [{type: BatchNorm1d, num_features: 8}]}"
+    assert estimate(capsys, write("c.yaml", TOY), model, "--fit", "100")["batch_size"] == 0

@@ -284,7 +284,7 @@ def test_a_loop_that_calls_only_the_models_parts_still_has_a_forward_phase():
     model = nn.ModuleDict({"encode": mlp(), "decode": mlp()})
     result = loop(model, adam(model), lambda m: m["decode"](m["encode"](torch.ones(512, 64))).sum())
     assert "forward" in result["steps"][2]["phases"]
-    assert result["trace"]["categories"]["activations"] >= 4 * 512 * 64 * 4
+    assert result["trace"]["categories"]["activations"] >= 3 * 512 * 64 * 4  # one is used up
 
 
 def test_a_trace_lets_go_of_what_torch_func_wraps():

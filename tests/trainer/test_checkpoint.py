@@ -1,6 +1,9 @@
 import gc
 import json
+import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,7 +15,7 @@ from minitrain.cli import main
 from minitrain.engine import Engine
 from minitrain.trainer import Trainer, load_weights
 from minitrain.trainer.hooks import BaseHook, CheckpointHook
-from tests.helpers import python, report, same_weights, train_steps, write
+from tests.helpers import environment, python, report, same_weights, train_steps, write
 from tests.trainer.parts import CONFIG, Net, Points, ledger
 
 RANDOM = ["model.dropout=0.2", "data.train.noise=0.1", "engine.gradient_accumulation=2"]
@@ -127,3 +130,28 @@ def test_another_model_or_a_newer_format_is_refused_and_loses_nothing(capsys):
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
     assert train("--resume", "run") == 2
     assert "format 2" in capsys.readouterr().err and report("run") == before
+
+
+def test_a_changed_optimizer_setting_applies_and_another_optimizer_is_refused(capsys):
+    lazy = ["model={type: LazyLinear, out_features: 2}", "lr_scheduler=null"]
+    train(*lazy, "log_dir=run", "trainer.max_steps=3")
+    before = load_weights("run")
+    assert train(*lazy, "--resume", "run", "optimizer.type=SGD") == 2
+    assert "saved with AdamW" in capsys.readouterr().err
+    assert train(*lazy, "--resume", "run", "optimizer.lr=0") == 0
+    same_weights(load_weights("run"), before)
+    next(Path("run/checkpoints/step-000020").glob("*.distcp")).write_bytes(b"")
+    assert train(*lazy, "--resume", "run") == 2
+    assert "is damaged" in capsys.readouterr().err
+
+
+def test_sigterm_to_the_whole_job_saves_despite_loader_workers():
+    long = ["trainer.max_steps=100000", "data.train.size=100000", "data.num_workers=1"]
+    command = [sys.executable, "-m", "minitrain", "train", write("c.yaml", CONFIG), *long]
+    command.append("trainer.hooks=[{type: CheckpointHook, every: 100000}]")
+    options = {"stderr": subprocess.PIPE, "env": environment(), "start_new_session": True}
+    with subprocess.Popen(command, **options) as job:
+        next(line for line in job.stderr if line.startswith(b"step 1/"))
+        os.killpg(job.pid, signal.SIGTERM)
+        assert b"--resume" in job.stderr.read()
+    assert job.returncode == 143 and len(list(Path("runs/c/checkpoints").iterdir())) == 1

@@ -1,5 +1,6 @@
 """A meter and a recorder for fake tensors, which have shapes and lifetimes but no memory."""
 
+import contextlib
 import sys
 import time
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ from minitrain.profiler.capture.events import Events, Op, Use
 from minitrain.profiler.capture.meters import Meter
 
 _HALF = (torch.bfloat16, torch.float16)
+_MOST_REAL = 2**22  # elements
 _NEEDS_VALUES = (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -29,8 +31,28 @@ _NEEDS_VALUES = (
 )
 
 
-def fake_tensors() -> FakeTensorMode:
-    return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+class FakeFloats(FakeTensorMode):
+    """Fake tensors, except that small ones made only from token ids and masks stay real.
+
+    Models look at those to choose a kernel: Hugging Face's skip the mask if nothing is padded.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        unknown = types or "empty" in func.__name__
+        if unknown or not all(map(_is_index, tensors_in((args, kwargs)))):
+            return super().dispatch(func, types, args, kwargs or {})
+        with contextlib.suppress(*_NEEDS_VALUES):
+            fake = super().dispatch(func, types, args, kwargs or {})
+            if not all(_is_index(tensor) for tensor in tensors_in(fake)):
+                return fake
+        return func(*args, **(kwargs or {}))
+
+
+def _is_index(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel() <= _MOST_REAL
 
 
 def needs_values(error: BaseException) -> bool:
@@ -50,7 +72,8 @@ class FakeMeter(Meter):
         key = tensor.untyped_storage()._cdata
         if isinstance(tensor, FakeTensor):
             return key if tensor.fake_device.type == self.device.type else 0
-        return key if key in self._real and tensor.device.type == self.device.type else 0
+        counts = key in self._real or _is_index(tensor)
+        return key if counts and tensor.device.type == self.device.type else 0
 
     def adopt_quietly(self, address: int, storage: torch.UntypedStorage) -> bool:
         """Adopt without logging it. False if the storage is not new."""
