@@ -1,4 +1,5 @@
 import argparse
+import importlib
 import os
 import platform
 
@@ -9,7 +10,7 @@ os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # so that contender
 
 import torch
 
-from benchmarks import accuracy, dashboard, estimate, overhead, scale
+from benchmarks import accuracy, estimate, overhead, scale
 
 PARTS = {
     "untraced": overhead.untraced,
@@ -21,7 +22,8 @@ PARTS = {
     "large-trace": scale.large_trace,
     "estimate-accuracy": estimate.accuracy,
     "estimate-7b": estimate.llama_7b,
-    "dashboard": lambda _device: dashboard.main(),
+    # Imported late: Playwright brings greenlets, which memray warns about.
+    "dashboard": lambda _device: importlib.import_module("benchmarks.dashboard").main(),
 }
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ The counting allocator stays for the life of a process, so "plain" has to be ano
 Short turns put each pair of timings under the same machine load.
 """
 
+import ctypes
 import multiprocessing
 import statistics
 import time
@@ -16,6 +17,7 @@ import torch
 from benchmarks.workloads import Workload
 
 Contender = Callable[[Workload, Iterator[Any]], None]  # takes one step for each batch
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _FORK = multiprocessing.get_context("fork")
 
 
@@ -32,6 +34,10 @@ def in_child(function: Callable[..., Any], *args: Any) -> Any:
 def _compete(
     contender: Contender, build: Callable[[], Workload], turns: int, steps: int, pipe: Connection
 ) -> None:
+    # Left alone, glibc hands freed memory back and faults it in again, by an amount that differs
+    # from process to process by more than the costs that are measured here.
+    ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**30)
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**25)
     workload = build()
     workload.step()  # every contender starts with the optimizer's state and warm kernels
 

@@ -35,9 +35,9 @@ def resnet(device: str) -> Workload:
     config = ResNetConfig(
         embedding_size=32, hidden_sizes=[32, 64, 128, 256], depths=[2] * 4, layer_type="basic"
     )
-    batch = {"pixel_values": torch.randn(8, 3, 64, 64), "labels": torch.randint(2, (8,))}
+    batch = {"pixel_values": torch.randn(12, 3, 64, 64), "labels": torch.randint(2, (12,))}
     return Workload(ResNetForImageClassification(config), batch, device)
 
 
 SMALL, MEDIUM, LARGE = "small GPT-2", "ResNet", "large GPT-2"
-WORKLOADS = {SMALL: gpt2(2, 64, 2, 32), MEDIUM: resnet, LARGE: gpt2(4, 256, 6, 128)}
+WORKLOADS = {SMALL: gpt2(2, 64, 3, 32), MEDIUM: resnet, LARGE: gpt2(4, 256, 6, 128)}

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor, nn
 
@@ -14,7 +15,7 @@ IGNORED = -100  # the default of torch's losses, and of Hugging Face models
 
 def split(batch: Any) -> tuple[tuple[Any, ...], Mapping[str, Any], Any]:
     """The model's positional and keyword arguments, and the label."""
-    if isinstance(batch, Mapping):
+    if isinstance(batch, (dict, Mapping)):
         return (), batch, batch.get("labels", batch.get("label"))
     if isinstance(batch, tuple | list) and len(batch) == 2:
         inputs, label = batch
@@ -46,19 +47,22 @@ def count_samples(batch: Any) -> int:
 def count_targets(batch: Any, model: nn.Module, criterion: Any) -> float:
     """How many terms this batch's loss is the mean of."""
     owner: Any = model if criterion is None else criterion
-    if hasattr(owner, "count_targets"):
+    if hasattr(type(owner), "count_targets"):
         return float(owner.count_targets(batch))
     label = split(batch)[2]
     if not isinstance(label, Tensor) or loss_option(criterion, "reduction") == "batchmean":
         return count_samples(batch)
     if label.dtype != torch.int64:
         return label.numel()
+    labels = (
+        label if label.is_cpu else label.cpu()
+    ).numpy()  # a few times quicker than torch at this size
     if criterion is None and shifts_labels(model):
-        label = label[..., 1:]
-    counted = label != loss_option(criterion, "ignore_index", IGNORED)
+        labels = labels[..., 1:]
+    counted = labels != loss_option(criterion, "ignore_index", IGNORED)
     if isinstance(criterion, nn.CrossEntropyLoss | nn.NLLLoss) and criterion.weight is not None:
-        return float(criterion.weight.to(label.device)[label[counted]].sum())
-    return int(torch.count_nonzero(counted))
+        return float(criterion.weight.double().numpy(force=True)[labels[counted]].sum())
+    return int(numpy.count_nonzero(counted))
 
 
 def shifts_labels(model: nn.Module) -> bool:

@@ -116,7 +116,7 @@ class Engine:
         group = self._next_group(batches)
         if group is None:
             raise StopIteration
-        return self._run_group(group)
+        return map_tensors(Tensor.detach, self._run_group(group))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Call the model at the engine's precision, through DDP if there is one."""
@@ -173,7 +173,7 @@ class Engine:
                 parallel.gradient_sync(self._runner, index == len(group.micro_batches)),
             ):
                 result = self.schedule.forward_backward_step(self, self._to_device(micro.batch))
-            result = map_tensors(Tensor.detach, tuple(result))
+            result = (result[0], result[1], result[2].detach())
             if micro.share:
                 part = result[2] if micro.share == 1 else result[2].float() * micro.share
                 total = part if total is None else total + part

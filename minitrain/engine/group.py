@@ -29,7 +29,8 @@ def form_group(
 ) -> Group | None:
     """Weigh this rank's `batches` against all ranks'. None when no rank has any left."""
     counts = [count(batch) for batch in batches]
-    lengths = [len(batches) * (r == parallel.rank()) for r in range(parallel.world_size())]
+    lengths = [0] * parallel.world_size()
+    lengths[parallel.rank()] = len(batches)
     targets, samples, *all_lengths = parallel.sum_over_ranks(
         [sum(counts), sum(map(count_samples, batches)), *lengths], device
     )

@@ -11,9 +11,9 @@ from torch import Tensor
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         items: Any = value
-    elif isinstance(value, Mapping):
+    elif isinstance(value, (dict, Mapping)):  # the abstract check is slow, and dicts skip it
         items = value.values()
     elif dataclasses.is_dataclass(type(value)):
         items = (getattr(value, field.name, None) for field in dataclasses.fields(value))

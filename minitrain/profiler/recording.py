@@ -30,7 +30,7 @@ from minitrain.profiler.run.writer import RunWriter
 from minitrain.profiler.views.scalars import EventFile, MemoryScalars
 from minitrain.profiler.watch import Watch
 
-_SAMPLE_SECONDS = 0.05
+_SAMPLE_SECONDS = 0.1
 
 
 class Recording:

@@ -13,12 +13,15 @@ import torch
 from minitrain.engine import Engine, parallel
 from minitrain.engine.batch import split
 from minitrain.engine.group import Group
+from minitrain.engine.nested import map_tensors
 from minitrain.errors import UsageError
 from minitrain.profiler.mem_profiler import MemProfiler
 from minitrain.profiler.run.folder import RunFolder, claim
 from minitrain.trainer import checkpoint
 from minitrain.trainer.data import Position
 from minitrain.trainer.hooks import BaseHook, LoggingHook, LossHook, MemTraceHook, ThroughputHook
+
+_BUILT_IN = "other"  # the phase of minitrain's own hooks
 
 
 def _no_region(_name: str) -> contextlib.AbstractContextManager[None]:
@@ -57,7 +60,7 @@ class Trainer:
         self.states["metrics"] = {"train": {}, "test": {}}
         self.should_stop = False  # a hook sets it, on every rank, to end `fit` after this step
         self._own_hooks = list(hooks)
-        self._listeners: dict[str, list[tuple[Callable[..., None], str]]] = {}
+        self._listeners: dict[str, list[tuple[str, list[Callable[..., None]]]]] = {}
         self._position = Position()
         self._log_dir = log_dir
         self._folder = log_dir if isinstance(log_dir, RunFolder) else None
@@ -269,15 +272,19 @@ class Trainer:
         ]
         self._listeners = {event: [] for event in events}
         for event, hook in itertools.product(events, self.hooks):
-            method, kind = getattr(hook, event), type(hook)
+            method, kind, phases = getattr(hook, event), type(hook), self._listeners[event]
             if getattr(method, "__func__", None) is not getattr(BaseHook, event):
-                built_in = kind.__module__.startswith("minitrain.")
-                self._listeners[event].append((method, "other" if built_in else kind.__name__))
+                phase = _BUILT_IN if kind.__module__.startswith("minitrain.") else kind.__name__
+                if not phases or phases[-1][0] != phase:
+                    phases.append((phase, []))
+                phases[-1][1].append(method)
 
     def _call(self, event: str, *args: Any) -> None:
-        for phase, listeners in itertools.groupby(self._listeners[event], key=lambda pair: pair[1]):
+        for phase, methods in self._listeners[event]:
+            if args and phase != _BUILT_IN:  # only now, since copying an output is not free
+                args = map_tensors(torch.Tensor.detach, args)
             with self._region(phase):
-                for method, _ in listeners:
+                for method in methods:
                     method(self, *args)
 
     def _report(self, error: BaseException) -> None:

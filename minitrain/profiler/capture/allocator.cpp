@@ -1,6 +1,7 @@
 // The counters that torch has on CUDA and lacks on the CPU, behind a C interface for ctypes.
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
+#include <c10/util/flat_hash_map.h>
 #include <pthread.h>
 
 #include <algorithm>
@@ -8,7 +9,6 @@
 #include <mutex>
 #include <new>
 #include <thread>
-#include <unordered_map>
 #include <vector>
 
 namespace {
@@ -20,7 +20,7 @@ struct Block {
 
 struct State {
   std::mutex mutex;
-  std::unordered_map<void*, Block> blocks;
+  ska::flat_hash_map<void*, Block> blocks;  // no malloc for each entry
   int64_t live = 0, peak = 0, allocations = 0, limit = 0;
   bool logging = false;
   std::vector<int64_t> log;  // time, pointer and size of what torch's profiler cannot see
@@ -57,7 +57,7 @@ void forget(void* pointer, bool foreign) {
 bool admit(void* pointer, int64_t size) {
   Lock lock(state.mutex);
   if (state.limit && state.live + size > state.limit) return false;
-  if (!state.blocks.try_emplace(pointer, Block{size, false}).second) {
+  if (!state.blocks.emplace(pointer, Block{size, false}).second) {
     forget(pointer, true);  // an adopted storage moved its data away from here
     state.blocks[pointer] = {size, false};
   }

@@ -36,9 +36,8 @@ class Meter:
 
     def address(self, tensor: torch.Tensor) -> int:
         """The key of a plain tensor's storage, or 0 if it takes no memory on this device."""
-        if tensor.device != self.device or tensor.untyped_storage().device.type == "meta":
-            return 0
-        return tensor.untyped_storage().data_ptr()
+        storage = tensor.untyped_storage()
+        return storage.data_ptr() if storage.device == self.device else 0
 
     def padding(self, size: int) -> int:
         """The most by which a block of this size can exceed the storage in it."""
@@ -89,7 +88,7 @@ class CpuMeter(Meter):
 
     def read(self, reset_peak: bool = True) -> Reading:
         self._library.mt_read(self._counters, reset_peak)
-        return Reading(*self._counters[:])
+        return Reading._make((*self._counters[:], None))
 
     def _take(self, address: int, size: int) -> bool:
         return bool(self._library.mt_adopt(address, size))

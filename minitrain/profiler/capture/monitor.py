@@ -1,6 +1,9 @@
 """Process memory, sampled in the background."""
 
 import contextlib
+import mmap
+import os
+import sys
 import threading
 import time
 from collections import deque
@@ -9,7 +12,17 @@ from collections.abc import Callable
 import psutil
 
 _HISTORY = 10_000  # samples and peaks that are kept
-_REST_FACTOR = 200  # looking for workers is slow, so it gets at most 1/200 of a core
+_REST_FACTOR = 200  # measuring workers is slow, so it gets at most 1/200 of a core
+
+
+def _has_children() -> bool:
+    """One system call, where psutil would read every process on the machine."""
+    try:
+        if sys.platform == "linux":
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
 
 
 class AsyncMemoryMonitor:
@@ -26,6 +39,7 @@ class AsyncMemoryMonitor:
         self._on_second = on_second
         self._process = psutil.Process()
         self._thread: threading.Thread | None = None
+        self._statm: int | None = None
         self._stop = threading.Event()
         self._children_bytes = self._peak = self._recent_peak = 0
         self._samples: deque[tuple[float, int]] = deque(maxlen=_HISTORY)
@@ -33,6 +47,8 @@ class AsyncMemoryMonitor:
     def start(self) -> None:
         if self._thread is None:
             self._stop.clear()
+            if sys.platform == "linux":  # psutil opens it for each reading: 1% of a 10 ms step
+                self._statm = os.open("/proc/self/statm", os.O_RDONLY)
             self._peak = self._recent_peak = 0
             self._measure_children()
             self._sample()
@@ -45,7 +61,9 @@ class AsyncMemoryMonitor:
             return None
         self._stop.set()
         self._thread.join()
-        self._thread = None
+        statm, self._statm, self._thread = self._statm, None, None
+        if statm is not None:
+            os.close(statm)
         self._measure_children()
         self._sample()
         return self._peak
@@ -62,25 +80,34 @@ class AsyncMemoryMonitor:
         return {"time_stamps": [t for t, _ in samples], "mem_stats": [b for _, b in samples]}
 
     def _sample(self) -> None:
-        size = self.latest = self._process.memory_info().rss + self._children_bytes
+        size = self.latest = self._resident_bytes() + self._children_bytes
         self._peak, self._recent_peak = max(self._peak, size), max(self._recent_peak, size)
         self._samples.append((time.time(), size))
 
+    def _resident_bytes(self) -> int:
+        if self._statm is None:
+            return self._process.memory_info().rss
+        return int(os.pread(self._statm, 128, 0).split()[1]) * mmap.PAGESIZE
+
     def _measure_children(self) -> None:
         total = 0
-        for child in self._process.children(recursive=True):
+        for child in self._process.children(recursive=True) if _has_children() else ():
             with contextlib.suppress(psutil.Error):
                 total += child.memory_full_info().uss
         self._children_bytes = total
 
     def _run(self) -> None:
-        children_due = second_due = 0.0
+        born = children_due = second_due = time.monotonic()
         while not self._stop.wait(self.interval):
             now = time.monotonic()
-            if now >= children_due:
+            if not _has_children():
+                self._children_bytes, born = 0, now
+            elif now >= children_due:
                 began = time.thread_time()
                 self._measure_children()
-                children_due = now + min(5.0, (time.thread_time() - began) * _REST_FACTOR)
+                # New workers are still taking their memory, so at first they are measured often.
+                rest = min(5.0, (time.thread_time() - began) * _REST_FACTOR, (now - born) / 2)
+                children_due = now + rest
             self._sample()
             if self._on_second is not None and now >= second_due:
                 second_due = now + 1

@@ -137,11 +137,12 @@ class PhaseLog:
             self.failed_in = id(error), self.phase
 
     def note_batch(self, batch: Any, mode: str) -> None:
-        tensors = [t for t in tensors_in(batch) if t.grad_fn is None]  # not the model's own results
+        # A tensor with a history is the model's own result, fed back in.
+        tensors = list({id(t): t for t in tensors_in(batch) if t.grad_fn is None}.values())
         for tensor in tensors:  # from a loader's worker or NumPy, it never met the allocator
             self._census.count(tensor)
         dense = [t for t in tensors if t.layout == torch.strided and not t.is_nested]
-        size = sum(tensor.nbytes for tensor in dense)
+        size = sum([tensor.nbytes for tensor in dense])
         if size > self.step.batches.get(mode, (0, None))[0]:
             self.step.batches[mode] = size, list(max(dense, key=torch.numel).shape)
         if self.tracer is not None:
