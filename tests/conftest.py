@@ -8,10 +8,20 @@ os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 import torch
 
+from tests import models
+
 
 def pytest_addoption(parser):
     default = "cuda" if torch.cuda.is_available() else "cpu"
     parser.addoption("--device", default=default, help="where tests that take a device run")
+
+
+def pytest_collection_finish():
+    """Libraries hold a million objects, which every collection and census would walk again."""
+    for build in (models.gpt2, models.llama, models.bert, models.resnet):
+        build()
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

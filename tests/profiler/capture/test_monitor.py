@@ -1,3 +1,4 @@
+import mmap
 import subprocess
 import sys
 import time
@@ -12,10 +13,11 @@ def test_a_passing_peak_is_seen_by_sampling_at_the_interval():
     monitor, before = AsyncMemoryMonitor(0.02), psutil.Process().memory_info().rss
     began = time.monotonic()
     monitor.start()
-    passing = b"x" * (200 * MIB)
+    passing = mmap.mmap(-1, 200 * MIB)  # the heap may have that much resident already
+    passing[:: mmap.PAGESIZE] = b"x" * (200 * MIB // mmap.PAGESIZE)
     while monitor.latest < before + 190 * MIB and time.monotonic() < began + 20:
         time.sleep(0.02)
-    del passing
+    passing.close()
     peak, state = monitor.finish(), monitor.state_dict()
     assert peak == max(state["mem_stats"]) > state["mem_stats"][-1] + 190 * MIB
     assert len(state["time_stamps"]) <= 3 + (time.monotonic() - began) / 0.02
