@@ -65,8 +65,9 @@ class Referrers:
     def _climb(self, level: list[int]) -> list[int]:
         self._parents |= {key: [] for key in level}
         above = []
-        for parent in gc.get_referrers(*[self._objects[key] for key in level]):
-            if parent is self._objects or _is_running(parent, self._running):
+        sought = tuple(self._objects[key] for key in level)  # a referrer itself, from Python 3.13
+        for parent in gc.get_referrers(*sought):
+            if parent is sought or parent is self._objects or _is_running(parent, self._running):
                 continue
             for key in set(map(id, gc.get_referents(parent))).intersection(level):
                 self._parents[key].append(id(parent))

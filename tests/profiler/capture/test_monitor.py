@@ -10,9 +10,9 @@ from tests.helpers import MIB
 
 
 def test_a_passing_peak_is_seen_by_sampling_at_the_interval():
-    monitor, before = AsyncMemoryMonitor(0.02), psutil.Process().memory_info().rss
-    began = time.monotonic()
+    monitor, began = AsyncMemoryMonitor(0.02), time.monotonic()
     monitor.start()
+    before = monitor.latest  # with any children that earlier tests have left
     passing = mmap.mmap(-1, 200 * MIB)  # the heap may have that much resident already
     passing[:: mmap.PAGESIZE] = b"x" * (200 * MIB // mmap.PAGESIZE)
     while monitor.latest < before + 190 * MIB and time.monotonic() < began + 20:
