@@ -66,6 +66,9 @@ def best_evidence(newest_first: Sequence[list[Kept]]) -> list[Kept]:
 
 
 def _lasting(rank: Rank, steps: list[Step]) -> TensorGrowth | None:
+    sizes = [(step.end_bytes or 0, step.blocks or 0) for step in (*steps[:1], *steps[-1:])]
+    if not sizes or all(last <= first for first, last in zip(*sizes, strict=True)):
+        return None  # growth ends on a new high, and most runs are spared the walk below
     trend = TensorTrend()
     for step in steps:
         trend.add(step)
