@@ -15,6 +15,11 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {by_lower[near[0]]}?" if near else ""
 
 
+def encodable(text: str) -> str:
+    """A file's name may hold bytes that are not Unicode. They are spelt out."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def plain(text: str) -> str:
     """Users' text, with what would steer a terminal spelt out."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

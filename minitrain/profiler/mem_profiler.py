@@ -18,6 +18,7 @@ from torch import nn
 
 from minitrain.engine import Engine, parallel
 from minitrain.engine.engine import device_of
+from minitrain.errors import encodable
 from minitrain.profiler.analysis.summary import Summary, summarize, summary_json
 from minitrain.profiler.capture.census import Census
 from minitrain.profiler.capture.meters import meter_for
@@ -156,7 +157,7 @@ class MemProfiler:
         """Record a `with` block as a phase of its own."""
         if self._recording is None:
             return contextlib.nullcontext()
-        return _Region(self._recording.phases, str(name))
+        return _Region(self._recording.phases, encodable(str(name)))
 
     def _summary(self, step: int | None = None) -> Summary:
         if self._folder is None:

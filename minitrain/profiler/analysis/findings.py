@@ -4,19 +4,17 @@ A false alarm costs more than a miss, so each rule asks for a clear margin.
 """
 
 import itertools
+import operator
 import statistics
 from collections.abc import Iterator
 
-from minitrain.profiler.analysis.finding import (
-    OWN_PHASES,
-    Finding,
-    at,
-    notable,
-)
+from minitrain.profiler.analysis.finding import OWN_PHASES, Finding, at, notable
 from minitrain.profiler.analysis.leaks import find_growth
 from minitrain.profiler.analysis.peak import Peak, curve, phase_at, total_by
 from minitrain.profiler.run.records import Block, Rank, Step
 from minitrain.sizes import format_size
+
+_COPIES = ("activations", "temporaries", "retained")
 
 
 def peak_phase(step: Step) -> str | None:
@@ -73,19 +71,17 @@ def _upcasts(peak: Peak) -> Iterator[Finding]:
         )
 
 
-_COPIES = ("activations", "temporaries", "retained")
-
-
 def _spike(rank: Rank, peaks: list[Peak]) -> Iterator[Finding]:
     steps = [s for s in rank.steps if s.mode == "train" and not s.warmup and s.peak_bytes]
     if len(steps) < 3:
         return
     # Measured over a step's start and end, so that neither a leak nor a late free is a spike.
     ends = [step.end_bytes or 0 for step in (steps[0], *steps)]
-    rises = [(step.peak_bytes or 0) - max(ends[n : n + 2]) for n, step in enumerate(steps)]
+    sizes = [step.peak_bytes or 0 for step in steps]
+    rises = list(map(operator.sub, sizes, map(max, ends, ends[1:])))
     usual, top = sorted(rises)[int(0.75 * (len(rises) - 1))], max(rises)
     worst = steps[rises.index(top)]
-    usual_peak = statistics.median_low(step.peak_bytes or 0 for step in steps)
+    usual_peak = statistics.median_low(sizes)
     excess = (worst.peak_bytes or 0) - usual_peak
     if top < 1.75 * usual or not notable(min(excess, top - usual), usual_peak):
         return

@@ -108,7 +108,7 @@ class PhaseLog:
             return
         earlier = step.phases.get(self.phase)
         peak = max(earlier[0], reading.peak_bytes) if earlier else reading.peak_bytes
-        step.phases[self.phase] = [peak, reading.live_bytes]
+        step.phases[self.phase] = peak, reading.live_bytes
         if reading.reserved_bytes is not None:
             step.reserved_bytes = max(step.reserved_bytes or 0, reading.reserved_bytes)
 

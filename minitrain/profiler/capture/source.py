@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from minitrain.errors import encodable
+
 _PACKAGE = Path(__file__).parents[2]
 _ZOO = f"{_PACKAGE / 'zoo'}{os.sep}"
 _FRAMEWORKS = tuple(f"{path}{os.sep}" for path in (_PACKAGE, Path(torch.__file__).parent))
@@ -35,15 +37,15 @@ def is_own_code(filename: str) -> bool:
     return is_users(filename) and _INSTALLED not in filename and not filename.startswith(_ZOO)
 
 
-@functools.cache
 def _short(filename: str) -> str:
     if _INSTALLED in filename:
         return filename.rpartition(_INSTALLED)[2]
     return filename.removeprefix(f"{_PACKAGE.parent if _ZOO in filename else os.getcwd()}{os.sep}")
 
 
+@functools.cache
 def source(filename: str, line: int | None) -> str:
-    return f"{_short(filename)}:{line}"
+    return f"{encodable(_short(filename))}:{line}"
 
 
 def stack() -> Iterator[FrameType]:

@@ -35,16 +35,19 @@ class RunFolder:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
-        """Turn a failing disk into one warning, and mark the run."""
         try:
             yield
         except OSError as error:
-            with contextlib.suppress(OSError):
-                (self.rank_path / INCOMPLETE).touch()  # an empty file fits on a full disk
-            if not self.failed:
-                self.failed = True
-                message = f"Cannot write to {self.path}: {error.strerror or error}."
-                warnings.warn(f"{message} Training goes on; the run is incomplete.", stacklevel=1)
+            self.note_failure(error)
+
+    def note_failure(self, error: OSError) -> None:
+        """Turn a failing disk into one warning, and mark the run."""
+        with contextlib.suppress(OSError):
+            (self.rank_path / INCOMPLETE).touch()  # an empty file fits on a full disk
+        if not self.failed:
+            self.failed = True
+            message = f"Cannot write to {self.path}: {error.strerror or error}."
+            warnings.warn(f"{message} Training goes on; the run is incomplete.", stacklevel=1)
 
 
 def claim(log_dir: str | os.PathLike[str], rank: int = 0, world_size: int = 1) -> RunFolder:

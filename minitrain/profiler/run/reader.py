@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import psutil
 
 from minitrain.errors import UsageError
@@ -130,19 +131,21 @@ class _Log:
         self.incomplete = False
 
     def read(self, content: bytes) -> None:
-        decode = json.JSONDecoder().raw_decode
+        decode_step = msgspec.json.Decoder(Step).decode
         # What follows the last newline is still being written, or was cut off.
-        for line in content.decode(errors="replace").split("\n")[:-1]:
+        for line in content.split(b"\n")[:-1]:
             try:
-                record = decode(line)[0]
-                if "step" in record:
-                    self.steps.append(Step(**record))
-                else:
-                    self._apply(record)
-            except _NewerFormat:
-                raise
-            except _DAMAGE:
-                self.damaged += bool(line.strip())
+                self.steps.append(decode_step(line))
+            except (msgspec.DecodeError, UnicodeError):
+                self._read_other(line)
+
+    def _read_other(self, line: bytes) -> None:
+        try:
+            self._apply(json.loads(line))
+        except _NewerFormat:
+            raise
+        except _DAMAGE:
+            self.damaged += bool(line.strip())
 
     def _apply(self, record: dict[str, Any]) -> None:
         if "start" in record:
@@ -151,6 +154,8 @@ class _Log:
             if (cut := self.start.resumed_at) is not None:
                 self.steps = [s for s in self.steps if position(s) < cut]
                 self.traces = {name: at for name, at in self.traces.items() if at < cut}
+        elif "step" in record:  # with a file name that is not Unicode, which msgspec refuses
+            self.steps.append(msgspec.convert(record, Step))
         elif "trace" in record:
             self.traces[record["trace"]] = record["after_steps"]
         elif "note" in record:

@@ -1,10 +1,12 @@
 """What a run records. Field names are the keys of the files: see docs/run-format.md.
 
-Records that come by the thousand are named tuples, which JSON writes as plain rows.
+A trace's records come by the thousand, so they are named tuples, which JSON writes as plain rows.
 """
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+import msgspec
 
 FORMAT = 1
 
@@ -21,7 +23,7 @@ CATEGORIES = (
 )
 PARALLEL_CATEGORIES = ("ddp_buckets", "fsdp_gathered")  # reported only where they occur
 
-Phases = dict[str, list[int] | None]  # name -> [peak_bytes, end_bytes]; None without counters
+Phases = dict[str, tuple[int, int] | None]  # name -> peak and end bytes; None without counters
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +39,9 @@ class Start:
     resumed_at: int | None = None  # voids the records from this train step on
 
 
-class Step(NamedTuple):
+class Step(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """Written inside every step and read by the 100,000, which msgspec does in C."""
+
     step: int  # train and test steps are counted apart
     mode: str
     phases: Phases

@@ -7,6 +7,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from minitrain.profiler.run.folder import HEARTBEAT, STEPS, RunFolder
 from minitrain.profiler.run.records import FORMAT, End, Heartbeat, Start, Step, Trace
 
@@ -16,6 +18,7 @@ def _fields(record: Any) -> dict[str, Any]:
 
 
 _encode = json.JSONEncoder(separators=(",", ":"), default=_fields, check_circular=False).encode
+_encode_step = msgspec.json.Encoder().encode
 
 
 def _replace(path: Path, content: bytes) -> None:
@@ -37,7 +40,7 @@ class RunWriter:
         self._append({"start": start, "format": FORMAT})
 
     def step(self, step: Step) -> None:
-        self._append({k: v for k, v in zip(step._fields, step, strict=True) if v is not None})
+        self._write(_encode_step(step))
 
     def note(self, text: str) -> None:
         self._append({"note": text})
@@ -61,11 +64,16 @@ class RunWriter:
             (self._folder.rank_path / HEARTBEAT).unlink(missing_ok=True)
 
     def _append(self, record: dict[str, Any]) -> None:
+        self._write(_encode(record).encode())
+
+    def _write(self, record: bytes) -> None:
         if self._file is None:
             return
-        line = ("\n" * self._torn + _encode(record) + "\n").encode()
-        self._torn = True
-        with self._folder.writing():
+        line = b"\n%b\n" % record if self._torn else record + b"\n"
+        try:
             while line:
                 line = line[self._file.write(line) :]
-            self._torn = False
+        except OSError as error:
+            self._folder.note_failure(error)
+        finally:
+            self._torn = bool(line)

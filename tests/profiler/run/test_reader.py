@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from minitrain.cli import main
+from minitrain.profiler import MemProfiler
 from minitrain.profiler.run.folder import claim
 from tests.helpers import loop, mlp, report
 
@@ -64,3 +65,23 @@ def test_the_ranks_of_a_job_meet_in_one_new_folder():
     claim("run")
     jobs = [{claim("run", rank, 3).path.name for rank in (2, 0, 1)} for _ in range(2)]
     assert jobs == [{"run-2"}, {"run-3"}]
+
+
+def test_a_step_with_a_figure_of_the_wrong_type_is_skipped(log):
+    log.write_text(log.read_text().replace('"peak_bytes":', '"peak_bytes":"much","was":', 1))
+    result = report("run")
+    assert [step["step"] for step in result["steps"]] == [1, 2, 3, 4, 5] and result["incomplete"]
+
+
+def test_names_that_are_not_unicode_are_written_and_read(log):
+    log.write_text(log.read_text().replace('"forward"', '"caf\\udce9"'))  # as first released
+    assert all("caf\udce9" in step["phases"] for step in report("run")["steps"])
+    model, scope = mlp().eval(), {}
+    exec(compile("def call(model, x): return model(x)", "caf\udce9.py", "exec"), scope)
+    with MemProfiler(model) as profiler:
+        with profiler.region("caf\udce9"):
+            scope["call"](model, torch.ones(64))
+        profiler.step()
+    result = report(profiler)
+    assert "caf\\udce9" in result["steps"][0]["phases"]
+    assert result["findings"][0]["source"] == "caf\\udce9.py:1"

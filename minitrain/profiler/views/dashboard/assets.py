@@ -5,15 +5,11 @@ from pathlib import Path
 
 STATIC = Path(__file__).with_name("static")
 
-_ARROWS = b'this, () => {\n"use strict";var Plotly=(()=>{'
-_FUNCTIONS = b'this, (function () {\n"use strict";var Plotly=(function(){'
+# V8's hint to compile as it loads, where it would scan the 5 MB several times. Others ignore it.
+_COMPILE_AT_ONCE = b"//# allFunctionsCalledOnLoad\n"
 
 
 def plotly_js() -> bytes:
     """The copy that ships in the plotly package."""
-    code = (importlib.resources.files("plotly") / "package_data/plotly.min.js").read_bytes()
-    # Chromium scans all 5 MB again for each of the two arrow functions that wrap it, but takes
-    # `(function` as a sign to compile at once. That nearly halves the time to load.
-    if _ARROWS in code and code.endswith(b"}));"):
-        return code.replace(_ARROWS, _FUNCTIONS, 1).removesuffix(b";") + b");"
-    return code
+    file = importlib.resources.files("plotly") / "package_data/plotly.min.js"
+    return _COMPILE_AT_ONCE + file.read_bytes()

@@ -1,6 +1,7 @@
 """A run's analysis, as the JSON that the page draws."""
 
 import dataclasses
+import operator
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -145,9 +146,9 @@ def _series(steps: Sequence[Step], mode: str) -> dict[str, Any]:
     own = [step for step in steps if step.mode == mode]
     lines = {}
     for field in _SERIES:
-        column = Step._fields.index(field)
-        known = [step for step in own if step[column] is not None]
-        sizes: list[Any] = [step[column] for step in known]
+        size_of = operator.attrgetter(field)
+        known = [step for step in own if size_of(step) is not None]
+        sizes = list(map(size_of, known))
         if kept := text.thin(sizes, _BUCKETS):
             lines[field] = {
                 "steps": [known[i].step for i in kept],
