@@ -1,21 +1,25 @@
 """What changed between two runs, or two traced steps."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 from minitrain.errors import UsageError
-from minitrain.profiler.analysis.peak import NO_MODULE, Peak, module_label, total_by
-from minitrain.profiler.analysis.summary import Summary
-from minitrain.profiler.run.records import FORMAT, Block
+from minitrain.profiler.analysis.moved import moved_lines
+from minitrain.profiler.analysis.peak import NO_MODULE, Peak, total_by
+from minitrain.profiler.analysis.summary import Summary, missing_ranks
+from minitrain.profiler.run.records import FORMAT
 from minitrain.sizes import format_size, parse_size
 
 NO_LINE = "(no line)"
-_GROUPS: dict[str, Callable[[Block], str]] = {
-    "categories": lambda block: block.category,
-    "modules": lambda block: module_label(block.module),
-    "sources": lambda block: block.source or NO_LINE,
-}
+_UNFINISHED = {"out_of_memory": "ran out of memory", "failed": "failed", "cut_off": "was cut off"}
+
+
+def _totals(peak: Peak, lines: dict[str, str]) -> dict[str, dict[str, int]]:
+    return {
+        "categories": total_by(peak.blocks, lambda block: block.category),
+        "modules": peak.modules,
+        "sources": total_by(peak.blocks, lambda b: lines.get(b.source or "", b.source or NO_LINE)),
+    }
 
 
 def diff(
@@ -26,13 +30,19 @@ def diff(
         "format": FORMAT,
         "peak_bytes": {"base": base_bytes, "new": new_bytes},
     }
-    for group, key in _GROUPS.items():
-        before = total_by(base.blocks, key) if base and new else {}
-        after = total_by(new.blocks, key) if base and new else {}
+    result |= {"categories": [], "modules": [], "sources": [], "notes": []}
+    if base is None or new is None:
+        return result
+    moved = moved_lines(base.trace, new.trace)
+    totals = _totals(new, {})
+    for group, before in _totals(base, moved).items():
+        after = totals[group]
         sizes = {name: (before.get(name, 0), after.get(name, 0)) for name in before | after}
         rows = [{"name": n, "base": b, "new": a, "change": a - b} for n, (b, a) in sizes.items()]
         result[group] = sorted(rows, key=lambda row: -abs(row["change"]))
-    return result | {"notes": []}
+    if moved:
+        result["notes"].append("Source lines have moved. They are numbered as in the new run.")
+    return result
 
 
 def diff_runs(base: Summary, new: Summary) -> dict[str, Any]:
@@ -43,6 +53,8 @@ def diff_runs(base: Summary, new: Summary) -> dict[str, Any]:
     for name, own, size in (("base", base, peaks[0]), ("new", new, peaks[1])):
         if own.status != "finished":
             result["notes"].append(f"The {name} run's status is {own.status.replace('_', ' ')}.")
+        if missing := missing_ranks(own.ranks):
+            result["notes"].append(f"In the {name} run, {missing[0].lower()}{missing[1:]}")
         if own.peak is None:
             result["notes"].append(f"The {name} run has no trace, so there is no breakdown.")
         elif size and own.peak.bytes < 0.99 * size:
@@ -57,13 +69,14 @@ def gate(changes: dict[str, Any], new_status: str, threshold: str) -> str | None
     """Why the new run fails `--fail-above`, or None if it passes."""
     base, new = changes["peak_bytes"]["base"], changes["peak_bytes"]["new"]
     allowed = _allowed_growth(threshold, base or 0)
-    if new_status == "out_of_memory":  # its peak stopped short of what it needed
-        return "FAILED: the new run ran out of memory."
+    if new_status in _UNFINISHED:  # its peak stopped short of what it needed
+        return f"FAILED: the new run {_UNFINISHED[new_status]}."
     if base is None or new is None:
         raise UsageError("--fail-above needs a peak in both runs, and one has none.")
     if new - base <= allowed:
         return None
-    text = f"FAILED: the peak grew by {format_size(new - base)}, more than {threshold}."
+    unit = " bytes" * threshold.strip().isdecimal()
+    text = f"FAILED: the peak grew by {format_size(new - base)}, more than {threshold}{unit}."
     for group, label, nameless in (("modules", "module", NO_MODULE), ("sources", "line", NO_LINE)):
         grown = (row for row in changes[group] if row["change"] > 0 and row["name"] != nameless)
         if row := next(grown, None):

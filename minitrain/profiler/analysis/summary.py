@@ -24,6 +24,22 @@ class Summary:
     findings: list[Finding]
     failures: dict[int, Failure]  # by rank, earliest first: the others follow from it
 
+    @property
+    def notes(self) -> list[str]:
+        return [*self.rank.notes, *filter(None, [missing_ranks(self.ranks)])]
+
+
+def missing_ranks(ranks: list[Rank]) -> str | None:
+    """A sentence, if the job had ranks of which nothing can be read."""
+    missing = set(range(ranks[0].start.world_size)) - {own.rank for own in ranks}
+    if not missing or any(own.status == "running" for own in ranks):  # it may yet start
+        return None
+    names = ", ".join(map(str, sorted(missing)))
+    return (
+        f"There is no readable profile of rank {names}, whose peak may be the highest. "
+        "Copy the whole run folder, and profile on every rank."
+    )
+
 
 def run_peak(rank: Rank) -> int | None:
     peaks = [step.peak_bytes for step in rank.steps if step.peak_bytes is not None]
@@ -138,5 +154,5 @@ def summary_json(summary: Summary) -> dict[str, Any]:
         "trace": summary.peak and peak_json(summary.peak),
         "findings": [dataclasses.asdict(finding) for finding in summary.findings],
         "failure": next((failure_json(*pair) for pair in summary.failures.items()), None),
-        "notes": rank.notes,
+        "notes": summary.notes,
     }

@@ -1,0 +1,47 @@
+"""Recognise a source line that an edit has moved, by what it allocates."""
+
+import difflib
+
+from minitrain.profiler.analysis.modules import fold
+from minitrain.profiler.run.records import Trace
+
+_Lines = dict[int, frozenset[tuple[str, str | None]]]  # the modules and ops of each line of a file
+
+
+def moved_lines(base: Trace, new: Trace) -> dict[str, str]:
+    """What to call each of `base`'s lines whose number means another line in `new`."""
+    before, after = _files(base), _files(new)
+    names = {}
+    for file in before.keys() & after.keys():
+        pairs = _align(before[file], after[file])
+        for line in before[file] if pairs else ():
+            if line not in pairs:
+                names[f"{file}:{line}"] = f"{file}:{line} (in base)"
+            elif pairs[line] != line:
+                names[f"{file}:{line}"] = f"{file}:{pairs[line]}"
+    return names
+
+
+def _files(trace: Trace) -> dict[str, _Lines]:
+    files: dict[str, _Lines] = {}
+    for source, module, op in {(b.source, b.module, b.op) for b in trace.blocks if b.source}:
+        file, _, number = source.rpartition(":")
+        if number.isdecimal():
+            lines, line = files.setdefault(file, {}), int(number)
+            lines[line] = lines.get(line, frozenset()) | {(fold(module or ""), op)}
+    return files
+
+
+def _align(before: _Lines, after: _Lines) -> dict[int, int]:
+    """The new number of each old line. Empty unless that fits better than the numbers do."""
+    old, new = sorted(before), sorted(after)
+    matcher = difflib.SequenceMatcher(
+        None, [before[line] for line in old], [after[line] for line in new], autojunk=False
+    )
+    pairs: dict[int, int] = {}
+    for kind, old_from, old_to, new_from, new_to in matcher.get_opcodes():
+        if kind in ("equal", "replace"):  # a line that was edited keeps its place among the others
+            pairs.update(zip(old[old_from:old_to], new[new_from:new_to], strict=False))
+    moved = sum(len(before[line] & after[now]) for line, now in pairs.items())
+    unmoved = sum(len(before[line] & after[line]) for line in before.keys() & after.keys())
+    return pairs if moved > unmoved else {}

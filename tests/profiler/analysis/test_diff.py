@@ -1,0 +1,71 @@
+import json
+import random
+import shutil
+
+import pytest
+import torch
+
+from minitrain.cli import main
+from minitrain.profiler.analysis.moved import moved_lines
+from minitrain.profiler.run.records import Block, End, Failure, Trace
+from tests.helpers import MIB, loop, report, write
+from tests.profiler.views.dashboard import runs
+
+NET = """\
+import torch
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        x = super().forward(x).tanh().tanh().tanh()
+        x = x.sigmoid()
+        return x.sum()
+"""
+
+
+def test_the_gate_names_the_line_that_grew_and_not_one_that_moved(capsys):
+    edited = "# two lines\n# of comment\n" + NET.replace("x.sigmoid()", "x.sigmoid().exp()")
+    for name, code in (("base", NET), ("new", edited)):
+        scope = {}
+        exec(compile(code, write("net.py", code), "exec"), scope)
+        model = scope["Net"](8, 1024)
+        optimizer = torch.optim.SGD(model.parameters())
+        loop(model, optimizer, lambda m: m(torch.ones(256, 8)), log_dir=name)
+    assert main(["diff", "base", "new", "--fail-above", "2%"]) == 1
+    assert "The line that grew most: net.py:7 " in capsys.readouterr().out
+    main(["diff", "base", "new", "--json"])
+    changes = {row["name"]: row for row in json.loads(capsys.readouterr().out)["sources"]}
+    assert changes["net.py:6"]["base"] == changes["net.py:6"]["new"] == 3 * MIB
+    assert changes["net.py:7"]["change"] == MIB
+
+
+def trace_of(ops):
+    blocks = [Block(1, 2, 8, "activations", "", op, f"m.py:{line}") for line, op in ops.items()]
+    return Trace(0, "train", blocks, [], [])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_lines_are_followed_through_insertions_and_stay_put_without_any(seed):
+    rng = random.Random(seed)
+    ops = {line: f"op{line}" for line in rng.sample(range(1, 60), 12)}
+    some = {line: rng.choice(["add", "mul"]) for line in ops}  # alike, so that they could be mixed
+    fewer = dict(rng.sample(sorted(some.items()), 9))
+    assert moved_lines(trace_of(some), trace_of(fewer)) == {}
+    inserted = rng.sample(range(50), 5)
+    now = {line: line + sum(at < line for at in inserted) for line in ops}
+    names = moved_lines(trace_of(ops), trace_of({now[line]: op for line, op in ops.items()}))
+    assert names == {f"m.py:{old}": f"m.py:{new}" for old, new in now.items() if old != new}
+
+
+@pytest.mark.parametrize("status", ["failed", "out_of_memory", "cut_off"])
+def test_the_gate_fails_a_run_that_stopped_short(status):
+    runs.write("base", kept=(20,))
+    runs.write("new", end=End(status, {}, failure=Failure(1, "train", "forward", "Error")))
+    assert main(["diff", "base", "new"]) == 0
+    assert main(["diff", "base", "new", "--fail-above", "50%"]) == 1
+
+
+def test_a_lost_rank_is_named(capsys):
+    shutil.copytree(runs.write_two_ranks("whole"), "lost", ignore=shutil.ignore_patterns("rank-1"))
+    assert report("whole")["notes"] == []
+    assert "no readable profile of rank 1" in report("lost")["notes"][0]
+    main(["diff", "whole", "lost", "--json"])
+    assert "new run, there is no readable profile of rank 1" in capsys.readouterr().out
