@@ -5,13 +5,14 @@ import re
 from dataclasses import dataclass
 
 from minitrain.profiler.analysis.peak import Peak
+from minitrain.profiler.run.records import Span
 
 
 @dataclass(slots=True)
 class ModuleFigures:
     at_peak_bytes: int = 0
     parameters_bytes: int = 0
-    gradients_bytes: int = 0
+    gradients_bytes: int | None = 0  # None if they are part of an ancestor's flat buffer
     optimizer_state_bytes: int = 0
     kept_bytes: int = 0  # the most that forward had left for backward at once
     forward_peak_bytes: int | None = None  # the rise over the live bytes at its start
@@ -44,6 +45,13 @@ def module_figures(peak: Peak) -> dict[str, ModuleFigures]:
     for category, field in _FIELDS.items():
         for name, size in _most_at_once(peak, category).items():
             setattr(of(name), field, size)
+    # A gradient with no parameter of its size beside it is one buffer for several, as under FSDP.
+    sizes = {(b.module, b.bytes) for b in peak.trace.blocks if b.category == "parameters"}
+    gradients = (b for b in peak.trace.blocks if b.category == "gradients")
+    flat = {b.module for b in gradients if (b.module, b.bytes) not in sizes}
+    for name, own in figures.items():
+        if own.parameters_bytes and not own.gradients_bytes and flat.intersection(lineage(name)):
+            own.gradients_bytes = None
     for name, field, rise in _rises(peak):
         setattr(of(name), field, max(rise, getattr(of(name), field) or 0))
     return figures
@@ -76,14 +84,22 @@ def _most_at_once(peak: Peak, category: str) -> dict[str, int]:
 
 def _rises(peak: Peak) -> list[tuple[str, str, int]]:
     rises, spans = [], peak.trace.spans
-    starts: dict[tuple[str, str], int] = {}  # of the stretches that are still open
-    for span in [*spans, None]:
-        start = len(peak.curve) if span is None else span.start
-        field = f"{'forward' if span and span.kind == 'forward' else 'backward'}_peak_bytes"
-        running = [(name, field) for name in lineage(span and span.module)]
-        for key in [key for key in starts if key not in running]:
-            stretch = peak.curve[starts.pop(key) - 1 : start]
-            rises.append((*key, max(stretch) - stretch[0]))
-        for key in running:
-            starts.setdefault(key, start)
+    called = {span.module for span in spans}
+    ends = [*(span.start for span in spans[1:]), len(peak.curve)]
+    # The first and last moment of each stretch that is still open, and whose call keeps it open.
+    stretches: dict[tuple[str, str], tuple[int, int, str]] = {}
+    for span, end in zip([*spans, Span(0, None, "")], [*ends, 0], strict=False):
+        field = f"{'forward' if span.kind == 'forward' else 'backward'}_peak_bytes"
+        running = lineage(span.module)
+        for key, (first, last, caller) in list(stretches.items()):
+            if key[1] != field or caller not in running:
+                stretch = peak.curve[first - 1 : last]
+                rises.append((*key, max(stretch) - stretch[0]))
+                del stretches[key]
+        caller = ""
+        for name in running:
+            # A ModuleList is never called, so it lasts from its first item to its last.
+            caller = name if name in called else caller
+            first = stretches.get((name, field), (span.start,))[0]
+            stretches[name, field] = first, end, caller
     return rises
