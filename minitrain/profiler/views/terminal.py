@@ -89,6 +89,9 @@ class Printer:
             self.categories(failure.categories)
             self.line()
             self.tensors(failure.tensors)
+        if advice := text.failure_advice(failure):
+            self.line()
+            self.line(advice, "yellow")
 
     def peak(self, peak: Peak, title: str) -> None:
         self.heading(title)
@@ -170,7 +173,7 @@ def print_summary(summary: Summary, name: str) -> None:
     if sentence := text.cut_off(summary):
         out.line(sentence, "red")
     out.findings(summary.findings)
-    if not summary.findings and summary.peak_bytes is not None:
+    if not summary.findings and not summary.failures and summary.peak_bytes is not None:
         out.line("No findings.")
     if several:
         out.heading("Ranks")
@@ -191,7 +194,7 @@ def print_summary(summary: Summary, name: str) -> None:
         if by_phase := ", ".join(f"{n} {format_size(sizes[0])}" for n, sizes in phases if sizes):
             out.line(f"Peak by phase: {by_phase}.")
     out.line()
-    notes = [text.reconciliation(summary), *rank.notes, *(peak.trace.notes if peak else ())]
+    notes = [text.reconciliation(summary), *summary.notes, *(peak.trace.notes if peak else ())]
     if peak is None:
         notes.append("No step was traced. To see what the peak is made of: profiler.trace=auto")
     for note in filter(None, notes):

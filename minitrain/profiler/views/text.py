@@ -1,7 +1,5 @@
 """Sentences that the terminal and the page share."""
 
-from collections.abc import Sequence
-
 from minitrain.profiler.analysis.findings import peak_phase
 from minitrain.profiler.analysis.peak import module_label
 from minitrain.profiler.analysis.summary import Summary
@@ -11,16 +9,6 @@ from minitrain.sizes import format_size
 
 def step_name(step: int, mode: str) -> str:
     return f"step {step}" if mode == "train" else f"test step {step}"
-
-
-def thin(values: Sequence[int], buckets: int) -> list[int]:
-    """The indexes of the lowest and highest value in each bucket, so that no spike is lost."""
-    width = -(-len(values) // buckets)
-    kept = {0, len(values) - 1} if values else set()
-    for start in range(0, len(values), width or 1):
-        bucket = values[start : start + width]
-        kept |= {start + bucket.index(min(bucket)), start + bucket.index(max(bucket))}
-    return sorted(kept)
 
 
 def highest_step(summary: Summary) -> Step | None:
@@ -91,6 +79,30 @@ def failure_sentence(rank: int | None, failure: Failure, limit: int | None) -> s
         f" with {format_size(failure.live_bytes)} live" if failure.live_bytes is not None else ""
     )
     return text + (f", under a limit of {format_size(limit)}." if limit else ".")
+
+
+_SMALLER_BATCH = "lower data.batch_size and raise engine.gradient_accumulation"
+_LESS_STATE = "use engine.parallel=fsdp, freeze layers, or take an optimizer with less state"
+_FIXES = {
+    "activations": f"set engine.activation_checkpointing, or {_SMALLER_BATCH}",
+    "inputs": _SMALLER_BATCH,
+    "temporaries": "look at the line that failed; in the optimizer, set fused=True",
+    "retained": "look for what your code keeps from set-up or from earlier steps",
+    **dict.fromkeys(("parameters", "gradients", "optimizer_state"), _LESS_STATE),
+}
+
+
+def failure_advice(failure: Failure) -> str | None:
+    """What to change after running out of memory."""
+    if not any(failure.categories.values()):
+        return None
+    largest = max(failure.categories, key=failure.categories.__getitem__)
+    fix = f"The largest part is {largest}: {_FIXES[largest]}." if largest in _FIXES else None
+    if (failure.requested_bytes or 0) > failure.categories[largest]:
+        fix = f"That one request outweighs any part that was live: {_SMALLER_BATCH}, or split it."
+    unnamed = failure.mode == "train" and any(not block.category for block in failure.tensors)
+    trace = f"A trace of the step names every tensor: profiler.trace=[{failure.step}]."
+    return " ".join(filter(None, (fix, trace * unnamed))) or None
 
 
 def reconciliation(summary: Summary) -> str | None:

@@ -67,10 +67,10 @@ class RunData:
             "findings": [dataclasses.asdict(finding) for finding in summary.findings],
             "steps": {mode: _series(own.steps, mode) for mode in ("train", "test")},
             "highest_step": highest and step_json(highest),
-            "traces": [_trace_row(peak) for peak in summary.peaks],
+            "traces": [_trace_row(peak, own) for peak in summary.peaks],
             "highest_trace": summary.peak and _key(summary.peak),
             "reconciliation": text.reconciliation(summary),
-            "notes": own.notes,
+            "notes": summary.notes,
         }
 
     def _failure(self) -> dict[str, Any] | None:
@@ -79,13 +79,14 @@ class RunData:
             sentence = text.failure_sentence(
                 number if len(self.ranks) > 1 else None, failure, limit
             )
-            return failure_json(number, failure) | {"sentence": sentence}
+            advice = text.failure_advice(failure)
+            return failure_json(number, failure) | {"sentence": sentence, "advice": advice}
         return None
 
     def trace(self, rank: int | None, key: str | None) -> dict[str, Any]:
         """Every block, so that the page can say what was live at any moment."""
         peak = self._peak(rank, key)
-        return _trace_row(peak) | {
+        return _trace_row(peak, self._summary(rank).rank) | {
             "peak_moment": peak.moment,
             "phases": peak.trace.phases,
             "spans": peak.trace.spans,
@@ -102,7 +103,7 @@ class RunData:
         if key is None:
             return self._summary(rank)
         peak = self._peak(rank, key)
-        # A traced step is whole, however its run ended.
+        # How the run ended says nothing of this step: the page marks one that stopped early.
         return dataclasses.replace(
             self._summary(rank), peak=peak, peak_bytes=peak.bytes, status="finished"
         )
@@ -128,8 +129,10 @@ def _rank_row(rank: Rank) -> dict[str, Any]:
     }
 
 
-def _trace_row(peak: Peak) -> dict[str, Any]:
+def _trace_row(peak: Peak, rank: Rank) -> dict[str, Any]:
+    failure, trace = rank.end and rank.end.failure, peak.trace
     return {
+        "stopped_early": bool(failure and (failure.step, failure.mode) == (trace.step, trace.mode)),
         "key": _key(peak),
         "name": text.step_name(peak.trace.step, peak.trace.mode),
         "step": peak.trace.step,
@@ -149,12 +152,22 @@ def _series(steps: Sequence[Step], mode: str) -> dict[str, Any]:
         size_of = operator.attrgetter(field)
         known = [step for step in own if size_of(step) is not None]
         sizes = list(map(size_of, known))
-        if kept := text.thin(sizes, _BUCKETS):
+        if kept := _thin(sizes, _BUCKETS):
             lines[field] = {
                 "steps": [known[i].step for i in kept],
                 "bytes": [sizes[i] for i in kept],
             }
     return {"count": len(own), "thinned": len(own) > 2 * _BUCKETS, "lines": lines}
+
+
+def _thin(values: Sequence[int], buckets: int) -> list[int]:
+    """The indexes of the lowest and highest value in each bucket, so that no spike is lost."""
+    width = -(-len(values) // buckets)
+    kept = {0, len(values) - 1} if values else set()
+    for start in range(0, len(values), width or 1):
+        bucket = values[start : start + width]
+        kept |= {start + bucket.index(min(bucket)), start + bucket.index(max(bucket))}
+    return sorted(kept)
 
 
 def _columns(blocks: list[Block]) -> dict[str, Any]:

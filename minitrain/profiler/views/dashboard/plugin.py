@@ -38,7 +38,9 @@ class MemoryPlugin(TBPlugin):
         return Logdir(self._roots)
 
     def is_active(self) -> bool:
-        return bool(self._logdir.names())
+        # In an empty logdir the tab says what to do. Among other programs' logs it keeps quiet.
+        used = any(files for root in self._roots for _, _, files in os.walk(root))
+        return bool(self._logdir.names() if used else self._roots)
 
     def frontend_metadata(self) -> FrontendMetadata:
         # The page follows a run by itself, so TensorBoard's reload button has nothing to do.
@@ -71,9 +73,8 @@ def _roots(logdir: str | None, spec: str | None) -> dict[Path, str]:
         name, colon, path = entry.partition(":")
         named = colon and not os.path.isabs(entry) and not path.startswith("//")
         entries.append((path, name) if named else (entry, entry))
-    return {
-        Path(os.path.realpath(os.path.expanduser(path))): name for path, name in entries if path
-    }
+    local = [(path, name) for path, name in entries if path and "://" not in path]
+    return {Path(os.path.realpath(os.path.expanduser(path))): name for path, name in local}
 
 
 def _choice(request: Request, prefix: str = "") -> "Choice":

@@ -30,7 +30,10 @@ def odd_runs(logdir):
     """Written together, so that one poll finds them all."""
     live = {"parameters": 3 * MIB, "activations": 9 * MIB}
     failure = Failure(1, "train", "forward", "", True, "b", "m.py:7", 8 * MIB, 12 * MIB, None, live)
-    runs.write(logdir / "oom", end=End("out_of_memory", {}, failure=failure), limit=16 * MIB)
+    runs.write(
+        logdir / "oom", (8, 5), end=End("out_of_memory", {}, failure=failure), limit=16 * MIB
+    )
+    runs.write(logdir / "roomy", limit=8 * 2**30)
     runs.write(logdir / MARKUP)
     synthetic.long_run(logdir / "long", 5000)
     writer = runs.start(logdir / "uncounted")
@@ -68,11 +71,12 @@ def test_every_tab_agrees_with_show_json(served, logdir, cli_json):
     served.pick(group_by="module")
     modules = {row["name"]: row["bytes"] for row in trace["modules"]}
     assert {row[0]: row[2] for row in served.rows("Tensors")} == modules
+    served.pick(group_by="nothing")
 
 
 def test_comparing_runs_agrees_with_diff_json(served, logdir, cli_json):
     changes = cli_json("diff", logdir / "gpt", logdir / "gpt-wide")
-    served.open("Compare", run="gpt-wide", base_run="gpt")
+    served.open("Compare", new_run="gpt-wide", base_run="gpt")
     assert [served.tile("Base peak"), served.tile("New peak")] == [*changes["peak_bytes"].values()]
     for group, name in (
         ("categories", "category"),
@@ -103,6 +107,9 @@ def test_timeline_names_what_is_hovered_and_lists_what_is_clicked(either):
     either.page.mouse.up()
     expect(either.panel).to_contain_text("Live at moment 1: 13.0 MiB, in forward of net.a")
     assert [row[0] for row in either.rows("Live tensors")] == [9 * MIB, 3 * MIB, MIB]
+    assert float(either.control("Moment").input_value()) == pytest.approx(lines["total"]["x"][1])
+    either.control("Moment").press("ArrowRight")
+    expect(either.panel).to_contain_text("Live at moment 2: 15.0 MiB")
     either.root.get_by_role("button", name="Go to the peak").click()
     assert either.rows("Live tensors")[2][:2] == [2 * MIB, "activationsrecomputed"]
 
@@ -148,6 +155,9 @@ def test_tensors_are_searched_and_grouped(either):
     either.pick(group_by="nothing")
     either.control("Search").fill("M.PY:1 add")
     assert [row[:2] for row in either.rows("Tensors")] == [[MIB, "temporaries"]]
+    either.pick(group_by="op", step="train-0")
+    assert [row[:3] for row in either.rows("Tensors")] == [["add", "1", MIB]]
+    either.pick(group_by="nothing")
     either.control("Search").fill("")
 
 
@@ -206,6 +216,22 @@ class TestOddRuns:
         first = served.panel.locator(".card").first
         expect(first).to_contain_text("at m.py:7. It asked for 8.0 MiB with 12.0 MiB live")
         assert served.rows("Categories at the failure")[0][:2] == ["activations", 9 * MIB]
+        expect(first).to_contain_text("activations: set engine.activation_checkpointing")
+        expect(served.panel).not_to_contain_text("No findings")
+        assert served.lines()["out of memory"] == {"x": [1], "y": [12]}
+
+    def test_step_that_stopped_early_is_no_saving(self, served):
+        served.open("Timeline", run="oom", step="train-1")
+        expect(served.panel).to_contain_text("step 1, until it stopped")
+        expect(served.root.get_by_role("figure")).to_contain_text("limit 16.0 MiB")
+        served.open("Compare", base_run="oom", base_step="train-0", new_step="train-1")
+        expect(served.panel).to_contain_text("New: the step stopped early")
+        expect(served.panel).not_to_contain_text("Base: the step stopped early")
+
+    def test_distant_limit_does_not_flatten_the_chart(self, served):
+        served.open("Overview", run="roomy")
+        expect(served.root.get_by_role("figure")).to_contain_text("limit 8.00 GiB, far above")
+        assert served.lines()["peak"]["y"] == [15]  # in MiB
 
     def test_one_step_spike_is_drawn_and_reported(self, served, logdir, cli_json):
         served.open("Overview", run="long")

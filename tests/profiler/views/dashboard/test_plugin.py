@@ -23,9 +23,11 @@ def serve(root="", spec=""):
     return lambda route, **query: Client(apps[f"/{route}"]).get(query_string=query).json
 
 
-def test_tab_is_active_once_there_is_a_run(tmp_path):
+def test_tab_is_active_unless_the_logdir_has_only_other_logs(tmp_path):
     memory = plugin(tmp_path)
-    assert not memory.is_active()
+    assert memory.is_active() and plugin(tmp_path / "not yet").is_active()
+    (tmp_path / "events.out.tfevents.1").touch()
+    assert not memory.is_active() and not plugin("gs://bucket/logs").is_active()
     runs.write(tmp_path / "deep" / "run")
     assert memory.is_active()
 

@@ -1,11 +1,12 @@
 // The frame of the page: its pickers and tabs, and keeping up with a run that is still training.
 //
-// A tab's `make(page)` returns { node, draw }. A view lives as long as what it shows, so its zoom,
-// search and order last through new steps, other tabs and a change of theme.
+// A tab's `make(page, settings)` returns { node, draw }. A view lives as long as what it shows, so
+// its zoom and order last through new steps, other tabs and a change of theme. What it puts into
+// `settings`, such as a search, also lasts into the view of another step or run.
 
 import { compareView } from "./compare.js";
 import { fill, h, message, picker } from "./dom.js";
-import { size } from "./format.js";
+import { traceOption } from "./format.js";
 import { modulesView } from "./modules.js";
 import { overviewView } from "./overview.js";
 import { tensorsView } from "./tensors.js";
@@ -89,6 +90,7 @@ export function start(source) {
       button.tabIndex = names[index] === choice.tab ? 0 : -1;
     });
     panel.setAttribute("aria-label", choice.tab);
+    controls.hidden = choice.tab === "Compare"; // each side has its own
     panel.setAttribute("aria-busy", true);
     loaded.panel = null;
     return update(false);
@@ -107,6 +109,7 @@ export function start(source) {
       if (failure && !loaded.panel) fill(panel);
       fill(problem, failure?.message);
       problem.hidden = !failure;
+      if (failure) controls.hidden = false;
       panel.setAttribute("aria-busy", false);
     });
     return queue;
@@ -162,16 +165,16 @@ export function start(source) {
       own.rank,
       own.rank + (own.rank === worst_rank ? " (highest peak)" : ""),
     ]);
-    const traceOptions = traces.map((own) => [own.key, `${own.name} (${size(own.peak_bytes)})`]);
     pickers.rank.set(ranks.length > 1 ? rankOptions : [[rank, rank]], rank);
-    pickers.trace.set(TABS[tab].traced ? traceOptions : [], choice.trace);
+    pickers.trace.set(TABS[tab].traced ? traces.map(traceOption) : [], choice.trace);
   }
 
   function viewOf(tab, subject) {
     const old = views.get(tab);
     if (old?.subject !== subject) {
       old?.node.querySelectorAll(".chart").forEach((node) => Plotly.purge(node));
-      views.set(tab, { subject, ...TABS[tab].make(page) });
+      const settings = old?.settings ?? {};
+      views.set(tab, { subject, settings, ...TABS[tab].make(page, settings) });
     }
     return views.get(tab);
   }

@@ -1,7 +1,7 @@
 // What the charts share: plotly, dressed in the page's theme.
 
 import { h } from "./dom.js";
-import { unitFor } from "./format.js";
+import { size, unitFor } from "./format.js";
 
 const CONFIG = { displayModeBar: false, showTips: false, doubleClick: false };
 const ENTITIES = { "&": "&amp;", "<": "&lt;", ">": "&gt;" };
@@ -71,27 +71,22 @@ export function zoomable(label, events, redraw) {
   return Object.assign(view, { range: null, reset, zoom });
 }
 
-export function limitLine(limit, scale, text) {
-  const [y, color] = [limit / scale, theme("bad")];
+/** The top of an axis for sizes up to `highest`. A distant limit would flatten them. */
+export const topFor = (highest, limit) =>
+  limit && limit < 4 * highest ? Math.max(highest, limit) : highest;
+
+/** The limit as a line or, if it lies above `top`, as a note. */
+export function limitMarks(limit, top, scale) {
+  if (!limit || !top) return { shapes: [], labels: [] };
+  const [y, color, text] = [limit / scale, theme("bad"), `limit ${size(limit)}`];
+  const label = { xref: "paper", x: 0, xanchor: "left", showarrow: false, font: { color } };
+  if (limit > top) {
+    const above = { yref: "paper", y: 1, yanchor: "top", text: `↑ ${text}, far above` };
+    return { shapes: [], labels: [{ ...label, ...above }] };
+  }
+  const line = { color, dash: "dash", width: 1.5 };
   return {
-    shape: {
-      type: "line",
-      xref: "paper",
-      x0: 0,
-      x1: 1,
-      y0: y,
-      y1: y,
-      line: { color, dash: "dash", width: 1.5 },
-    },
-    note: {
-      xref: "paper",
-      x: 1,
-      y,
-      xanchor: "right",
-      yanchor: "bottom",
-      showarrow: false,
-      text,
-      font: { color },
-    },
+    shapes: [{ type: "line", xref: "paper", x0: 0, x1: 1, y0: y, y1: y, line }],
+    labels: [{ ...label, y, yanchor: "bottom", text }],
   };
 }

@@ -1,9 +1,22 @@
 // The Compare tab: two runs, or two traced steps, largest change first.
 
-import { bytes, card, category, fill, h, message, picker, sizeColumn, table, tile } from "./dom.js";
-import { signed, size } from "./format.js";
+import {
+  bytes,
+  card,
+  category,
+  fill,
+  h,
+  hint,
+  message,
+  picker,
+  sizeColumn,
+  table,
+  tile,
+} from "./dom.js";
+import { signed, traceOption } from "./format.js";
 
 const GROUPS = { categories: "Category", modules: "Module", sources: "Source line" };
+const OWN_BYTES = "Each module's own bytes at the peak, without its children.";
 
 export function compareView(page) {
   const { source, overview } = page;
@@ -31,7 +44,9 @@ export function compareView(page) {
   const details = h(
     "div",
     {},
-    tables.map(([, title, own]) => card(`By ${title.toLowerCase()}`, null, own.node)),
+    tables.map(([group, title, own]) =>
+      card(`By ${title.toLowerCase()}`, group === "modules" && hint(OWN_BYTES), own.node),
+    ),
   );
   const node = h(
     "div",
@@ -50,7 +65,10 @@ export function compareView(page) {
     const request = ++requests;
     node.setAttribute("aria-busy", true);
     const changes = await Promise.all(sides.map((own) => own.settle()))
-      .then(([base, next]) => source.compare(base, next))
+      .then(async ([base, next]) => {
+        const found = await source.compare(base, next);
+        return { ...found, notes: [base.warning, next.warning, ...found.notes].filter(Boolean) };
+      })
       .catch((error) => ({ error }));
     if (request !== requests) return;
     node.setAttribute("aria-busy", false);
@@ -95,7 +113,7 @@ function side(title, choice, page, redraw) {
     });
     if (asked !== choice) return asked;
     // A file holds one run, so only its steps can be compared.
-    const steps = overview.traces.map((own) => [own.key, `${own.name} (${size(own.peak_bytes)})`]);
+    const steps = overview.traces.map(traceOption);
     if (live) steps.unshift([null, "whole run"]);
     if (!steps.some(([key]) => key === choice.trace))
       choice.trace = live ? null : overview.highest_trace;
@@ -106,7 +124,9 @@ function side(title, choice, page, redraw) {
     step.set(steps, choice.trace);
     if (!steps.length)
       throw new Error("There is no traced step to compare. Train with profiler.trace=auto.");
-    return { ...choice, rank: overview.rank };
+    const partial = overview.traces.some((own) => own.key === choice.trace && own.stopped_early);
+    const warning = partial && `${title}: the step stopped early, so its peak is not its whole need.`;
+    return { ...choice, rank: overview.rank, warning };
   }
 
   return { node: card(title, [run.node, rank.node, step.node]), settle };

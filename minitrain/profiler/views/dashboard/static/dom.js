@@ -16,6 +16,12 @@ export function h(tag, attributes = {}, ...children) {
 }
 
 export const fill = (element, ...children) => element.replaceChildren(...shown(children));
+/** Fills only if that changes something, so that a selection or the focus outlasts a poll. */
+export function refill(element, ...children) {
+  const fresh = h(element.localName, {}, children);
+  if (!fresh.isEqualNode(element)) element.replaceChildren(...fresh.childNodes);
+}
+
 export const hint = (...text) => h("p", { class: "hint" }, text);
 export const badge = (text, kind = "") => h("span", { class: `badge ${kind}` }, text);
 export const message = (...text) => h("div", { class: "card message", role: "status" }, text);
@@ -52,7 +58,7 @@ export function bar(part, whole, background = "var(--bar)") {
 }
 
 /** A labelled select. `set` takes [value, text] pairs, and leaves an unchanged list open. */
-export function picker(label, onchange, initial = []) {
+export function picker(label, onchange) {
   let options = [];
   const select = h("select", {
     "aria-label": label,
@@ -72,9 +78,10 @@ export function picker(label, onchange, initial = []) {
       options.findIndex(([value]) => value === chosen),
     );
     if (select.selectedIndex !== index) select.selectedIndex = index;
+    select.title = options[index]?.[1] ?? "";
     node.hidden = !options.length;
   }
-  set(initial);
+  set([]);
   return { node, set };
 }
 
@@ -110,7 +117,7 @@ export function table(label, columns, { empty = "Nothing to show.", limit = PAGE
     rows = next;
     const sorted = order ? [...rows].sort(comparison(order)) : rows;
     const cell = (row, column) =>
-      h("td", { class: column.kind }, (column.cell ?? column.value)(row) ?? "–");
+      h("td", { class: column.kind }, breakable((column.cell ?? column.value)(row) ?? "–"));
     fill(
       body,
       sorted.slice(0, limit).map((row) =>
@@ -134,6 +141,10 @@ export function table(label, columns, { empty = "Nothing to show.", limit = PAGE
   const node = h("div", { class: "table" }, grid, foot);
   return { node, set };
 }
+
+/** A long path breaks after a slash before it breaks inside a word. */
+const breakable = (content) =>
+  typeof content === "string" ? content.split(/(?<=\/)/).map((part) => [part, h("wbr")]) : content;
 
 const collator = new Intl.Collator("en", { numeric: true }); // h.2 comes before h.10
 

@@ -43,7 +43,7 @@ export function size(bytes) {
 
 export function share(part, whole) {
   const percent = whole ? (100 * part) / whole : 0;
-  return percent > 0 && percent < 1 ? "<1%" : `${Math.round(percent)}%`;
+  return percent > 0 && percent < 0.5 ? "<1%" : `${Math.round(percent)}%`;
 }
 
 export const colour = (category) => COLOURS.get(category) ?? COLOURS.get("unattributed");
@@ -52,6 +52,11 @@ export const number = (value) => value.toLocaleString("en-US");
 export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const words = (name) => name.replaceAll("_", " ");
 export const sum = (blocks) => blocks.reduce((total, block) => total + block.bytes, 0);
+
+export const traceOption = ({ key, name, peak_bytes, stopped_early }) => [
+  key,
+  `${name} (${stopped_early ? "stopped at " : ""}${size(peak_bytes)})`,
+];
 
 export const moduleName = (module) => (module == null ? "(no module)" : module || "(model)");
 export const opName = (op) => op?.replace(/^aten::/, "") ?? null;

@@ -49,14 +49,14 @@ const lineage = (name) => (name ? [...lineage(parentOf(name)), name] : [""]);
 // A number alone says little, so it keeps its parent: h.0
 const shortName = (name) => moduleName(name.match(/([^.]*\.(?=\d+$))?[^.]*$/)[0]);
 
-export function modulesView({ trace }) {
+export function modulesView({ trace }, settings) {
   if (!trace.modules.length) {
     return {
       node: message("This trace names no module. Give the profiler the model that is called."),
     };
   }
-  let root = "";
-  let figure = FIGURES[0];
+  let root = trace.modules.some(({ name }) => name === settings.root) ? settings.root : "";
+  let figure = settings.figure ?? FIGURES[0];
   const live = trace.liveAt(trace.peak_moment).filter((block) => block.module != null);
   const groups = groupBy(live, (block) => lineage(block.module));
   const largest = (sizes) => [...sizes].reduce((a, b) => (b[1] > a[1] ? b : a))[0];
@@ -69,14 +69,12 @@ export function modulesView({ trace }) {
       return false; // plotly would zoom by itself, and leave the table behind
     },
   });
-  const sizeBy = picker(
-    "Size by",
-    (field) => {
-      figure = FIGURES.find((own) => own.field === field);
-      draw();
-    },
-    FIGURES.map(({ field, title }) => [field, title]),
-  );
+  const sizeBy = picker("Size by", (field) => {
+    figure = settings.figure = FIGURES.find((own) => own.field === field);
+    draw();
+  });
+  const choices = FIGURES.map(({ field, title }) => [field, title]);
+  sizeBy.set(choices, figure.field);
   const path = h("nav", { class: "path", "aria-label": "Module path" });
   const legend = h("ul", { class: "legend" });
   const caption = hint();
@@ -87,8 +85,7 @@ export function modulesView({ trace }) {
       value: (row) => row.name,
       cell: (row) => link(moduleName(row.name), () => open(row.name)),
     },
-    ...FIGURES.map(({ field, title, help }) => sizeColumn(title, field, { help })),
-    ...RISES.map(({ field, title, help }) =>
+    ...[...FIGURES, ...RISES].map(({ field, title, help }) =>
       sizeColumn(title, field, {
         help,
         cell: (row) => (row[field] == null ? null : bytes(row[field])),
@@ -97,7 +94,7 @@ export function modulesView({ trace }) {
   ]);
 
   function open(name) {
-    root = name;
+    root = settings.root = name;
     draw();
   }
 
@@ -137,7 +134,8 @@ export function modulesView({ trace }) {
   }
 
   const note = hint(
-    "Each figure includes the module's children. A dash means that the module did not run in that pass.",
+    "Each figure includes the module's children. A dash means that the module did not run in that ",
+    "pass, or that its gradients are part of one buffer with its siblings', as under FSDP.",
   );
   const node = h(
     "div",

@@ -6,10 +6,10 @@ import {
   breakdown,
   bytes,
   card,
-  fill,
   h,
   hint,
   link,
+  refill,
   sizeColumn,
   table,
   tile,
@@ -22,14 +22,16 @@ const MOODS = { finished: "good", running: "busy" };
 const status = (name) => h("span", { class: `status ${MOODS[name] ?? "bad"}` }, words(name));
 
 export function overviewView(page) {
-  const [top, middle, bottom] = [h("div"), h("div"), h("div")];
+  const [failure, top, middle, bottom] = [h("div"), h("div"), h("div"), h("div")];
   const steps = stepsCard(page);
   const ranks = rankTable(page);
+  const ranksCard = card("Ranks", null, ranks.node);
   function draw() {
     const { overview } = page;
     const alerts = [overview.cut_off, ...overview.notes].filter(Boolean);
-    fill(top, overview.failure && failureCard(overview.failure), tiles(overview));
-    fill(
+    refill(failure, overview.failure && failureCard(overview.failure));
+    refill(top, tiles(overview));
+    refill(
       middle,
       alerts.length > 0 &&
         h(
@@ -38,12 +40,13 @@ export function overviewView(page) {
           alerts.map((text) => h("p", {}, text)),
         ),
       findingsCard(overview),
-      overview.ranks.length > 1 && card("Ranks", null, ranks.set(overview.ranks)),
     );
-    fill(bottom, h("div", { class: "columns" }, peakCard(page), phasesCard(overview)));
+    ranksCard.hidden = overview.ranks.length < 2;
+    ranks.set(overview.ranks);
+    refill(bottom, h("div", { class: "columns" }, peakCard(page), phasesCard(overview)));
     return steps.draw();
   }
-  return { node: h("div", {}, top, middle, steps.node, bottom), draw };
+  return { node: h("div", {}, failure, top, middle, ranksCard, steps.node, bottom), draw };
 }
 
 function failureCard(failure) {
@@ -56,7 +59,8 @@ function failureCard(failure) {
       failure.tensors,
     ),
   ];
-  const node = card(title, null, h("p", { class: "lead" }, failure.sentence), live);
+  const advice = failure.advice && h("ul", { class: "findings" }, h("li", {}, failure.advice));
+  const node = card(title, null, h("p", { class: "lead" }, failure.sentence), advice, live);
   node.classList.add("failure");
   return node;
 }
@@ -80,7 +84,7 @@ function tiles(overview) {
   );
 }
 
-function findingsCard({ verdict, findings, peak_bytes, reconciliation }) {
+function findingsCard({ verdict, findings, failure, peak_bytes, reconciliation }) {
   const items = findings.map(({ kind, message }) => {
     const colon = message.indexOf(":") + 1;
     return h(
@@ -90,7 +94,7 @@ function findingsCard({ verdict, findings, peak_bytes, reconciliation }) {
       message.slice(colon),
     );
   });
-  const none = peak_bytes == null ? "" : "No findings. ";
+  const none = peak_bytes == null || failure ? "" : "No findings. ";
   return h(
     "section",
     { class: "card" },

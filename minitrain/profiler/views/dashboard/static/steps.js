@@ -1,6 +1,6 @@
 // The Overview's chart of memory over the steps.
 
-import { axis, limitLine, literal, sizeAxis, theme, zoomable } from "./chart.js";
+import { axis, limitMarks, literal, sizeAxis, theme, topFor, zoomable } from "./chart.js";
 import { card, fill, hint, picker } from "./dom.js";
 import { size } from "./format.js";
 
@@ -28,7 +28,7 @@ export function stepsCard(page) {
   }
 
   async function draw() {
-    const { steps, traces, limit_bytes: limit } = page.overview;
+    const { steps, traces, failure, rank, limit_bytes: limit } = page.overview;
     const recorded = Object.keys(steps).filter((name) => steps[name].count);
     const shown = mode ?? recorded[0] ?? "train";
     const { lines, thinned } = steps[shown];
@@ -43,7 +43,8 @@ export function stepsCard(page) {
       traces.length > 0 && "Click a traced step to open its timeline.",
     );
     const traced = traces.filter((trace) => trace.mode === shown);
-    await plot.draw(...figure(lines, traced, limit, shown, plot.range));
+    const own = failure?.rank === rank && failure.mode === shown && failure.live_bytes != null;
+    await plot.draw(...figure(lines, traced, own && failure, limit, shown, plot.range));
   }
 
   return {
@@ -53,9 +54,10 @@ export function stepsCard(page) {
 }
 
 /** The process has a panel of its own: on a CPU it is often ten times the tensors. */
-function figure(lines, traced, limit, mode, range) {
+function figure(lines, traced, failure, limit, mode, range) {
   const marks = { bytes: traced.map((trace) => trace.peak_bytes) };
-  const top = Math.max(limit ?? 0, highest([lines.peak_bytes, lines.reserved_bytes, marks]));
+  const failed = { bytes: failure ? [failure.live_bytes] : [] };
+  const top = topFor(highest([lines.peak_bytes, lines.reserved_bytes, marks, failed]), limit);
   const title = (text) => ({ text, font: { size: 12 }, standoff: 8 });
   const [yaxis, scale] = sizeAxis(top, {
     domain: [0.38, 1],
@@ -99,11 +101,21 @@ function figure(lines, traced, limit, mode, range) {
       line: { color: theme("text"), width: 1.5 },
     },
   });
+  if (failure) {
+    traces.push({
+      name: "out of memory",
+      x: [failure.step],
+      y: [failure.live_bytes / scale],
+      hovertemplate: `out of memory with ${size(failure.live_bytes)} live<extra></extra>`,
+      mode: "markers",
+      marker: { symbol: "x", size: 11, color: theme("bad") },
+    });
+  }
   const all = traces.flatMap((trace) => trace.x);
   const [first, last] = [Math.min(...all), Math.max(...all)];
   const pad = Math.max(0.25, (last - first) / 100);
   const [from, to] = range ?? [first - pad, last + pad];
-  const ceiling = limit && limitLine(limit, scale, `limit ${size(limit)}`);
+  const ceiling = limitMarks(limit, top, scale);
   const layout = {
     height: 380,
     margin: { l: 80, r: 12, t: 28, b: 40 },
@@ -123,8 +135,8 @@ function figure(lines, traced, limit, mode, range) {
     }),
     yaxis,
     yaxis2,
-    shapes: ceiling ? [ceiling.shape] : [],
-    annotations: ceiling ? [ceiling.note] : [],
+    shapes: ceiling.shapes,
+    annotations: ceiling.labels,
   };
   return [traces, layout];
 }

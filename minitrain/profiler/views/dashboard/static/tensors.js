@@ -24,8 +24,8 @@ const GROUPS = {
 };
 const NO_MATCH = "No tensor matches the search.";
 
-export function tensorsView({ trace }) {
-  const list = tensorList("Tensors");
+export function tensorsView({ trace }, settings) {
+  const list = tensorList("Tensors", settings);
   list.set(trace.liveAt(trace.peak_moment));
   const title = [
     `Live at the peak of ${trace.name}: `,
@@ -46,7 +46,7 @@ export function tensorTable(label, { sparse, ...options }) {
     { title: "Category", value: (block) => block.category, cell: kind, kind: "tight" },
     { title: "Tensor", value: shapeName, kind: "code tight" },
     { title: "Module", value: (block) => block.module, cell: GROUPS.module, kind: "code" },
-    { title: "Op", value: (block) => opName(block.op), kind: "code" },
+    { title: "Op", value: (block) => opName(block.op), kind: "code short" },
     { title: "Source line", value: (block) => block.source, kind: "code" },
   ];
   const filled = (column) => !sparse || sparse.some((block) => column.value(block) != null);
@@ -99,28 +99,33 @@ function matches(block, terms) {
 }
 
 /** Blocks that can be searched and grouped. Its controls go in the head of a card. */
-export function tensorList(label) {
+export function tensorList(label, settings) {
   let blocks = [];
-  let by = null;
-  let rows = tensorTable(label, { empty: NO_MATCH });
+  let rows;
   const node = h("div");
   const search = h("input", {
     type: "search",
     "aria-label": "Search",
     placeholder: "Search module, op, line, dtype…",
-    oninput: () => set(blocks),
+    value: settings.search,
+    oninput() {
+      settings.search = search.value;
+      set(blocks);
+    },
   });
   const options = [[null, "nothing"], ...Object.keys(GROUPS).map((name) => [name, name])];
-  const grouping = picker("Group by", regroup, options);
+  const grouping = picker("Group by", regroup);
 
-  function regroup(chosen) {
-    by = chosen;
+  function regroup(by) {
+    settings.by = by;
+    grouping.set(options, by);
     rows = by ? groupTable(label, by) : tensorTable(label, { empty: NO_MATCH });
     set(blocks);
   }
 
   function set(next) {
     blocks = next;
+    const { by } = settings;
     const terms = search.value.toLowerCase().split(/\s+/).filter(Boolean);
     const found = terms.length ? blocks.filter((block) => matches(block, terms)) : blocks;
     const total = sum(found);
@@ -143,5 +148,6 @@ export function tensorList(label) {
     fill(node, h("div", { class: "tally" }, tally, key), rows.node);
   }
 
-  return { node, set, controls: [search, grouping.node] };
+  regroup(settings.by ?? null);
+  return { node, set, controls: h("div", { class: "together" }, search, grouping.node) };
 }

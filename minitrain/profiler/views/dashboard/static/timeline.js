@@ -1,6 +1,6 @@
 // The Timeline tab: one traced step, allocation by allocation.
 
-import { axis, literal, sizeAxis, theme, zoomable } from "./chart.js";
+import { axis, limitMarks, literal, sizeAxis, theme, topFor, zoomable } from "./chart.js";
 import { bytes, card, category, fill, h, hint } from "./dom.js";
 import { colour, moduleName, number, opName, shapeName, size } from "./format.js";
 import { tensorList } from "./tensors.js";
@@ -9,18 +9,26 @@ import { thin } from "./trace.js";
 const BUCKETS = 700; // two points each: about one for a pixel
 const LETTER_PIXELS = 7;
 
-export function timelineView({ trace }) {
+export function timelineView({ trace, overview }, settings) {
   const replay = trace.replay();
+  const last = trace.moments - 1;
   let moment = trace.peak_moment;
   const plot = zoomable("Timeline", { click: ({ points }) => pick(points[0].customdata) }, draw);
-  const live = tensorList("Live tensors");
+  const live = tensorList("Live tensors", settings);
   const heading = h("span");
   const legend = h("ul", { class: "legend", "aria-label": "Categories" });
   const slider = h("input", {
     type: "range",
     "aria-label": "Moment",
-    max: trace.moments - 1,
-    oninput: () => pick(slider.valueAsNumber),
+    max: 1,
+    step: "any", // it runs along the chart, where moments differ in width
+    oninput: () => pick(replay.edges.findLastIndex((x, at) => x <= slider.value && at <= last)),
+    onkeydown(event) {
+      const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+      if (!step) return;
+      event.preventDefault();
+      pick(Math.max(0, Math.min(last, moment + step)));
+    },
   });
   const toPeak = h("button", { onclick: () => pick(trace.peak_moment) }, "Go to the peak");
 
@@ -37,7 +45,7 @@ export function timelineView({ trace }) {
       legend,
       replay.categories.map(([name, curve]) => h("li", {}, category(name), bytes(curve[moment]))),
     );
-    slider.value = moment;
+    slider.value = replay.centres[moment];
     toPeak.disabled = atPeak;
     live.set(trace.liveAt(moment));
   }
@@ -49,7 +57,8 @@ export function timelineView({ trace }) {
   }
 
   function draw() {
-    return plot.draw(...figure(trace, replay, moment, plot.range, plot.node.clientWidth));
+    const view = [plot.range, plot.node.clientWidth, overview.limit_bytes];
+    return plot.draw(...figure(trace, replay, moment, ...view));
   }
 
   list();
@@ -59,7 +68,7 @@ export function timelineView({ trace }) {
       "The dark strip marks recomputation. ",
     trace.notes.join(" "),
   );
-  const title = `Memory through ${trace.name}`;
+  const title = `Memory through ${trace.name}${trace.stopped_early ? ", until it stopped" : ""}`;
   const node = h(
     "div",
     {},
@@ -89,6 +98,7 @@ function describe(trace, { total, events }, moment) {
     const recomputed = block.recomputed ? " (recomputed)" : "";
     lines.push(
       `${verb} ${size(block.bytes)} of ${block.category}${recomputed} ${shapeName(block) ?? ""}`,
+      verb === "frees" && block.op && "which was allocated by",
       block.module != null && `module: ${moduleName(block.module)}`,
       block.op && `op: ${opName(block.op)}`,
       block.source && `line: ${block.source}`,
@@ -98,13 +108,15 @@ function describe(trace, { total, events }, moment) {
   return [`<b>${first}</b>`, ...rest].join("<br>");
 }
 
-function figure(trace, replay, moment, zoom, pixels) {
+function figure(trace, replay, moment, zoom, pixels, limit) {
   const [from, to] = zoom ?? [0, 1];
   const { centres, edges } = replay;
   // Thinned again at each zoom, so that every allocation can be reached.
   const moments = thin(replay, from, to, BUCKETS);
   const x = moments.map((at) => centres[at]);
-  const [yaxis, scale] = sizeAxis(trace.peak_bytes);
+  const top = topFor(trace.peak_bytes, limit);
+  const [yaxis, scale] = sizeAxis(top);
+  const ceiling = limitMarks(limit, top, scale);
   const ink = theme("text");
   const shape = "hvh"; // a size holds from one allocation to the next
   const areas = replay.categories.map(([name, curve]) => ({
@@ -146,12 +158,14 @@ function figure(trace, replay, moment, zoom, pixels) {
     x1: centres[moment],
     y0: 0,
     y1: 1,
+    line: { color: ink, width: 1, dash: "dot" },
   };
   const peak = {
     x: centres[trace.peak_moment],
     y: trace.peak_bytes / scale,
     text: `<b>peak ${size(trace.peak_bytes)}</b>`,
     font: { color: ink },
+    bgcolor: theme("card"),
     arrowcolor: ink,
     arrowhead: 2,
     arrowwidth: 1.2,
@@ -174,8 +188,8 @@ function figure(trace, replay, moment, zoom, pixels) {
       showgrid: false,
     }),
     yaxis,
-    shapes: [...phases.shapes, { ...cursor, line: { color: ink, width: 1, dash: "dot" } }],
-    annotations: [...phases.labels, peak],
+    shapes: [...phases.shapes, ...ceiling.shapes, cursor],
+    annotations: [...phases.labels, ...ceiling.labels, peak],
   };
   return [[...areas, recomputation, outline], layout];
 }
