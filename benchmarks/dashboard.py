@@ -1,7 +1,4 @@
-"""How long the Memory dashboard takes to open a long run and a large trace.
-
-Run from the repository's root: python benchmarks/dashboard.py. It needs Chromium on PATH.
-"""
+"""How long the Memory dashboard takes to open a long run and a large trace."""
 
 import re
 import shutil
@@ -16,9 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from playwright.sync_api import Browser, sync_playwright
-
-if not __package__:  # run as a script
-    sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks import synthetic
 
@@ -121,7 +115,3 @@ def main() -> None:
                 times = [measure(browser, *case) for _ in range(REPEATS)]
                 before, opening = map(statistics.median, zip(*times, strict=True))
                 print(f"| {name} | {way} | {opening:.2f} | {earlier}, {before:.2f} s |", flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,7 @@
 """What the profiler and the trainer cost."""
 
 import functools
+import importlib
 import logging
 import statistics
 import tempfile
@@ -9,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from benchmarks.peers import peers
-from benchmarks.race import Contender, race, ratios, row, spread, steady
+from benchmarks.race import Contender, interval, race, ratios, row, spread, steady
 from benchmarks.workloads import LARGE, MEDIUM, SMALL, WORKLOADS, Workload
 from minitrain.engine import Engine
 from minitrain.profiler import MemProfiler
@@ -45,22 +46,22 @@ def _milliseconds(times: list[float]) -> str:
 
 
 def untraced(device: str) -> None:
-    row("workload", "plain step", "with the profiler", "plain again (the noise)", header=True)
+    row("workload", "plain step", "with the profiler", "95% interval", "plain again", header=True)
     contenders = {"plain": plain, "profiled": profiled(trace=[]), "again": plain}
-    for name, turns, steps in ((SMALL, 40, 10), (MEDIUM, 25, 2), (LARGE, 15, 1)):
-        times = steady(contenders, functools.partial(WORKLOADS[name], device), turns, steps)
-        cells = (spread(ratios(times[own], times["plain"])) for own in ("profiled", "again"))
-        row(name, _milliseconds(times["plain"]), *cells)
+    for name, races, steps in ((SMALL, 80, 10), (MEDIUM, 50, 2), (LARGE, 25, 1)):
+        times = steady(contenders, functools.partial(WORKLOADS[name], device), races, 5, steps)
+        ours, again = (ratios(times[own], times["plain"]) for own in ("profiled", "again"))
+        row(name, _milliseconds(times["plain"]), spread(ours), interval(ours, races), spread(again))
 
 
 def default_run(device: str) -> None:
-    row("workload", "plain", "with the profiler", "ratio of totals", "ratio of turns", header=True)
-    for name, steps in ((SMALL, 10), (MEDIUM, 2)):
+    row("workload", "runs", "plain run", "with the profiler", header=True)
+    contenders = {"plain": plain, "profiled": profiled()}
+    for name, races, steps in ((SMALL, 11, 10), (MEDIUM, 3, 2)):
         build = functools.partial(WORKLOADS[name], device)
-        times = race({"plain": plain, "profiled": profiled()}, build, 2000 // steps, steps)
-        base, ours = (steps * sum(times[own]) for own in times)
-        turns = spread(ratios(times["profiled"], times["plain"]))
-        row(name, f"{base:.1f} s", f"{ours:.1f} s", f"{ours / base:.3f}", turns)
+        results = [race(contenders, build, 2000 // steps, steps) for _ in range(races)]
+        base, ours = ([steps * sum(times[own]) for times in results] for own in contenders)
+        row(name, races, f"{statistics.median(base):.1f} s", spread(ratios(ours, base)))
 
 
 def traced(device: str) -> None:
@@ -68,7 +69,7 @@ def traced(device: str) -> None:
     contenders |= {name: each_step(step) for name, step in peers(device).items()}
     row("ms added to a step of", *list(contenders)[1:], "minitrain / MemTracker", header=True)
     for name, build in WORKLOADS.items():
-        times = steady(contenders, functools.partial(build, device), 7, 1)
+        times = steady(contenders, functools.partial(build, device), 3, 7, 1)
         base = times.pop("plain")
         added = {n: [1000 * (a - b) for a, b in zip(times[n], base, strict=True)] for n in times}
         share = spread(ratios(added["minitrain"], added["MemTracker"]), 2)
@@ -101,8 +102,13 @@ def _lightning(workload: Workload, batches: Iterator[Any]) -> None:
 
 
 def trainer(device: str) -> None:
+    importlib.import_module("lightning")  # once, and not in every race
     contenders = {"by hand": plain, "minitrain": _minitrain, "Lightning": _lightning}
-    times = steady(contenders, functools.partial(WORKLOADS[SMALL], device), 40, 10)
-    row("hand-written step", "minitrain, profiler off", "Lightning, barebones", header=True)
+    races = 60
+    times = steady(contenders, functools.partial(WORKLOADS[SMALL], device), races, 5, 10)
     base = times.pop("by hand")
-    row(_milliseconds(base), *(spread(ratios(own, base)) for own in times.values()))
+    row(
+        f"against a hand-written step of {_milliseconds(base)}", "time", "95% interval", header=True
+    )
+    for name, own in times.items():
+        row(name, spread(ratios(own, base)), interval(ratios(own, base), races))

@@ -6,12 +6,14 @@ Short turns put each pair of timings under the same machine load.
 
 import ctypes
 import multiprocessing
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
+import numpy
 import torch
 
 from benchmarks.workloads import Workload
@@ -66,8 +68,8 @@ def race(
     contenders: dict[str, Contender], build: Callable[[], Workload], turns: int, steps: int
 ) -> dict[str, list[float]]:
     """Seconds a step in each turn. The first includes setting up, and the last, closing down."""
-    pipes, processes = {}, []
-    for name, contender in contenders.items():
+    pipes, processes = {}, []  # in any order: the first and the last run twice in a row
+    for name, contender in random.sample(list(contenders.items()), len(contenders)):
         pipes[name], theirs = _FORK.Pipe()
         processes.append(
             _FORK.Process(target=_compete, args=(contender, build, turns, steps, theirs))
@@ -86,11 +88,22 @@ def race(
 
 
 def steady(
-    contenders: dict[str, Contender], build: Callable[[], Workload], turns: int, steps: int
+    contenders: dict[str, Contender],
+    build: Callable[[], Workload],
+    races: int,
+    turns: int,
+    steps: int,
 ) -> dict[str, list[float]]:
-    """The middle turns of three races, since each process has a small bias of its own."""
-    races = [race(contenders, build, turns + 3, steps) for _ in range(3)]
-    return {name: [t for times in races for t in times[name][2:-1]] for name in contenders}
+    """The middle turns of many races, since each process keeps a bias of about 2% for life."""
+    results = [race(contenders, build, turns + 3, steps) for _ in range(races)]
+    return {name: [t for times in results for t in times[name][2:-1]] for name in contenders}
+
+
+def interval(values: Sequence[float], races: int) -> str:
+    """A 95% interval for the median, by resampling whole races: their turns are not independent."""
+    groups, chance = numpy.reshape(values, (races, -1)), numpy.random.default_rng(0)
+    medians = numpy.median(chance.choice(groups, (2000, races)), axis=(1, 2))
+    return "{:.3f} to {:.3f}".format(*numpy.percentile(medians, (2.5, 97.5)))
 
 
 def spread(values: Sequence[float], digits: int = 3) -> str:

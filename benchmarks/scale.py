@@ -1,45 +1,53 @@
 """Long runs and large traces."""
 
+import itertools
 import resource
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
-import psutil
 import torch
 from torch import nn
 
-from benchmarks.race import in_child, row
+from benchmarks.race import Contender, in_child, race, ratios, row, spread
+from benchmarks.workloads import Workload
 from minitrain.engine import Engine
 from minitrain.profiler import MemProfiler
+from minitrain.profiler.run.reader import read_run
 from minitrain.trainer import Trainer
-from minitrain.trainer.hooks import BaseHook, MemTraceHook, TensorBoardHook
+from minitrain.trainer.hooks import MemTraceHook, TensorBoardHook
 
 STEPS = 100_000
+_TURNS, _TURN_STEPS = 40, 50
 
 
-class _Marks(BaseHook):
-    """The time and the process memory, every 1,000 steps."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.marks: list[tuple[float, int]] = []
-
-    def between_steps(self, trainer: Trainer) -> None:
-        if not trainer.states["step"] % 1000:
-            self.marks.append((time.perf_counter(), psutil.Process().memory_info().rss))
+class _Tiny(nn.Linear):
+    def forward(self, points: torch.Tensor, labels: torch.Tensor) -> SimpleNamespace:
+        return SimpleNamespace(loss=nn.functional.cross_entropy(super().forward(points), labels))
 
 
-def _train(device: str, folder: str) -> list[tuple[float, int]]:
-    model = nn.Linear(64, 4).to(device)
-    engine = Engine(model, torch.optim.SGD(model.parameters()), nn.CrossEntropyLoss())
-    batches, marks = [(torch.randn(16, 64), torch.randint(4, (16,)))] * 1000, _Marks()
-    hooks = [MemTraceHook(), TensorBoardHook(), marks]
-    Trainer(engine, hooks, log_dir=folder).fit(batches, max_steps=STEPS)
-    return marks.marks
+def _tiny(device: str) -> Workload:
+    batch = {"points": torch.randn(16, 64), "labels": torch.randint(4, (16,))}
+    return Workload(_Tiny(64, 4), batch, device)
+
+
+def _trained_for(steps: int, folder: Path) -> Contender:
+    """Trains alone in its first turn, so that its last turn ends at `steps`."""
+
+    def contender(workload: Workload, batches: Iterator[Any]) -> None:
+        alone = itertools.repeat(workload.batch, steps - _TURNS * _TURN_STEPS)
+        engine = Engine(workload.model, workload.optimizer)
+        Trainer(engine, [MemTraceHook(), TensorBoardHook()], folder).fit(
+            itertools.chain(alone, batches)
+        )
+
+    return contender
 
 
 def _command_seconds(*arguments: str) -> str:
@@ -53,18 +61,19 @@ def _command_seconds(*arguments: str) -> str:
 
 
 def long_run(device: str) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        marks = in_child(_train, device, folder)
-        files = [path for path in Path(folder).rglob("*") if path.is_file()]
+    with tempfile.TemporaryDirectory() as scratch:
+        short, long = Path(scratch, "short"), Path(scratch, "long")
+        contenders = {"short": _trained_for(STEPS // 10, short), "long": _trained_for(STEPS, long)}
+        times = race(contenders, lambda: _tiny(device), _TURNS, _TURN_STEPS)
+        steps = read_run(long)[0].steps
+        grown = (steps[STEPS - 1].process_bytes - steps[STEPS // 10].process_bytes) / 2**20
+        size = sum(path.stat().st_size for path in long.rglob("*") if path.is_file())
         row("what", "result", header=True)
-        grown = (marks[-1][1] - marks[9][1]) / 2**20
-        row("process memory at 100,000 steps, over that at 10,000", f"{grown:+.1f} MiB")
-        for name, last in (("10,000", 9), ("100,000", 99)):
-            seconds = [marks[n][0] - marks[n - 1][0] for n in range(last - 8, last + 1)]
-            row(f"time a step, nearing {name}", f"{statistics.median(seconds):.3f} ms")
-        size = sum(path.stat().st_size for path in files)
+        row("process memory, over that at 10,000 steps", f"{grown:+.1f} MiB")
+        slowdown = spread(ratios(times["long"][1:-1], times["short"][1:-1]))
+        row("time a step, as a multiple of that at 10,000 steps", slowdown)
         row("disk a step, with TensorBoard's memory and loss scalars", f"{size / STEPS:.0f} bytes")
-        row("`minitrain show`", _command_seconds("show", folder))
+        row("`minitrain show`", _command_seconds("show", str(long)))
         row("`minitrain --help`", _command_seconds("--help"))
 
 

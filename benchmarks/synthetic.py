@@ -1,11 +1,13 @@
-"""Runs far larger than a benchmark could train, written as the profiler would write them."""
+"""Runs with a planted spike, written as the profiler would write them."""
 
 import random
 from pathlib import Path
 
-from minitrain.profiler.run.folder import claim
+from minitrain.profiler.run.folder import RunFolder, claim
 from minitrain.profiler.run.records import Block, End, Span, Start, Step, Trace
 from minitrain.profiler.run.writer import RunWriter
+from minitrain.profiler.views.event_file import EventFile
+from minitrain.profiler.views.scalars import MemoryScalars
 
 MIB = 2**20
 USUAL_BYTES = 1200 * MIB  # a step's peak is within 1% of this
@@ -50,10 +52,14 @@ def long_run(path: Path, steps: int) -> Path:
     """A run with no trace whose peak jitters, and doubles at `spike_step(steps)` alone."""
     writer, run = _writer(path)
     jitter = random.Random(0)
+    scalars = MemoryScalars(EventFile(RunFolder(run)).write, 1000)  # TensorBoard loads them too
     for number in range(steps):
         peak = USUAL_BYTES - 512 * jitter.randrange(20_000)
         peak = SPIKE_BYTES if number == spike_step(steps) else peak
-        writer.step(_step(number, peak, peak + 400 * MIB + 4096 * jitter.randrange(2_000)))
+        step = _step(number, peak, peak + 400 * MIB + 4096 * jitter.randrange(2_000))
+        writer.step(step)
+        scalars.add(step)
+    scalars.flush()
     writer.close(End("finished", {}, _STATE_BYTES))
     return run
 
