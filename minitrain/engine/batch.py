@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor, nn
 
@@ -41,7 +40,10 @@ def loss_option(criterion: Any, name: str, default: Any = None) -> Any:
 
 
 def count_samples(batch: Any) -> int:
-    return next((len(tensor) for tensor in tensors_in(batch) if tensor.dim()), 1)
+    for tensor in tensors_in(batch):
+        if shape := tensor.shape:
+            return shape[0]
+    return 1
 
 
 def count_targets(batch: Any, model: nn.Module, criterion: Any) -> float:
@@ -52,19 +54,24 @@ def count_targets(batch: Any, model: nn.Module, criterion: Any) -> float:
     label = split(batch)[2]
     if not isinstance(label, Tensor) or loss_option(criterion, "reduction") == "batchmean":
         return count_samples(batch)
-    if label.dtype != torch.int64:
-        return label.numel()
-    labels = (
-        label if label.is_cpu else label.cpu()
-    ).numpy()  # a few times quicker than torch at this size
-    if criterion is None and shifts_labels(model):
-        labels = labels[..., 1:]
-    counted = labels != loss_option(criterion, "ignore_index", IGNORED)
-    if isinstance(criterion, nn.CrossEntropyLoss | nn.NLLLoss) and criterion.weight is not None:
-        return float(criterion.weight.double().numpy(force=True)[labels[counted]].sum())
-    return int(numpy.count_nonzero(counted))
+    size = label.numel()
+    if label.dtype is not torch.int64 or not size:
+        return size
+    shifted = criterion is None and shifts_labels(model)
+    ignored = loss_option(criterion, "ignore_index", IGNORED)
+    weight = criterion.weight if isinstance(criterion, (nn.CrossEntropyLoss, nn.NLLLoss)) else None
+    if weight is None and label.min().item() > ignored:  # one op, where counting takes four
+        return size - size // label.shape[-1] if shifted else size
+    labels = label.cpu().numpy()[..., 1:] if shifted else label.cpu().numpy()  # makes no tensor
+    counted = labels != ignored
+    if weight is not None:
+        return float(weight.double().numpy(force=True)[labels[counted]].sum())
+    return int(counted.sum())
 
 
 def shifts_labels(model: nn.Module) -> bool:
     # Hugging Face's causal models predict each next token, so no row's first label counts.
-    return any(c.__name__.endswith(("ForCausalLM", "LMHeadModel")) for c in type(model).__mro__)
+    for base in type(model).__mro__:
+        if base.__name__.endswith(("ForCausalLM", "LMHeadModel")):
+            return True
+    return False

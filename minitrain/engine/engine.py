@@ -165,9 +165,10 @@ class Engine:
         self, group: Group, after_batch: Callable[[Any, Any, Tensor], None] | None = None
     ) -> tuple[Any, Any, Tensor]:
         total = self.grad_norm = None
+        ranks = parallel.world_size()
         for index, micro in enumerate(group.micro_batches, 1):
             result = None  # or the previous output would live through this forward
-            self._loss_scale = micro.share * parallel.world_size()  # DDP and FSDP average
+            self._loss_scale = micro.share * ranks  # DDP and FSDP average
             with (
                 torch.set_grad_enabled(self.training),
                 parallel.gradient_sync(self._runner, index == len(group.micro_batches)),
@@ -183,9 +184,9 @@ class Engine:
         if self.training:
             self._update()
         assert result is not None
-        if parallel.world_size() > 1 or total is None:
+        if ranks > 1 or total is None:
             total = torch.zeros((), device=self.device) + (0 if total is None else total.sum())
-            if parallel.world_size() > 1:
+            if ranks > 1:
                 torch.distributed.all_reduce(total)
         return result[0], result[1], total
 

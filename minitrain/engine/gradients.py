@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, distributed, nn
 
-_HALF = (torch.bfloat16, torch.float16)
+HALF = (torch.bfloat16, torch.float16)
 _CHUNK = 2**16  # elements that the CPU widens at a time
 
 
@@ -19,7 +19,7 @@ def _local(tensor: Tensor) -> Tensor:
 
 def _norms(tensor: Tensor) -> list[Tensor]:
     tensor = tensor.coalesce().values() if tensor.is_sparse else _local(tensor)
-    if tensor.dtype not in _HALF:
+    if tensor.dtype not in HALF:
         return [torch.linalg.vector_norm(tensor)]
     # CUDA widens as it sums. The CPU makes an fp32 copy first, so it gets one piece at a time.
     pieces = tensor.reshape(-1).split(_CHUNK) if tensor.is_cpu else (tensor,)

@@ -15,6 +15,7 @@ from torch import nn
 from torch._C._dynamo import eval_frame
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+PARALLEL_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _SLOT = "_compiled_call_impl"
 
 
@@ -29,6 +30,8 @@ def never_compiled(function: Function, *, callees: bool = True) -> Function:
 
 
 class Observer(Protocol):
+    """Both methods must be `never_compiled`."""
+
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
     def leave(self, module: nn.Module, output: Any) -> None: ...
 
@@ -51,24 +54,16 @@ class _Interceptor:
         entered: list[Observer] = []
         output = None
         try:
-            self._enter(entered, module, args, kwargs)
+            for observer in self.observers:
+                observer.enter(module, args, kwargs)
+                entered.append(observer)
             output = call(*args, **kwargs)
             return output
         finally:
-            self._leave(entered, module, output)
+            while entered:
+                entered.pop().leave(module, output)
 
     never_compiled(__call__, callees=False)
-
-    @never_compiled
-    def _enter(self, entered: list[Observer], module: nn.Module, args: Any, kwargs: Any) -> None:
-        for observer in self.observers:
-            observer.enter(module, args, kwargs)
-            entered.append(observer)
-
-    @never_compiled
-    def _leave(self, entered: list[Observer], module: nn.Module, output: Any) -> None:
-        for observer in reversed(entered):
-            observer.leave(module, output)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Recurrent and parametrized modules copy their whole __dict__; the copy gets None here.
@@ -120,6 +115,6 @@ def observable(model: nn.Module) -> Iterator[nn.Module]:
 
 def unwrap(model: nn.Module) -> nn.Module:
     """The user's model inside any DistributedDataParallel and torch.compile wrappers."""
-    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+    if "module" in model._modules and isinstance(model, PARALLEL_WRAPPERS):
         return unwrap(model.module)
     return unwrap(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model

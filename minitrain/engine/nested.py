@@ -19,16 +19,24 @@ def tensors_in(value: Any) -> list[Tensor]:
         items = (getattr(value, field.name, None) for field in dataclasses.fields(value))
     else:
         return []
-    return [tensor for item in items for tensor in tensors_in(item)]
+    found = []
+    for item in items:
+        if isinstance(item, Tensor):
+            found.append(item)
+        else:
+            found += tensors_in(item)
+    return found
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     """A copy of `value`, of the same types, with `function` applied to each tensor."""
     if isinstance(value, Tensor):
         return function(value)
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         items = [map_tensors(function, item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if type(value) is dict:  # the usual batch, and far quicker than what follows
+        return {key: map_tensors(function, item) for key, item in value.items()}
     if isinstance(value, Mapping):
         mapping = copy.copy(value) if isinstance(value, MutableMapping) else {}
         for key, item in value.items():

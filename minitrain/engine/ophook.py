@@ -9,7 +9,7 @@ from torch import nn
 
 from minitrain.engine import autograd
 from minitrain.engine.backward_calls import BackwardCalls
-from minitrain.engine.intercept import observable, observe
+from minitrain.engine.intercept import never_compiled, observable, observe
 
 
 class BaseOpHook:
@@ -73,11 +73,13 @@ class OpHookSet:
         if hooks:
             self._stops = [observe(module, self) for module in observable(self._model)]
 
+    @never_compiled
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         for hook in self.hooks:
             hook.pre_fwd_exec(module, *args)
         self._backward.enter(module)
 
+    @never_compiled
     def leave(self, module: nn.Module, output: Any) -> None:
         self._backward.leave(output if self._follows_backward else None)
         for hook in self.hooks:

@@ -4,7 +4,7 @@ import gc
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -79,15 +79,10 @@ def is_sharded(model: nn.Module) -> bool:
     return hasattr(model, "set_requires_gradient_sync")
 
 
-@contextmanager
-def gradient_sync(model: Any, wanted: bool) -> Iterator[None]:
+def gradient_sync(model: Any, wanted: bool) -> AbstractContextManager[Any]:
     """Let DDP skip the all-reduce of a micro-batch that is not the last.
 
     FSDP always syncs: its reduce-scatter is what shards the gradients, and skipping it would keep
     them whole on every rank.
     """
-    if wanted or not hasattr(model, "no_sync"):
-        yield
-    else:
-        with model.no_sync():
-            yield
+    return nullcontext() if wanted or not hasattr(model, "no_sync") else model.no_sync()

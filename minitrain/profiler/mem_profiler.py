@@ -29,7 +29,8 @@ from minitrain.profiler.recording import Recording
 from minitrain.profiler.run.folder import RunFolder, claim
 from minitrain.profiler.run.reader import position, read_run
 from minitrain.profiler.views import terminal
-from minitrain.profiler.views.scalars import memory_points
+from minitrain.profiler.views.event_file import Point
+from minitrain.profiler.views.scalars import MemoryScalars
 
 
 class _Region:
@@ -178,10 +179,23 @@ class MemProfiler:
 
     def to_tensorboard(self, writer: Any) -> None:
         """Add every step so far to a `torch.utils.tensorboard.SummaryWriter`."""
-        for step, _, values in memory_points(self._summary().rank.steps):
-            for tag, value in values.items():
-                writer.add_scalar(tag, value, step)
+
+        def write(points: list[Point]) -> None:
+            for step, _, values in points:
+                for tag, value in values.items():
+                    writer.add_scalar(tag, value, step)
+
+        scalars = MemoryScalars(write, self._options.refreshrate)
+        for step in self._summary().rank.steps:
+            scalars.add(step)
+        scalars.flush()
         writer.flush()
+
+
+def recording_profiler(model: nn.Module) -> MemProfiler | None:
+    """The profiler that is recording `model` now, if there is one."""
+    active = MemProfiler._active
+    return active if active is not None and active._model is model else None
 
 
 def _remove_scratch(path: str, owner: int) -> None:

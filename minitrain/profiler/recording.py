@@ -9,17 +9,19 @@ from collections.abc import Callable
 from typing import Any
 
 import psutil
+from torch import Tensor
 from tqdm import tqdm
 
 from minitrain.engine import parallel
 from minitrain.errors import plain
 from minitrain.profiler.analysis.modules import module_figures
 from minitrain.profiler.analysis.peak import find_peak
-from minitrain.profiler.capture.census import Census
+from minitrain.profiler.capture.census import Census, instances_of
 from minitrain.profiler.capture.failure import FailureReporter
-from minitrain.profiler.capture.kineto import KinetoRecorder, OtherProfilers
+from minitrain.profiler.capture.kineto import KinetoRecorder
 from minitrain.profiler.capture.monitor import AsyncMemoryMonitor
 from minitrain.profiler.capture.ophook import MemTracerOpHook
+from minitrain.profiler.capture.other_profilers import OtherProfilers
 from minitrain.profiler.capture.phases import OpenStep, PhaseLog, guarded
 from minitrain.profiler.capture.tracer import Tracer
 from minitrain.profiler.options import ProfilerOptions
@@ -27,7 +29,8 @@ from minitrain.profiler.run.folder import RunFolder
 from minitrain.profiler.run.reader import gc_paused
 from minitrain.profiler.run.records import End, Failure, Heartbeat, Start, Step, Trace
 from minitrain.profiler.run.writer import RunWriter
-from minitrain.profiler.views.scalars import EventFile, MemoryScalars
+from minitrain.profiler.views.event_file import EventFile
+from minitrain.profiler.views.scalars import MemoryScalars
 from minitrain.profiler.watch import Watch
 
 _SAMPLE_SECONDS = 0.1
@@ -57,14 +60,16 @@ class Recording:
             *(psutil.Process().create_time(), options.limit, resumed_at),
         )
         self._writer = RunWriter(folder, start)
-        self._events, self._scalars = EventFile(folder, resumed_at), MemoryScalars()
+        self._scalars = MemoryScalars(EventFile(folder, resumed_at).write, options.refreshrate)
         self._watch = Watch(options.trace, counts["train"], options.warmup)
         if self._meter.missing:
             lost = "Per-step tensor figures are off" + (", and the limit" * bool(options.limit))
             self._notice(f"{lost}: {self._meter.missing}.")
-        census.search()  # what was made before the allocator was set, or outside it
+        found = instances_of(Tensor, OtherProfilers.KIND)  # one walk over the heap serves both
+        census.search(found)  # what was made before the allocator was set, or outside it
+        self._others = OtherProfilers(self._yield_to_other_profiler, found)
+        del found
         self._failures = FailureReporter(census)
-        self._others = OtherProfilers(self._yield_to_other_profiler)
         self._monitor = AsyncMemoryMonitor(_SAMPLE_SECONDS, self._heartbeat)
         self.phases = PhaseLog(census, self._on_evaluation, self.on_error)
         self._monitor.start()
@@ -158,11 +163,11 @@ class Recording:
             number,
             mode,
             seen.phases,
-            reading and max(sizes[0] for sizes in seen.phases.values() if sizes),
+            reading and seen.peak_bytes,
             reading and reading.live_bytes,
             self._monitor.take_peak(),
             reading and reading.blocks,
-            seen.reserved_bytes,
+            seen.reserved_bytes or None,
             batch_shape,
             batch_bytes or None,
             seen.collected_bytes or None,
@@ -179,9 +184,7 @@ class Recording:
                 self._finish_trace(step)
         finally:
             self._counts[mode] += 1
-        self._events.pending += self._scalars.add(step)
-        if len(self._events.pending) >= self._options.refreshrate:
-            self._events.flush()
+        self._scalars.add(step)
         if (news := self._watch.finished(step)) is not None:
             rank = f"rank {parallel.rank()}: " * (parallel.world_size() > 1)
             tqdm.write(f"minitrain: {rank}{plain(news)}", file=sys.stderr)
@@ -231,8 +234,7 @@ class Recording:
             self.on_error(own)
         self.detach()
         self._monitor.finish()
-        self._events.pending += self._scalars.end_evaluation()
-        self._events.flush()
+        self._scalars.flush()
         status = "out_of_memory" if failure and failure.out_of_memory else "failed"
         status = status if failure else "finished"
         self._writer.close(End(status, seen.phases, reading and reading.live_bytes, failure, now))

@@ -56,7 +56,7 @@ class Watch:
         self._evaluations_due -= step.mode == "test"
         if step.warmup:
             return None
-        if step.mode == "train":
+        if self._auto and step.mode == "train":
             self._look_for_recurring_peak(step)
         if step.collected_bytes:
             self._collections += 1

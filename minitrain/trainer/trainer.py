@@ -1,9 +1,7 @@
 """The training loop."""
 
 import contextlib
-import itertools
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sized
 from pathlib import Path
 from typing import Any
@@ -13,19 +11,13 @@ import torch
 from minitrain.engine import Engine, parallel
 from minitrain.engine.batch import split
 from minitrain.engine.group import Group
-from minitrain.engine.nested import map_tensors
 from minitrain.errors import UsageError
-from minitrain.profiler.mem_profiler import MemProfiler
+from minitrain.profiler.mem_profiler import recording_profiler
 from minitrain.profiler.run.folder import RunFolder, claim
 from minitrain.trainer import checkpoint
 from minitrain.trainer.data import Position
+from minitrain.trainer.dispatch import Dispatcher
 from minitrain.trainer.hooks import BaseHook, LoggingHook, LossHook, MemTraceHook, ThroughputHook
-
-_BUILT_IN = "other"  # the phase of minitrain's own hooks
-
-
-def _no_region(_name: str) -> contextlib.AbstractContextManager[None]:
-    return contextlib.nullcontext()
 
 
 class Trainer:
@@ -60,14 +52,13 @@ class Trainer:
         self.states["metrics"] = {"train": {}, "test": {}}
         self.should_stop = False  # a hook sets it, on every rank, to end `fit` after this step
         self._own_hooks = list(hooks)
-        self._listeners: dict[str, list[tuple[str, list[Callable[..., None]]]]] = {}
+        self._dispatcher = Dispatcher(())  # it has hooks only inside `fit` and `evaluate`
         self._position = Position()
         self._log_dir = log_dir
         self._folder = log_dir if isinstance(log_dir, RunFolder) else None
         self._resumed = False
         self._group: Group | None = None
         self._memory: MemTraceHook | None = None
-        self._region: Callable[[str], contextlib.AbstractContextManager[None]] = _no_region
 
     @property
     def log_dir(self) -> Path | None:
@@ -104,12 +95,12 @@ class Trainer:
                 return self.should_stop or out_of_steps or out_of_epochs
 
             self._set_mode("train")
-            self._call("before_train")
+            self._dispatcher.call("before_train", self)
             while not done():
                 self._train_epoch(train_dataloader, done)
                 if test_dataloader is not None and (done() or not states["epoch"] % test_interval):
                     self._test(test_dataloader)
-            self._call("after_train")
+            self._dispatcher.call("after_train", self)
 
     def evaluate(
         self,
@@ -136,28 +127,28 @@ class Trainer:
 
     def _train_epoch(self, loader: Iterable[Any], done: Callable[[], bool]) -> None:
         self._set_mode("train")
-        self._call("before_train_epoch")
+        self._dispatcher.call("before_train_epoch", self)
         batches = self._position.start(loader, self.states["epoch"])
         while not done() and self._step("train", batches):
             self.states["step"] += 1
-            self._call("between_steps")
+            self._dispatcher.call("between_steps", self)
         if not self._position.batches and not done():
             raise UsageError("The training data gave no batch: it is empty, or was used up.")
         del batches  # stops the loader's workers
-        self._call("after_train_epoch")
+        self._dispatcher.call("after_train_epoch", self)
         self.states["epoch"] += 1
         self._position = Position()
 
     def _test(self, loader: Iterable[Any]) -> None:
         with self._evaluating():
             self._set_mode("test")
-            self._call("before_test")
-            self._call("before_test_epoch")
+            self._dispatcher.call("before_test", self)
+            self._dispatcher.call("before_test_epoch", self)
             batches = iter(loader)
             while self._step("test", batches):
                 pass
-            self._call("after_test_epoch")
-            self._call("after_test")
+            self._dispatcher.call("after_test_epoch", self)
+            self._dispatcher.call("after_test", self)
 
     def _step(self, mode: str, batches: Iterator[Any]) -> bool:
         group = self._group = self.engine._next_group(batches)
@@ -168,12 +159,12 @@ class Trainer:
         # A rank that ran out of test data only keeps the others company.
         counts = mode == "train" or not group.micro_batches[0].filler
         if counts:
-            self._call(f"before_{mode}_iter")
+            self._dispatcher.call(f"before_{mode}_iter", self)
         result = self.engine._run_group(group, self._after_batch)
         if mode == "train":
             self._position.advance(len(group.micro_batches), group.samples)
         if counts:
-            self._call(f"after_{mode}_iter", *result)
+            self._dispatcher.call(f"after_{mode}_iter", self, *result)
         self._group = None
         del group, result  # the step is over only once its tensors are gone
         if self._memory is not None:
@@ -181,7 +172,7 @@ class Trainer:
         return True
 
     def _after_batch(self, output: Any, label: Any, loss: torch.Tensor) -> None:
-        self._call("after_batch", output, label, loss)
+        self._dispatcher.call("after_batch", self, output, label, loss)
 
     def _set_mode(self, mode: str) -> None:
         self.states["mode"] = mode
@@ -227,7 +218,7 @@ class Trainer:
         resume: str | os.PathLike[str] | None = None,
     ) -> Iterator[None]:
         """Attach hooks for one call. A hook may call `evaluate`, which then uses the same ones."""
-        if self._listeners:
+        if self._dispatcher.hooks:
             group, memory = self._group, self._memory
             self._memory = None if group else memory  # inside a step, it is that hook's phase
             try:
@@ -241,7 +232,7 @@ class Trainer:
             hook_states = {} if resume is None else checkpoint.restore(self, resume)
             if self._folder is None and isinstance(self._log_dir, str | os.PathLike):
                 self._folder = claim(self._log_dir, parallel.rank(), parallel.world_size())
-            self._call("after_hook_is_attached")
+            self._dispatcher.call("after_hook_is_attached", self)
             checkpoint.restore_hooks(self, hook_states)
             del hook_states
             yield
@@ -249,47 +240,17 @@ class Trainer:
             error = raised
             if self._memory is not None:
                 self._memory.finish(error)  # first: the hooks below must not meet the limit
-            self._report(error)
+            self._dispatcher.report(self, error)
             raise
         finally:
             if self._memory is not None:
                 self._memory.finish(error)
-            self._listeners, self._memory, self._region, error = {}, None, _no_region, None
+            self._dispatcher, self._memory, error = Dispatcher(()), None, None
 
     def _attach(self, hooks: list[BaseHook], display_progress: bool) -> None:
-        for hook in hooks:
-            if not isinstance(hook, BaseHook):
-                raise TypeError(f"A hook is an instance of a BaseHook subclass, not {hook!r}.")
-        wanted: list[type[BaseHook]] = [LossHook, ThroughputHook]
-        wanted += [LoggingHook] * display_progress
-        if MemProfiler._active is not None and MemProfiler._active._model is self.engine.model:
-            wanted.append(MemTraceHook)
-        hooks += [kind() for kind in wanted if not any(isinstance(hook, kind) for hook in hooks)]
-        self.hooks = sorted({id(h): h for h in hooks}.values(), key=lambda hook: hook.priority)
+        always: list[type[BaseHook]] = [LossHook, ThroughputHook]
+        always += [LoggingHook] * display_progress
+        always += [MemTraceHook] * (recording_profiler(self.engine.model) is not None)
+        self._dispatcher = Dispatcher(hooks, always)
+        self.hooks = self._dispatcher.hooks
         self._memory = next((h for h in self.hooks if isinstance(h, MemTraceHook)), None)
-        events = [
-            name for name in vars(BaseHook) if name.startswith(("before", "after", "between"))
-        ]
-        self._listeners = {event: [] for event in events}
-        for event, hook in itertools.product(events, self.hooks):
-            method, kind, phases = getattr(hook, event), type(hook), self._listeners[event]
-            if getattr(method, "__func__", None) is not getattr(BaseHook, event):
-                phase = _BUILT_IN if kind.__module__.startswith("minitrain.") else kind.__name__
-                if not phases or phases[-1][0] != phase:
-                    phases.append((phase, []))
-                phases[-1][1].append(method)
-
-    def _call(self, event: str, *args: Any) -> None:
-        for phase, methods in self._listeners[event]:
-            if args and phase != _BUILT_IN:  # only now, since copying an output is not free
-                args = map_tensors(torch.Tensor.detach, args)
-            with self._region(phase):
-                for method in methods:
-                    method(self, *args)
-
-    def _report(self, error: BaseException) -> None:
-        for hook in self.hooks:
-            try:
-                hook.on_exception(self, error)
-            except Exception as second:  # the first error is the one to raise
-                warnings.warn(f"{type(hook).__name__}.on_exception raised {second!r}", stacklevel=1)

@@ -38,13 +38,16 @@ class Floor:
 
     def add(self, step: int, value: int) -> None:
         levels, level = self._levels, None
+        self._now = step
+        if levels and levels[-1].value == value:  # as in most steps of most runs
+            return
         while levels and levels[-1].value > value:
             level, self.last_fall = levels.pop(), step
         if not levels or levels[-1].value < value:
             levels.append(level._replace(value=value) if level else _Level(step, value, self._high))
             if len(levels) > 2 * _REMEMBERED:
                 del levels[1:_REMEMBERED]
-        self._high, self._now = max(self._high, value), step
+        self._high = max(self._high, value)
 
     def growth(self, least_rises: int) -> Growth | None:
         """The run of regular rises that reaches the present, if there is one."""

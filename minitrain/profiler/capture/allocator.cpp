@@ -5,11 +5,17 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <mutex>
 #include <new>
 #include <thread>
 #include <vector>
+
+// Python reads these where they lie, and resets the peak: a call costs three times as much.
+struct Counters {
+  int64_t live, peak, blocks, allocations;
+} mt_counters;
 
 namespace {
 
@@ -18,10 +24,21 @@ struct Block {
   bool foreign;  // made elsewhere (mapped weights, NumPy, shared memory) and adopted
 };
 
+// Held for a few instructions, twice for each tensor. A mutex there costs 1% of a small step.
+class SpinLock {
+  std::atomic<bool> held{false};
+
+ public:
+  void lock() {
+    while (held.exchange(true, std::memory_order_acquire)) std::this_thread::yield();
+  }
+  void unlock() { held.store(false, std::memory_order_release); }
+};
+
 struct State {
-  std::mutex mutex;
+  SpinLock mutex;
   ska::flat_hash_map<void*, Block> blocks;  // no malloc for each entry
-  int64_t live = 0, peak = 0, allocations = 0, limit = 0;
+  int64_t limit = 0;
   bool logging = false;
   std::vector<int64_t> log;  // time, pointer and size of what torch's profiler cannot see
   void (*on_refusal)(int64_t) = nullptr;
@@ -29,16 +46,18 @@ struct State {
 };
 
 State& state = *new State;  // never destroyed: tensors are still freed during exit
-using Lock = std::lock_guard<std::mutex>;
+using Lock = std::lock_guard<SpinLock>;
 
 // The caller holds the lock.
 void count(void* pointer, int64_t size, bool foreign) {
-  state.live += size;
-  state.peak = std::max(state.peak, state.live);
+  // A free raises the peak too, in case it was reset while another thread was allocating.
+  mt_counters.peak = std::max(mt_counters.peak, mt_counters.live + std::max<int64_t>(size, 0));
+  mt_counters.live += size;
+  mt_counters.blocks += size > 0 ? 1 : -1;
   // torch's profiler loses what other threads, such as gloo's, report to it.
   bool elsewhere = state.logging && state.logger != std::this_thread::get_id();
   if (!foreign && !elsewhere && c10::memoryProfilingEnabled()) {
-    c10::reportMemoryUsageToProfiler(pointer, size, state.live, 0, c10::Device(c10::kCPU));
+    c10::reportMemoryUsageToProfiler(pointer, size, mt_counters.live, 0, c10::kCPU);
   } else if (state.logging) {
     auto now = std::chrono::system_clock::now().time_since_epoch();
     auto ns = std::chrono::duration_cast<std::chrono::nanoseconds>(now).count();
@@ -56,12 +75,12 @@ void forget(void* pointer, bool foreign) {
 // Counts a new block, unless it would pass the limit.
 bool admit(void* pointer, int64_t size) {
   Lock lock(state.mutex);
-  if (state.limit && state.live + size > state.limit) return false;
+  if (state.limit && mt_counters.live + size > state.limit) return false;
   if (!state.blocks.emplace(pointer, Block{size, false}).second) {
     forget(pointer, true);  // an adopted storage moved its data away from here
     state.blocks[pointer] = {size, false};
   }
-  state.allocations++;
+  mt_counters.allocations++;
   count(pointer, size, false);
   return true;
 }
@@ -93,7 +112,8 @@ struct CountingAllocator final : c10::Allocator {
       c10::free_cpu(pointer);
       announce_refusal(size);
       TORCH_CHECK_WITH(OutOfMemoryError, false, "CPU out of memory. Tried to allocate ", size,
-                       " bytes with ", state.live, " live; profiler.limit is ", state.limit, ".");
+                       " bytes with ", mt_counters.live, " live; profiler.limit is ", state.limit,
+                       ".");
     }
     return {pointer, pointer, &release, c10::Device(c10::kCPU)};
   }
@@ -120,13 +140,9 @@ void mt_install() {
   });
 }
 
-void mt_read(int64_t* out, bool reset_peak) {
+bool mt_counts(void* pointer) {
   Lock lock(state.mutex);
-  out[0] = state.live;
-  out[1] = state.peak;
-  out[2] = state.blocks.size();
-  out[3] = state.allocations;
-  if (reset_peak) state.peak = state.live;
+  return state.blocks.count(pointer);
 }
 
 void mt_watch(int64_t limit, void (*on_refusal)(int64_t)) {

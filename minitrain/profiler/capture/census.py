@@ -31,13 +31,14 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def instances_of(base: type, young: bool = False) -> list[Any]:
+def instances_of(*bases: type, young: bool = False) -> list[Any]:
     """Every live instance, or only the recently made ones, which is a thousand times quicker."""
-    types, pending = set(), [base]
+    types, pending = set(), list(bases)
     while pending:
         types.add(pending[-1])
         pending += type.__subclasses__(pending.pop())
-    objects = gc.get_objects(0) + gc.get_objects(1) if young else gc.get_objects()
+    # An instance refers to its class. A list of all objects would write to every page of the heap.
+    objects = gc.get_objects(0) + gc.get_objects(1) if young else gc.get_referrers(*types)
     return [item for item in objects if type(item) in types]  # isinstance would wake lazy proxies
 
 
@@ -91,6 +92,11 @@ class Census:
             return  # no storage to ask for: functorch's wrappers, or a tensor half built
 
     def count(self, tensor: Tensor) -> None:
+        try:
+            if type(tensor) is Tensor and self.meter.counts(tensor):
+                return
+        except RuntimeError:  # it has no data of its own to point to, but may have parts
+            pass
         for _ in self.adopt(tensor):
             pass
 
@@ -156,9 +162,10 @@ class Census:
                 for tensor in tensors_in(state):
                     yield tensor, "optimizer_state", modules.get(id(key))
 
-    def search(self, young: bool = False) -> dict[int, list[Tensor]]:
+    def search(self, among: list[Any] | None = None) -> dict[int, list[Tensor]]:
         """The tensors that Python can reach, by address. The meter counts them from now on."""
-        tensors = instances_of(Tensor, young)
+        among = instances_of(Tensor) if among is None else among
+        tensors = [item for item in among if issubclass(type(item), Tensor)]
         # A gradient has no Python object until someone asks for it.
         tensors += [t.grad for t in tensors if type(t) is nn.Parameter and t.grad is not None]
         found: dict[int, list[Tensor]] = {}
@@ -171,12 +178,10 @@ class Census:
         """Find the tensors in `blocks`, add their shapes, and remember them for later traces."""
         missing, result = dict(blocks), dict(blocks)
         for young in (True, False):
-            if (
-                sum(b.bytes for b in missing.values())
-                <= (not young) * _WORTH_A_SEARCH * total_bytes
-            ):
+            worthwhile = 0 if young else _WORTH_A_SEARCH * total_bytes
+            if sum(block.bytes for block in missing.values()) <= worthwhile:
                 return result
-            found = self.search(young)
+            found = self.search(instances_of(Tensor, young=young))
             for address in missing.keys() & found.keys():
                 block = missing.pop(address)
                 label = self.label((tensor, "", None) for tensor in found[address])[address]

@@ -17,12 +17,12 @@ from torch._subclasses.fake_tensor import (
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from minitrain.engine import autograd
+from minitrain.engine.gradients import HALF
 from minitrain.engine.nested import tensors_in
 from minitrain.profiler.capture.census import dtype_name, instances_of
 from minitrain.profiler.capture.events import Events, Op, Use
 from minitrain.profiler.capture.meters import Meter
 
-_HALF = (torch.bfloat16, torch.float16)
 _MOST_REAL = 2**22  # elements
 _NEEDS_VALUES = (
     DataDependentOutputException,
@@ -108,7 +108,7 @@ class DispatchRecorder(TorchDispatchMode):
             op = self._begin(func._schema.name)
             self._events.uses.append((op.start, 0, 0, op, list(self._uses(args))))
             result = func(*args, **(kwargs or {}))
-            half = op.name == "aten::_to_copy" and args[0].dtype in _HALF
+            half = op.name == "aten::_to_copy" and args[0].dtype in HALF
             self._note_results(op, result, dtype_name(args[0].dtype) if half else None)
             return result
         finally:

@@ -1,21 +1,17 @@
 """Record every allocation with torch's profiler: one code path for the CPU and CUDA."""
 
-import functools
 import os
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._C._profiler import RecordScope, _ExtraFields_Allocation, _ExtraFields_TorchOp
-from torch.autograd import profiler
 
-from minitrain.profiler.capture.census import dtype_name, instances_of
+from minitrain.engine.gradients import HALF
+from minitrain.profiler.capture.census import dtype_name
 from minitrain.profiler.capture.events import Events, Op, Use
-from minitrain.profiler.capture.patch import patch
+from minitrain.profiler.capture.other_profilers import OwnProfile
 
 _NODE = "autograd::engine::evaluate_function: "
-_HALF = (torch.bfloat16, torch.float16)
 # About half of all events. They neither allocate nor show a shape that a real op would not.
 _VIEWS = frozenset(
     f"aten::{name}"
@@ -27,51 +23,11 @@ _VIEWS = frozenset(
 )
 
 
-class _OwnProfile(profiler.profile):
-    pass
-
-
-class OtherProfilers:
-    """torch runs one profiler at a time, and the user's own comes first."""
-
-    def __init__(self, before_start: Callable[[], None]) -> None:
-        # One that is warming up has claimed torch's profiler, but does not show as enabled.
-        found = instances_of(profiler.profile)
-        self._known = weakref.WeakSet(other for other in found if type(other) is not _OwnProfile)
-
-        def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
-            @functools.wraps(original)
-            def start(other: Any, *args: Any, **kwargs: Any) -> Any:
-                if not isinstance(other, _OwnProfile):
-                    before_start()
-                    if isinstance(other, profiler.profile):
-                        self._known.add(other)
-                return original(other, *args, **kwargs)
-
-            return start
-
-        self._undo = [
-            patch(profiler.profile, "_prepare_trace", wrap),
-            patch(profiler.emit_nvtx, "__enter__", wrap),
-            patch(profiler.emit_itt, "__enter__", wrap),
-        ]
-
-    def active(self) -> bool:
-        return torch.autograd._profiler_enabled() or any(
-            getattr(other, "entered", False) and other.kineto_results is None
-            for other in self._known
-        )
-
-    def close(self) -> None:
-        for undo in self._undo:
-            undo()
-
-
 class KinetoRecorder:
     def __init__(self, device: torch.device) -> None:
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints a line at each start and stop
         self._device = device
-        self._profile = _OwnProfile(profile_memory=True, record_shapes=True)
+        self._profile = OwnProfile(profile_memory=True, record_shapes=True)
         self._profile.__enter__()
 
     def stop(self) -> None:
@@ -148,7 +104,7 @@ class KinetoRecorder:
 def _cast(name: str, fields: Any) -> str | None:
     if name != "aten::_to_copy" or not (inputs := _inputs(fields)):
         return None
-    return dtype_name(inputs[0][2]) if inputs[0][2] in _HALF else None
+    return dtype_name(inputs[0][2]) if inputs[0][2] in HALF else None
 
 
 def _inputs(fields: Any) -> list[Use]:

@@ -5,8 +5,9 @@ import functools
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, final
 
+import msgspec
 import torch
 
 from minitrain.profiler.capture import native
@@ -14,7 +15,8 @@ from minitrain.profiler.capture import native
 Event = tuple[int, int, int]  # time in ns, address, size (negative for a free)
 
 
-class Reading(NamedTuple):
+@final
+class Reading(msgspec.Struct, frozen=True, gc=False):
     live_bytes: int
     peak_bytes: int  # since the previous reading that reset it
     blocks: int
@@ -38,6 +40,10 @@ class Meter:
         """The key of a plain tensor's storage, or 0 if it takes no memory on this device."""
         storage = tensor.untyped_storage()
         return storage.data_ptr() if storage.device == self.device else 0
+
+    def counts(self, tensor: torch.Tensor) -> bool:
+        """A quick look at a dense tensor. True only if there is no need to adopt it."""
+        return False
 
     def padding(self, size: int) -> int:
         """The most by which a block of this size can exceed the storage in it."""
@@ -84,11 +90,18 @@ class CpuMeter(Meter):
         super().__init__(torch.device("cpu"))
         self._library = native.load()
         self._library.mt_install()
-        self._counters = (ctypes.c_int64 * 4)()
+        counters = (ctypes.c_int64 * 4).in_dll(self._library, "mt_counters")
+        self._counters = memoryview(counters).cast("B").cast("q")
 
     def read(self, reset_peak: bool = True) -> Reading:
-        self._library.mt_read(self._counters, reset_peak)
-        return Reading._make((*self._counters[:], None))
+        counters = self._counters
+        live, peak = counters[0], counters[1]
+        if reset_peak:
+            counters[1] = live
+        return Reading(live, peak if peak > live else live, counters[2], counters[3])
+
+    def counts(self, tensor: torch.Tensor) -> bool:
+        return self._library.mt_counts(tensor.data_ptr())
 
     def _take(self, address: int, size: int) -> bool:
         return bool(self._library.mt_adopt(address, size))
@@ -142,8 +155,11 @@ class CudaMeter(Meter):
         # Sizes are rounded to 512 bytes, and a large block is not split to save under 1 MiB.
         return 511 if size <= 2**20 else 2**20 + 511
 
+    def counts(self, tensor: torch.Tensor) -> bool:
+        return True  # the allocator has counted since the process began
+
     def adopt(self, address: int, storage: torch.UntypedStorage) -> None:
-        pass  # the allocator has counted since the process began
+        pass
 
     def blocks(self) -> dict[int, int]:
         return {

@@ -80,14 +80,13 @@ class AsyncMemoryMonitor:
         return {"time_stamps": [t for t, _ in samples], "mem_stats": [b for _, b in samples]}
 
     def _sample(self) -> None:
-        size = self.latest = self._resident_bytes() + self._children_bytes
+        if self._statm is None:
+            resident = self._process.memory_info().rss
+        else:
+            resident = int(os.pread(self._statm, 128, 0).split()[1]) * mmap.PAGESIZE
+        size = self.latest = resident + self._children_bytes
         self._peak, self._recent_peak = max(self._peak, size), max(self._recent_peak, size)
         self._samples.append((time.time(), size))
-
-    def _resident_bytes(self) -> int:
-        if self._statm is None:
-            return self._process.memory_info().rss
-        return int(os.pread(self._statm, 128, 0).split()[1]) * mmap.PAGESIZE
 
     def _measure_children(self) -> None:
         total = 0

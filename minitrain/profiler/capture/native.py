@@ -31,6 +31,7 @@ def load() -> ctypes.PyDLL:
     except OSError as error:
         raise Unavailable(f"{error}. Point XDG_CACHE_HOME at a writable folder") from error
     integer, pointer, flag = ctypes.c_int64, ctypes.c_void_p, ctypes.c_bool
+    library.mt_counts.argtypes, library.mt_counts.restype = [pointer], flag
     library.mt_watch.argtypes = [integer, RefusalCallback]
     library.mt_disown.argtypes = [pointer]
     library.mt_adopt.argtypes, library.mt_adopt.restype = [pointer, integer], flag

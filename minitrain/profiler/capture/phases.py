@@ -45,7 +45,7 @@ class OpenStep:
 
     def __init__(self) -> None:
         self.phases: Phases = {}
-        self.reserved_bytes: int | None = None
+        self.peak_bytes = self.reserved_bytes = 0
         self.batches: dict[str, tuple[int, list[int] | None]] = {}  # the largest, by mode
         self.collected_bytes = 0
         self.trained = self.evaluated = False
@@ -106,11 +106,14 @@ class PhaseLog:
         if reading is None:
             step.phases[self.phase] = None
             return
-        earlier = step.phases.get(self.phase)
-        peak = max(earlier[0], reading.peak_bytes) if earlier else reading.peak_bytes
+        peak, earlier = reading.peak_bytes, step.phases.get(self.phase)
+        if peak > step.peak_bytes:
+            step.peak_bytes = peak
+        if earlier and earlier[0] > peak:
+            peak = earlier[0]
         step.phases[self.phase] = peak, reading.live_bytes
-        if reading.reserved_bytes is not None:
-            step.reserved_bytes = max(step.reserved_bytes or 0, reading.reserved_bytes)
+        if reading.reserved_bytes:
+            step.reserved_bytes = max(step.reserved_bytes, reading.reserved_bytes)
 
     def _switch(self, activity: str) -> None:
         self._activity = activity
@@ -137,16 +140,21 @@ class PhaseLog:
             self.failed_in = id(error), self.phase
 
     def note_batch(self, batch: Any, mode: str) -> None:
-        # A tensor with a history is the model's own result, fed back in.
-        tensors = list({id(t): t for t in tensors_in(batch) if t.grad_fn is None}.values())
-        for tensor in tensors:  # from a loader's worker or NumPy, it never met the allocator
-            self._census.count(tensor)
-        dense = [t for t in tensors if t.layout == torch.strided and not t.is_nested]
-        size = sum([tensor.nbytes for tensor in dense])
-        if size > self.step.batches.get(mode, (0, None))[0]:
-            self.step.batches[mode] = size, list(max(dense, key=torch.numel).shape)
+        tensors: dict[int, torch.Tensor] = {}
+        size, largest = 0, None
+        for tensor in tensors_in(batch):
+            # A tensor with a history is the model's own result, fed back in.
+            if id(tensor) not in tensors and tensor.grad_fn is None:
+                tensors[id(tensor)] = tensor
+                self._census.count(tensor)  # from a worker or NumPy, it never met the allocator
+                if tensor.layout is torch.strided and not tensor.is_nested:
+                    size += tensor.nbytes
+                    if largest is None or tensor.numel() > largest.numel():
+                        largest = tensor
+        if largest is not None and size > self.step.batches.get(mode, (0, None))[0]:
+            self.step.batches[mode] = size, list(largest.shape)
         if self.tracer is not None:
-            self.tracer.note_inputs(tensors)
+            self.tracer.note_inputs(tensors.values())
 
     @guarded
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -170,7 +178,7 @@ class PhaseLog:
 
     @guarded
     def leave(self, module: nn.Module, output: Any) -> None:
-        if autograd.running_backward() is not None or not self._depth:
+        if not self._depth or autograd.running_backward() is not None:
             return
         self._depth -= 1
         if self._depth or self._live_before is None:

@@ -74,6 +74,6 @@ class CheckpointHook(BaseHook):
 
     def _save(self, trainer: Trainer) -> None:
         if trainer.states["step"] != self._saved_step and trainer._folder is not None:
-            with trainer._region("CheckpointHook"):
+            with trainer._dispatcher.region("CheckpointHook"):
                 checkpoint.save(trainer, trainer._folder.path, self.keep)
             self._saved_step = trainer.states["step"]

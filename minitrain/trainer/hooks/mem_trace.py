@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from minitrain.profiler.analysis.summary import step_json
-from minitrain.profiler.mem_profiler import MemProfiler
+from minitrain.profiler.mem_profiler import MemProfiler, recording_profiler
 from minitrain.registry import HOOKS
 from minitrain.trainer.hooks.base import BaseHook
 
@@ -31,18 +31,16 @@ class MemTraceHook(BaseHook):
         self._started_it = False
 
     def after_hook_is_attached(self, trainer: Trainer) -> None:
-        active = MemProfiler._active
         if self.profiler is None:
-            joins = active is not None and active._model is trainer.engine.model
             options = {"log_dir": trainer._folder, **self._options}
-            self.profiler = active if joins else MemProfiler(trainer.engine, **options)
-        assert self.profiler is not None
-        self._started_it = self.profiler is not active
+            joined = recording_profiler(trainer.engine.model)
+            self.profiler = joined or MemProfiler(trainer.engine, **options)
+        self._started_it = self.profiler._recording is None
         if trainer._resumed and trainer._folder is not None:
             self.profiler._resume(trainer._folder, trainer.states["step"])
             trainer._resumed = False
         self.profiler.enable()
-        trainer._region = self.profiler.region
+        trainer._dispatcher.region = self.profiler.region
         if trainer._folder is None and self.profiler._log_dir is not None:
             trainer._folder = self.profiler._folder
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from minitrain.engine import parallel
 from minitrain.errors import UsageError
 from minitrain.profiler.run.folder import RunFolder
-from minitrain.profiler.views.scalars import EventFile
+from minitrain.profiler.views.event_file import EventFile, Point
 from minitrain.registry import HOOKS
 from minitrain.trainer.hooks.base import BaseHook
 
@@ -33,6 +33,7 @@ class TensorBoardHook(BaseHook):
         super().__init__(priority)
         self.log_dir, self.refreshrate = log_dir, refreshrate
         self._file: EventFile | None = None
+        self._pending: list[Point] = []
 
     def after_hook_is_attached(self, trainer: Trainer) -> None:
         folder = trainer._folder if self.log_dir is None else RunFolder(Path(self.log_dir))
@@ -44,8 +45,8 @@ class TensorBoardHook(BaseHook):
 
     def between_steps(self, trainer: Trainer) -> None:
         self._add(trainer, "train", skip="loss")
-        if self._file is not None and len(self._file.pending) >= self.refreshrate:
-            self._file.flush()
+        if len(self._pending) >= self.refreshrate:
+            self.after_train(trainer)
 
     def after_test(self, trainer: Trainer) -> None:
         self._add(trainer, "test", skip="step_loss")
@@ -53,7 +54,8 @@ class TensorBoardHook(BaseHook):
 
     def after_train(self, trainer: Trainer) -> None:
         if self._file is not None:
-            self._file.flush()
+            points, self._pending = self._pending, []
+            self._file.write(points)
 
     def on_exception(self, trainer: Trainer, error: BaseException) -> None:
         self.after_train(trainer)
@@ -66,4 +68,4 @@ class TensorBoardHook(BaseHook):
                 for name, value in trainer.states["metrics"][mode].items()
                 if name != skip and isinstance(value, int | float)
             }
-            self._file.pending.append((max(0, trainer.states["step"] - 1), time.time(), values))
+            self._pending.append((max(0, trainer.states["step"] - 1), time.time(), values))
