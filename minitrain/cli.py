@@ -80,8 +80,8 @@ def _resolve(path: str) -> Path:
 
 
 def _summary(path: str, *choice: Any) -> tuple["Summary", str]:
-    from minitrain.profiler.analysis.summary import summarize
-    from minitrain.profiler.run.reader import analysing, read_run
+    from minitrain.profiler.analysis.summary import analysing, summarize
+    from minitrain.profiler.run.reader import read_run
 
     run = _resolve(path)
     with analysing(str(run)):

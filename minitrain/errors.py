@@ -8,6 +8,18 @@ class UsageError(ValueError):
     """A mistake in a config, flag or path. The command prints it alone and exits with 2."""
 
 
+class NewerFormat(UsageError):
+    """A run or a checkpoint from a later release."""
+
+
+def check_format(path: object, found: int, known: int) -> None:
+    if found > known:
+        raise NewerFormat(
+            f"{path} has format {found}, and this minitrain reads up to {known}. "
+            "Upgrade to a newer minitrain to open it."
+        )
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the nearest choice; empty if none is near."""
     by_lower = {choice.lower(): choice for choice in choices}

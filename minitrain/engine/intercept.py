@@ -15,7 +15,7 @@ from torch import nn
 from torch._C._dynamo import eval_frame
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-PARALLEL_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+_PARALLEL_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _SLOT = "_compiled_call_impl"
 
 
@@ -115,6 +115,21 @@ def observable(model: nn.Module) -> Iterator[nn.Module]:
 
 def unwrap(model: nn.Module) -> nn.Module:
     """The user's model inside any DistributedDataParallel and torch.compile wrappers."""
-    if "module" in model._modules and isinstance(model, PARALLEL_WRAPPERS):
+    if "module" in model._modules and isinstance(model, _PARALLEL_WRAPPERS):
         return unwrap(model.module)
     return unwrap(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model
+
+
+def module_names(model: nn.Module) -> dict[nn.Module, str]:
+    """Names as in the user's own model, without the levels that DDP and torch.compile add."""
+    names: dict[nn.Module, str] = {}
+    pending = [("", model)]
+    while pending:
+        name, module = pending.pop()
+        if module not in names:
+            names[module] = name
+            wraps = isinstance(module, _PARALLEL_WRAPPERS)
+            for key, child in reversed(list(module.named_children())):
+                skip = wraps or key in ("_orig_mod", "_checkpoint_wrapped_module")
+                pending.append((name if skip else f"{name}.{key}".removeprefix("."), child))
+    return names

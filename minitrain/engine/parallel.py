@@ -30,7 +30,7 @@ def process_group(device: torch.device) -> Iterator[None]:
     distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
     yield
     # Not after an error: the other ranks would never arrive, and torchrun ends them.
-    sum_over_ranks([0], device)
+    wait_for_all(device)
     # A DDP wrapper that outlived the group would join gloo's threads with the GIL held, and hang.
     gc.collect()
     distributed.destroy_process_group()
@@ -42,6 +42,10 @@ def sum_over_ranks(values: Sequence[float], device: torch.device) -> list[float]
     totals = torch.tensor(values, dtype=torch.float64, device=device)
     distributed.all_reduce(totals)
     return totals.tolist()
+
+
+def wait_for_all(device: torch.device) -> None:
+    sum_over_ranks([0], device)
 
 
 def from_rank(source: int, value: Any) -> Any:

@@ -26,8 +26,7 @@ from minitrain.profiler.capture.phases import OpenStep, PhaseLog, guarded
 from minitrain.profiler.capture.tracer import Tracer
 from minitrain.profiler.options import ProfilerOptions
 from minitrain.profiler.run.folder import RunFolder
-from minitrain.profiler.run.reader import gc_paused
-from minitrain.profiler.run.records import End, Failure, Heartbeat, Start, Step, Trace
+from minitrain.profiler.run.records import End, Failure, Heartbeat, Start, Step, Trace, gc_paused
 from minitrain.profiler.run.writer import RunWriter
 from minitrain.profiler.views.event_file import EventFile
 from minitrain.profiler.views.scalars import MemoryScalars

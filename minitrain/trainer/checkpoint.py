@@ -19,7 +19,7 @@ from torch import Tensor
 
 from minitrain.engine import Engine, parallel
 from minitrain.engine.intercept import unwrap
-from minitrain.errors import UsageError
+from minitrain.errors import UsageError, check_format
 from minitrain.profiler.run.folder import RunFolder, resolve_run
 from minitrain.trainer.data import Position, random_state
 
@@ -86,7 +86,7 @@ def save(trainer: Trainer, run: Path, keep: int) -> Path:
     if parallel.rank() == 0:
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
-    parallel.sum_over_ranks([0], engine.device)
+    parallel.wait_for_all(engine.device)
     tensors, model_rest = _model_tensors(engine)
     # Not torch's get_state_dict: it makes an optimizer step to fill in state that is missing.
     optimizer = engine.optimizer.state_dict()
@@ -150,11 +150,7 @@ def _read_rest(path: Path, rank: int) -> dict[str, Any]:
 def _manifest(path: Path) -> dict[str, Any]:
     with _reading(path):
         manifest = json.loads((path / _MANIFEST).read_text())
-    if manifest["format"] > FORMAT:
-        raise UsageError(
-            f"{path} has format {manifest['format']}, and this minitrain reads up to {FORMAT}. "
-            "Upgrade to a newer minitrain to open it."
-        )
+    check_format(path, manifest["format"], FORMAT)
     return manifest
 
 

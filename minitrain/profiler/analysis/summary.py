@@ -1,6 +1,8 @@
 """One rank of a run, analysed: what every view is drawn from."""
 
 import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +10,7 @@ from minitrain.errors import UsageError
 from minitrain.profiler.analysis.finding import Finding
 from minitrain.profiler.analysis.findings import find_all
 from minitrain.profiler.analysis.peak import Peak, find_peak
-from minitrain.profiler.run.records import FORMAT, Block, Failure, Rank, Step
+from minitrain.profiler.run.records import FORMAT, Block, Failure, Rank, Step, gc_paused
 
 _WORST_FIRST = ("out_of_memory", "failed", "cut_off", "running", "finished")
 
@@ -27,6 +29,21 @@ class Summary:
     @property
     def notes(self) -> list[str]:
         return [*self.rank.notes, *filter(None, [missing_ranks(self.ranks)])]
+
+
+@contextmanager
+def analysing(name: str) -> Iterator[None]:
+    """The reader skips what it cannot parse, but a record may parse and still make no sense."""
+    try:
+        with gc_paused():
+            yield
+    except UsageError:
+        raise
+    except (TypeError, ValueError, LookupError, AttributeError) as error:
+        raise UsageError(
+            f"{name} is damaged: its records make no sense ({error}). "
+            "Copy the run again, or train again."
+        ) from error
 
 
 def missing_ranks(ranks: list[Rank]) -> str | None:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import shared_cache
 
+from minitrain.engine.intercept import module_names
 from minitrain.engine.nested import tensors_in
 from minitrain.profiler.capture.meters import Meter
-from minitrain.profiler.capture.ophook import module_names
 from minitrain.profiler.run.records import Block
 
 _PLAIN = (Tensor, nn.Parameter)

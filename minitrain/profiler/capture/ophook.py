@@ -6,24 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from minitrain.engine.intercept import PARALLEL_WRAPPERS
 from minitrain.engine.ophook import BaseOpHook
 from minitrain.registry import OPHOOKS
-
-
-def module_names(model: nn.Module) -> dict[nn.Module, str]:
-    """Names as in the user's own model, without the levels that DDP and torch.compile add."""
-    names: dict[nn.Module, str] = {}
-    pending = [("", model)]
-    while pending:
-        name, module = pending.pop()
-        if module not in names:
-            names[module] = name
-            wraps = isinstance(module, PARALLEL_WRAPPERS)
-            for key, child in reversed(list(module.named_children())):
-                skip = wraps or key in ("_orig_mod", "_checkpoint_wrapped_module")
-                pending.append((name if skip else f"{name}.{key}".removeprefix("."), child))
-    return names
 
 
 class Stamp(NamedTuple):

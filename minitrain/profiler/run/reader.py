@@ -1,6 +1,5 @@
 """Read a run folder back, whether it is finished, still being written, or damaged."""
 
-import gc
 import gzip
 import json
 import socket
@@ -14,7 +13,7 @@ from typing import Any
 import msgspec
 import psutil
 
-from minitrain.errors import UsageError
+from minitrain.errors import NewerFormat, UsageError, check_format
 from minitrain.profiler.run import folder, records
 from minitrain.profiler.run.records import Block, End, Failure, Heartbeat, Kept, Rank, Span, Step
 
@@ -22,42 +21,11 @@ _SILENCE_SECONDS = 60  # after which a run on another host counts as cut off
 _DAMAGE = (OSError, EOFError, zlib.error, ValueError, TypeError, KeyError, AttributeError)
 
 
-class _NewerFormat(UsageError):
-    pass
-
-
-@contextmanager
-def gc_paused() -> Iterator[None]:
-    """Building many small records sets off full collections that cost more than the work."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
-@contextmanager
-def analysing(name: str) -> Iterator[None]:
-    """The reader skips what it cannot parse, but a record may parse and still make no sense."""
-    try:
-        with gc_paused():
-            yield
-    except UsageError:
-        raise
-    except (TypeError, ValueError, LookupError, AttributeError) as error:
-        raise UsageError(
-            f"{name} is damaged: its records make no sense ({error}). "
-            "Copy the run again, or train again."
-        ) from error
-
-
 def read_run(run: Path) -> list[Rank]:
     """Each rank of the run in the folder `run`."""
     with _tolerating_damage([], ""):
         _check_format(json.loads(_read(run / folder.MARKER, run)), run)
-    with gc_paused():
+    with records.gc_paused():
         ranks = [_read_rank(number, path) for number, path in folder.rank_folders(run).items()]
     if not any(ranks):
         raise UsageError(
@@ -75,18 +43,14 @@ def _read(path: Path, run: Path) -> bytes:
 
 
 def _check_format(record: dict[str, Any], run: Path) -> None:
-    if record["format"] > records.FORMAT:
-        raise _NewerFormat(
-            f"{run} has format {record['format']}, and this minitrain reads up to "
-            f"{records.FORMAT}. Upgrade to a newer minitrain to open it."
-        )
+    check_format(run, record["format"], records.FORMAT)
 
 
 @contextmanager
 def _tolerating_damage(notes: list[str], note: str) -> Iterator[None]:
     try:
         yield
-    except _NewerFormat:
+    except NewerFormat:
         raise
     except _DAMAGE:
         notes.append(note)
@@ -142,7 +106,7 @@ class _Log:
     def _read_other(self, line: bytes) -> None:
         try:
             self._apply(json.loads(line))
-        except _NewerFormat:
+        except NewerFormat:
             raise
         except _DAMAGE:
             self.damaged += bool(line.strip())

@@ -3,6 +3,9 @@
 A trace's records come by the thousand, so they are named tuples, which JSON writes as plain rows.
 """
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -156,3 +159,15 @@ class Rank:
     last_seen: Heartbeat | None = None
     notes: list[str] = field(default_factory=list)
     incomplete: bool = False
+
+
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    """Building many small records sets off full collections that cost more than the work."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

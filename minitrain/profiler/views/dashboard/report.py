@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from minitrain.errors import plain
-from minitrain.profiler.run.reader import analysing
+from minitrain.profiler.analysis.summary import analysing
 from minitrain.profiler.views.dashboard.assets import STATIC, plotly_js
 from minitrain.profiler.views.dashboard.data import RunData
 
