@@ -107,7 +107,7 @@ def _train(args: argparse.Namespace) -> None:
 
 
 def _show(args: argparse.Namespace) -> None:
-    from minitrain.profiler.analysis.summary import summary_json
+    from minitrain.profiler.views.as_json import summary_json
     from minitrain.profiler.views.terminal import print_summary
 
     summary, name = _summary(args.run, args.rank, args.step, "test" if args.test else "train")

@@ -69,8 +69,9 @@ def torchrun(*args, ranks=2, check=True):
 
 def report(source, **choice):
     """What `show --json` prints, for a run's folder or a profiler."""
-    from minitrain.profiler.analysis.summary import summarize, summary_json
+    from minitrain.profiler.analysis.summary import summarize
     from minitrain.profiler.run.reader import read_run
+    from minitrain.profiler.views.as_json import summary_json
 
     run = source.log_dir if isinstance(source, MemProfiler) else Path(source)
     return json.loads(json.dumps(summary_json(summarize(read_run(run), **choice))))

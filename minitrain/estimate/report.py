@@ -7,9 +7,9 @@ from typing import Any
 from minitrain.estimate.answer import Answer, Fit
 from minitrain.estimate.measure import STEPS
 from minitrain.profiler.analysis.peak import total_by
-from minitrain.profiler.analysis.summary import peak_json
 from minitrain.profiler.run.records import FORMAT
-from minitrain.profiler.views.terminal import Printer
+from minitrain.profiler.views.as_json import peak_json
+from minitrain.profiler.views.printer import Printer
 from minitrain.sizes import format_size
 
 _FIXED = ("parameters", "buffers", "gradients", "optimizer_state", "retained")

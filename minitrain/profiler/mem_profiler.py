@@ -19,7 +19,7 @@ from torch import nn
 from minitrain.engine import Engine, parallel
 from minitrain.engine.engine import device_of
 from minitrain.errors import encodable
-from minitrain.profiler.analysis.summary import Summary, summarize, summary_json
+from minitrain.profiler.analysis.summary import Summary, summarize
 from minitrain.profiler.capture.census import Census
 from minitrain.profiler.capture.meters import meter_for
 from minitrain.profiler.capture.ophook import MemTracerOpHook
@@ -29,6 +29,7 @@ from minitrain.profiler.recording import Recording
 from minitrain.profiler.run.folder import RunFolder, claim
 from minitrain.profiler.run.reader import position, read_run
 from minitrain.profiler.views import terminal
+from minitrain.profiler.views.as_json import summary_json
 from minitrain.profiler.views.event_file import Point
 from minitrain.profiler.views.scalars import MemoryScalars
 

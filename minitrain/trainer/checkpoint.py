@@ -1,16 +1,11 @@
-"""Save and restore all of a run's state, on any number of ranks. See docs/run-format.md."""
+"""What a checkpoint holds: all of a run's state, to be restored on any number of ranks."""
 
 from __future__ import annotations
 
-import contextlib
-import json
 import os
-import pickle
-import shutil
 import sys
 import warnings
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,40 +14,13 @@ from torch import Tensor
 
 from minitrain.engine import Engine, parallel
 from minitrain.engine.intercept import unwrap
-from minitrain.errors import UsageError, check_format
+from minitrain.errors import UsageError
 from minitrain.profiler.run.folder import RunFolder, resolve_run
+from minitrain.trainer import checkpoint_files as files
 from minitrain.trainer.data import Position, random_state
 
 if TYPE_CHECKING:
     from minitrain.trainer.trainer import Trainer
-
-FORMAT = 1
-_FOLDER = "checkpoints"
-_MANIFEST = "checkpoint.json"
-
-
-@contextlib.contextmanager
-def _dcp() -> Iterator[Any]:
-    import torch.distributed.checkpoint as dcp  # slow to import, and most runs never need it
-
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-        yield dcp
-
-
-@contextlib.contextmanager
-def _reading(path: Path) -> Iterator[Any]:
-    with _dcp() as dcp:
-        try:
-            yield dcp
-        except (OSError, EOFError, json.JSONDecodeError, dcp.CheckpointException):
-            raise UsageError(f"{path} is damaged. Remove it to use the one before it.") from None
-
-
-def saved_checkpoints(run: Path) -> list[Path]:
-    """Oldest first. A folder gets such a name only once it is whole."""
-    paths = [path for path in (run / _FOLDER).glob("step-*") if path.name[5:].isdecimal()]
-    return sorted(paths, key=lambda path: int(path.name[5:]))
 
 
 def _hooks_with_state(trainer: Trainer) -> dict[str, Any]:
@@ -81,12 +49,6 @@ def _optimizer_kind(engine: Engine) -> str:
 def save(trainer: Trainer, run: Path, keep: int) -> Path:
     """Every rank must call this, between steps."""
     engine, states = trainer.engine, trainer.states
-    final = run / _FOLDER / f"step-{states['step']:06}"
-    draft = final.with_name(".saving")
-    if parallel.rank() == 0:
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
-    parallel.wait_for_all(engine.device)
     tensors, model_rest = _model_tensors(engine)
     # Not torch's get_state_dict: it makes an optimizer step to fill in state that is missing.
     optimizer = engine.optimizer.state_dict()
@@ -109,63 +71,21 @@ def save(trainer: Trainer, run: Path, keep: int) -> Path:
         "scaler": engine.scaler.state_dict(),
         "hooks": {name: hook.state_dict() for name, hook in _hooks_with_state(trainer).items()},
     }
-    with (draft / f"rank-{parallel.rank()}.pt").open("wb") as file:
-        torch.save(rest, file)
-        file.flush()
-        os.fsync(file.fileno())
-    _read_rest(draft, parallel.rank())  # better to learn now that a hook's state cannot be loaded
-    with _dcp() as dcp:
-        planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
-        dcp.save(tensors, checkpoint_id=draft, planner=planner)
-    if parallel.rank() == 0:
-        manifest = {"format": FORMAT, "step": states["step"], "world_size": parallel.world_size()}
-        (draft / _MANIFEST).write_text(json.dumps(manifest))
-        for old in [final] if final.exists() else []:
-            _discard(old)
-        draft.rename(final)
-        for old in saved_checkpoints(run)[:-keep]:
-            _discard(old)
-    return final
-
-
-def _discard(path: Path) -> None:
-    # Renamed first, so that a kill leaves no half-deleted folder under a checkpoint's name.
-    trash = path.with_name(".discarded")
-    shutil.rmtree(trash, ignore_errors=True)
-    shutil.rmtree(path.rename(trash))
-
-
-def _read_rest(path: Path, rank: int) -> dict[str, Any]:
-    try:
-        with torch.serialization.safe_globals([defaultdict, dict, list, int, float]):
-            return torch.load(path / f"rank-{rank}.pt", map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        reason = next((line for line in str(error).splitlines() if "Unsupported" in line), "")
-        raise UsageError(
-            f"{path} holds state that is not plain data. A hook's state_dict may return tensors, "
-            f"numbers, text, and lists and dicts of them. {reason.partition('. Please')[0].strip()}"
-        ) from None
-
-
-def _manifest(path: Path) -> dict[str, Any]:
-    with _reading(path):
-        manifest = json.loads((path / _MANIFEST).read_text())
-    check_format(path, manifest["format"], FORMAT)
-    return manifest
+    return files.write(run, states["step"], tensors, rest, keep, engine.device)
 
 
 def restore(trainer: Trainer, resume: str | os.PathLike[str]) -> dict[str, Any]:
     """Load the run's newest checkpoint in place. Returns the states for `restore_hooks`."""
     run, rank, engine = resolve_run(resume), parallel.rank(), trainer.engine
     trainer._folder, trainer._resumed = trainer._folder or RunFolder(run, rank), True
-    path = next(reversed(saved_checkpoints(run)), None)
+    path = next(reversed(files.saved(run)), None)
     if rank == 0:
         news = f"Resuming from {path}." if path else f"{run} has no checkpoint: starting at step 0."
         print(news, file=sys.stderr)
     if path is None:
         return {}
-    manifest = _manifest(path)
-    rest = _read_rest(path, rank if rank < manifest["world_size"] else 0)
+    manifest = files.manifest(path)
+    rest = files.read_rest(path, rank if rank < manifest["world_size"] else 0)
     _carry_over_settings(engine, rest)
     _restore_tensors(engine, path, rest)
     if rest["scaler"]:
@@ -195,7 +115,7 @@ def _carry_over_settings(engine: Engine, rest: dict[str, Any]) -> None:
 def _restore_tensors(engine: Engine, path: Path, rest: dict[str, Any]) -> None:
     tensors, _ = _model_tensors(engine)
     parameters = [p for group in engine.optimizer.param_groups for p in group["params"]]
-    with _reading(path) as dcp:
+    with files.reading(path) as dcp:
         saved = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
         shapes = {key: entry.size for key, entry in saved.items() if key.startswith("model/")}
         for key in sorted(shapes.keys() | tensors.keys()):
@@ -228,13 +148,13 @@ def restore_hooks(trainer: Trainer, states: dict[str, Any]) -> None:
 def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
     """A plain `state_dict` for the unwrapped model, from a checkpoint or a run's newest one."""
     folder = Path(path)
-    if not (folder / _MANIFEST).exists():
-        found = saved_checkpoints(resolve_run(folder))
+    if not (folder / files.MANIFEST).exists():
+        found = files.saved(resolve_run(folder))
         if not found:
             raise UsageError(f"{folder} has no checkpoint. Add CheckpointHook to trainer.hooks.")
         folder = found[-1]
-    _manifest(folder)
-    with _reading(folder) as dcp:
+    files.manifest(folder)
+    with files.reading(folder) as dcp:
         saved = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
         tensors = {
             key: torch.empty(entry.size, dtype=entry.properties.dtype)
@@ -245,4 +165,4 @@ def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
     weights = {
         key.removeprefix("model/").replace("._orig_mod", ""): t for key, t in tensors.items()
     }
-    return weights | _read_rest(folder, 0)["model"]
+    return weights | files.read_rest(folder, 0)["model"]

@@ -1,16 +1,14 @@
 """One rank of a run, analysed: what every view is drawn from."""
 
-import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from minitrain.errors import UsageError
 from minitrain.profiler.analysis.finding import Finding
 from minitrain.profiler.analysis.findings import find_all
 from minitrain.profiler.analysis.peak import Peak, find_peak
-from minitrain.profiler.run.records import FORMAT, Block, Failure, Rank, Step, gc_paused
+from minitrain.profiler.run.records import Failure, Rank, gc_paused
 
 _WORST_FIRST = ("out_of_memory", "failed", "cut_off", "running", "finished")
 
@@ -100,76 +98,3 @@ def _choose(peaks: list[Peak], step: int | None, mode: str) -> Peak | None:
         f"{mode.capitalize()} step {step} was not traced. Traced steps: {traced or 'none'}. "
         f"To trace it, train with profiler.trace=[{step}]."
     )
-
-
-def block_json(block: Block) -> dict[str, Any]:
-    return {
-        "bytes": block.bytes,
-        "category": block.category or None,
-        "module": block.module,
-        "op": block.op,
-        "source": block.source,
-        "shape": block.shape,
-        "dtype": block.dtype,
-        "recomputed": block.recomputed,
-    }
-
-
-def peak_json(peak: Peak) -> dict[str, Any]:
-    return {
-        "step": peak.trace.step,
-        "mode": peak.trace.mode,
-        "phase": peak.phase,
-        "peak_bytes": peak.bytes,
-        "categories": peak.categories,
-        "modules": [{"name": name, "bytes": size} for name, size in peak.modules.items()],
-        "tensors": [block_json(block) for block in peak.blocks],
-        "recomputed_bytes": sum(block.bytes for block in peak.trace.blocks if block.recomputed),
-        "notes": peak.trace.notes,
-    }
-
-
-def step_json(step: Step) -> dict[str, Any]:
-    return {
-        "step": step.step,
-        "mode": step.mode,
-        "peak_bytes": step.peak_bytes,
-        "end_bytes": step.end_bytes,
-        "process_bytes": step.process_bytes,
-        "reserved_bytes": step.reserved_bytes,
-        "blocks": step.blocks,
-        "batch_shape": step.batch_shape,
-        "phases": {
-            name: {"peak_bytes": sizes and sizes[0], "end_bytes": sizes and sizes[1]}
-            for name, sizes in step.phases.items()
-        },
-    }
-
-
-def failure_json(rank: int, failure: Failure) -> dict[str, Any]:
-    fields = {field.name: getattr(failure, field.name) for field in dataclasses.fields(failure)}
-    return {"rank": rank, **fields, "tensors": [block_json(block) for block in failure.tensors]}
-
-
-def summary_json(summary: Summary) -> dict[str, Any]:
-    """What `show --json` prints."""
-    rank = summary.rank
-    return {
-        "format": FORMAT,
-        "status": summary.status,
-        "incomplete": rank.incomplete,
-        "device": rank.start.device,
-        "rank": rank.rank,
-        "ranks": [
-            {"rank": own.rank, "peak_bytes": run_peak(own), "status": own.status}
-            for own in summary.ranks
-        ],
-        "peak_bytes": summary.peak_bytes,
-        "limit_bytes": rank.start.limit_bytes,
-        "steps": [step_json(step) for step in rank.steps],
-        "traced": [{"step": trace.step, "mode": trace.mode} for trace in rank.traces],
-        "trace": summary.peak and peak_json(summary.peak),
-        "findings": [dataclasses.asdict(finding) for finding in summary.findings],
-        "failure": next((failure_json(*pair) for pair in summary.failures.items()), None),
-        "notes": summary.notes,
-    }

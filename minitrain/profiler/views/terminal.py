@@ -1,162 +1,14 @@
-"""Reports for a terminal of 80 columns."""
+"""What `show`, `diff` and a failing run print."""
 
-import itertools
 import sys
-from collections.abc import Iterable, Sequence
-from typing import Any, TextIO
+from typing import Any
 
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
-from minitrain.errors import plain
 from minitrain.profiler.analysis.finding import Finding
-from minitrain.profiler.analysis.modules import ModuleFigures, fold, module_figures
-from minitrain.profiler.analysis.peak import NO_MODULE, Peak, module_label
 from minitrain.profiler.analysis.summary import Summary, run_peak
-from minitrain.profiler.run.records import Block, Failure, Step
+from minitrain.profiler.run.records import Failure
 from minitrain.profiler.views import text
+from minitrain.profiler.views.printer import ROWS, Printer
 from minitrain.sizes import format_size
-
-_WIDTH = 80
-_ROWS = 8
-_CHART_ROWS, _CHART_COLUMNS = 4, 64
-_SHORT_DTYPES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i"}
-
-
-class Printer:
-    """Everything goes through `Text`, so that no name is ever read as markup."""
-
-    def __init__(self, file: TextIO | None = None) -> None:
-        self._console = Console(file=file, width=_WIDTH, highlight=False)
-        self.blocks = " ▁▂▃▄▅▆▇█" if self._console.encoding.startswith("utf") else " ...:::##"
-
-    def line(self, line: str = "", style: str = "") -> None:
-        for wrapped in Text(plain(line), style).wrap(self._console, _WIDTH, overflow="fold"):
-            wrapped.rstrip()
-            self._console.print(wrapped, style=style)
-
-    def heading(self, heading: str) -> None:
-        self.line()
-        self.line(heading, "bold")
-
-    def table(self, header: Sequence[str], rows: Iterable[Sequence[str]], align: str) -> None:
-        """`align` has an l or an r for each column; an L may wrap to fit."""
-        table = Table(box=None, padding=(0, 0, 0, 2), header_style="dim", show_header=any(header))
-        for name, side in zip(header, align, strict=True):
-            justify: Any = "right" if side == "r" else "left"
-            table.add_column(name, justify=justify, no_wrap=side != "L", overflow="fold")
-        for row in rows:
-            table.add_row(*(Text(plain(cell)) for cell in row))
-        with self._console.capture() as captured:
-            self._console.print(table)
-        self._console.file.writelines(f"{row.rstrip()}\n" for row in captured.get().splitlines())
-
-    def categories(self, sizes: dict[str, int]) -> None:
-        total = sum(sizes.values()) or 1
-        rows = [
-            (name, format_size(size), f"{size / total:.0%}", self.blocks[-1] * (40 * size // total))
-            for name, size in sorted(sizes.items(), key=lambda pair: -pair[1])
-            if size
-        ]
-        self.table([""] * 4, rows, "lrrl")
-
-    def tensors(self, blocks: list[Block]) -> None:
-        """Tensors that differ only in which repeated block they belong to share a row."""
-        groups: dict[tuple[Any, ...], list[Block]] = {}
-        for block in blocks:
-            category = block.category + " (recomputed)" * block.recomputed
-            place = (fold(block.module or ""), _op(block), _file(block.source))
-            groups.setdefault((block.bytes, _shape(block), category, place), []).append(block)
-        rows = []
-        for (size, shape, category, place), alike in itertools.islice(groups.items(), _ROWS):
-            module = alike[0].module if len({b.module for b in alike}) == 1 else place[0]
-            count = f"{len(alike)} x " * (len(alike) > 1)
-            where = " ".join(filter(None, (module, *place[1:])))
-            rows.append((count + format_size(size), shape, category, where))
-        self.table(("size", "tensor", "category", "module, op and line"), rows, "rLLL")
-
-    def findings(self, findings: list[Finding]) -> None:
-        for finding in findings:
-            self.line()
-            self.line(finding.message, "yellow")
-
-    def failure(self, rank: int | None, failure: Failure, limit: int | None) -> None:
-        self.line()
-        self.line(text.failure_sentence(rank, failure, limit), "bold red")
-        if failure.categories:
-            self.heading("Live at that moment")
-            self.categories(failure.categories)
-            self.line()
-            self.tensors(failure.tensors)
-        if advice := text.failure_advice(failure):
-            self.line()
-            self.line(advice, "yellow")
-
-    def peak(self, peak: Peak, title: str) -> None:
-        self.heading(title)
-        self.categories(peak.categories)
-        if recomputed := sum(block.bytes for block in peak.trace.blocks if block.recomputed):
-            self.line(f"  Checkpointing recomputed {format_size(recomputed)} during backward.")
-        self.heading("Modules, by their own bytes at the peak")
-        header = ("module", "at the peak", "kept by fwd", "fwd peak", "bwd peak")
-        self.table(header, _module_rows(peak)[:_ROWS], "Lrrrr")
-        self.heading("Largest tensors at the peak")
-        self.tensors(peak.blocks)
-
-    def chart(self, steps: list[Step]) -> None:
-        counted = steps[0].peak_bytes is not None
-        sizes = [(step.peak_bytes if counted else step.process_bytes) or 0 for step in steps]
-        columns = min(len(sizes), _CHART_COLUMNS)
-        edges = [len(sizes) * column // columns for column in range(columns + 1)]
-        bars = [max(sizes[start:end]) for start, end in itertools.pairwise(edges)]
-        top, repeat = max(bars) or 1, min(4, _CHART_COLUMNS // columns)
-        self.heading(f"{'Peak' if counted else 'Process memory'} over the steps")
-        for row in reversed(range(_CHART_ROWS)):
-            heights = (round(8 * _CHART_ROWS * bar / top) - 8 * row for bar in bars)
-            label = format_size(top) if row == _CHART_ROWS - 1 else "" if row else "0"
-            cells = "".join(self.blocks[max(0, min(8, height))] * repeat for height in heights)
-            self.line(f"{label:>12} {cells}")
-        first = f"step {steps[0].step}"
-        self.line(f"{'':12} {first} {steps[-1].step:>{max(0, columns * repeat - len(first) - 1)}}")
-
-
-def _shape(block: Block) -> str:
-    dtype = block.dtype or ""
-    for long, short in _SHORT_DTYPES.items():
-        dtype = dtype.replace(long, short)
-    return dtype + ("" if block.shape is None else f"[{','.join(map(str, block.shape))}]")
-
-
-def _op(block: Block) -> str | None:
-    return block.op and block.op.removeprefix("aten::")
-
-
-def _file(source: str | None) -> str | None:
-    return source and source.rpartition("/")[2]
-
-
-def _module_rows(peak: Peak) -> list[tuple[str, ...]]:
-    """Repeated blocks are folded: sizes are added up, and peaks are the highest among them."""
-    figures = module_figures(peak)
-    names = {module_label(name): name for name in figures}
-    groups: dict[str, list[str]] = {}
-    for label in peak.modules:
-        groups.setdefault(fold(label), []).append(label)
-    own, rows = peak.modules, []
-    for folded, labels in groups.items():
-        members: list[ModuleFigures] = [figures[names[n]] for n in labels if n != NO_MODULE]
-        sizes = [
-            sum(own[label] for label in labels),
-            sum(member.kept_bytes for member in members) if members else None,
-            *(
-                max((p for m in members if (p := getattr(m, field)) is not None), default=None)
-                for field in ("forward_peak_bytes", "backward_peak_bytes")
-            ),
-        ]
-        rows.append((f"{folded} ({len(labels)})" if len(labels) > 1 else labels[0], sizes))
-    rows.sort(key=lambda row: -(row[1][0] or 0))
-    return [(name, *("-" if s is None else format_size(s) for s in sizes)) for name, sizes in rows]
 
 
 def print_summary(summary: Summary, name: str) -> None:
@@ -222,7 +74,7 @@ def print_diff(changes: dict[str, Any], base: str, new: str) -> None:
     for group in ("categories", "modules", "sources"):
         rows = [
             (row["name"], format_size(row["base"]), format_size(row["new"]), _change(row["change"]))
-            for row in changes[group][:_ROWS]
+            for row in changes[group][:ROWS]
             if row["change"]
         ]
         if rows:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from minitrain.profiler.analysis.summary import step_json
 from minitrain.profiler.mem_profiler import MemProfiler, recording_profiler
+from minitrain.profiler.views.as_json import step_json
 from minitrain.registry import HOOKS
 from minitrain.trainer.hooks.base import BaseHook
 

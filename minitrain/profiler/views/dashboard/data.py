@@ -10,16 +10,11 @@ from minitrain.errors import UsageError
 from minitrain.profiler.analysis.diff import diff
 from minitrain.profiler.analysis.modules import module_figures
 from minitrain.profiler.analysis.peak import Peak
-from minitrain.profiler.analysis.summary import (
-    Summary,
-    failure_json,
-    run_peak,
-    step_json,
-    summarize,
-)
+from minitrain.profiler.analysis.summary import Summary, run_peak, summarize
 from minitrain.profiler.run.reader import read_run
 from minitrain.profiler.run.records import Block, Rank, Step
 from minitrain.profiler.views import text
+from minitrain.profiler.views.as_json import failure_json, step_json
 
 _BUCKETS = 1000  # about one for each pixel of a chart
 _SERIES = ("peak_bytes", "end_bytes", "reserved_bytes", "process_bytes")

@@ -1,0 +1,100 @@
+"""A checkpoint on disk, where it appears whole or not at all. See docs/run-format.md."""
+
+import contextlib
+import json
+import os
+import pickle
+import shutil
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from minitrain.engine import parallel
+from minitrain.errors import UsageError, check_format
+
+FORMAT = 1
+_FOLDER = "checkpoints"
+MANIFEST = "checkpoint.json"
+
+
+@contextlib.contextmanager
+def _dcp() -> Iterator[Any]:
+    import torch.distributed.checkpoint as dcp  # slow to import, and most runs never need it
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+        yield dcp
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[Any]:
+    with _dcp() as dcp:
+        try:
+            yield dcp
+        except (OSError, EOFError, json.JSONDecodeError, dcp.CheckpointException):
+            raise UsageError(f"{path} is damaged. Remove it to use the one before it.") from None
+
+
+def saved(run: Path) -> list[Path]:
+    """Oldest first. A folder gets such a name only once it is whole."""
+    paths = [path for path in (run / _FOLDER).glob("step-*") if path.name[5:].isdecimal()]
+    return sorted(paths, key=lambda path: int(path.name[5:]))
+
+
+def write(
+    run: Path, step: int, tensors: dict[str, Any], rest: Any, keep: int, device: torch.device
+) -> Path:
+    """Every rank must call this, each with its own `rest`."""
+    final = run / _FOLDER / f"step-{step:06}"
+    draft = final.with_name(".saving")
+    if parallel.rank() == 0:
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+    parallel.wait_for_all(device)
+    with (draft / f"rank-{parallel.rank()}.pt").open("wb") as file:
+        torch.save(rest, file)
+        file.flush()
+        os.fsync(file.fileno())
+    read_rest(draft, parallel.rank())  # better to learn now that a hook's state cannot be loaded
+    with _dcp() as dcp:
+        planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
+        dcp.save(tensors, checkpoint_id=draft, planner=planner)
+    if parallel.rank() == 0:
+        facts = {"format": FORMAT, "step": step, "world_size": parallel.world_size()}
+        (draft / MANIFEST).write_text(json.dumps(facts))
+        if final.exists():
+            _discard(final)
+        draft.rename(final)
+        for old in saved(run)[:-keep]:
+            _discard(old)
+    return final
+
+
+def _discard(path: Path) -> None:
+    # Renamed first, so that a kill leaves no half-deleted folder under a checkpoint's name.
+    trash = path.with_name(".discarded")
+    shutil.rmtree(trash, ignore_errors=True)
+    shutil.rmtree(path.rename(trash))
+
+
+def read_rest(path: Path, rank: int) -> dict[str, Any]:
+    try:
+        with torch.serialization.safe_globals([defaultdict, dict, list, int, float]):
+            return torch.load(path / f"rank-{rank}.pt", map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        reason = next((line for line in str(error).splitlines() if "Unsupported" in line), "")
+        raise UsageError(
+            f"{path} holds state that is not plain data. A hook's state_dict may return tensors, "
+            f"numbers, text, and lists and dicts of them. {reason.partition('. Please')[0].strip()}"
+        ) from None
+
+
+def manifest(path: Path) -> dict[str, Any]:
+    with reading(path):
+        facts = json.loads((path / MANIFEST).read_text())
+    check_format(path, facts["format"], FORMAT)
+    return facts
