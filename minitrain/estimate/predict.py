@@ -17,11 +17,16 @@ from minitrain.estimate.sample import batch_maker, find_largest
 from minitrain.launch import Job
 from minitrain.profiler.analysis.peak import Peak, find_peak
 from minitrain.profiler.capture.census import Census
-from minitrain.profiler.capture.fake import DispatchRecorder, FakeFloats, FakeMeter, needs_values
-from minitrain.profiler.capture.ophook import MemTracerOpHook
 from minitrain.profiler.capture.phases import PhaseLog
 from minitrain.profiler.capture.source import is_users, source
-from minitrain.profiler.capture.tracer import Tracer
+from minitrain.profiler.capture.tracing.fake import (
+    DispatchRecorder,
+    FakeFloats,
+    FakeMeter,
+    needs_values,
+)
+from minitrain.profiler.capture.tracing.ophook import MemTracerOpHook
+from minitrain.profiler.capture.tracing.tracer import Tracer
 from minitrain.profiler.run.records import Trace
 
 _NO_VALUES = (

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from minitrain.profiler.capture.monitor import AsyncMemoryMonitor
-    from minitrain.profiler.capture.ophook import MemTracerOpHook
+    from minitrain.profiler.capture.tracing.ophook import MemTracerOpHook
     from minitrain.profiler.mem_profiler import MemProfiler
 
 __all__ = ["AsyncMemoryMonitor", "MemProfiler", "MemTracerOpHook"]
@@ -13,7 +13,7 @@ __all__ = ["AsyncMemoryMonitor", "MemProfiler", "MemTracerOpHook"]
 _HOMES = {
     "AsyncMemoryMonitor": "capture.monitor",
     "MemProfiler": "mem_profiler",
-    "MemTracerOpHook": "capture.ophook",
+    "MemTracerOpHook": "capture.tracing.ophook",
 }
 
 

@@ -22,8 +22,8 @@ from minitrain.errors import encodable
 from minitrain.profiler.analysis.summary import Summary, summarize
 from minitrain.profiler.capture.census import Census
 from minitrain.profiler.capture.meters import meter_for
-from minitrain.profiler.capture.ophook import MemTracerOpHook
 from minitrain.profiler.capture.phases import PhaseLog
+from minitrain.profiler.capture.tracing.ophook import MemTracerOpHook
 from minitrain.profiler.options import ProfilerOptions
 from minitrain.profiler.recording import Recording
 from minitrain.profiler.run.folder import RunFolder, claim

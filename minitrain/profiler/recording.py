@@ -18,12 +18,12 @@ from minitrain.profiler.analysis.modules import module_figures
 from minitrain.profiler.analysis.peak import find_peak
 from minitrain.profiler.capture.census import Census, instances_of
 from minitrain.profiler.capture.failure import FailureReporter
-from minitrain.profiler.capture.kineto import KinetoRecorder
 from minitrain.profiler.capture.monitor import AsyncMemoryMonitor
-from minitrain.profiler.capture.ophook import MemTracerOpHook
-from minitrain.profiler.capture.other_profilers import OtherProfilers
 from minitrain.profiler.capture.phases import OpenStep, PhaseLog, guarded
-from minitrain.profiler.capture.tracer import Tracer
+from minitrain.profiler.capture.tracing.kineto import KinetoRecorder
+from minitrain.profiler.capture.tracing.ophook import MemTracerOpHook
+from minitrain.profiler.capture.tracing.other_profilers import OtherProfilers
+from minitrain.profiler.capture.tracing.tracer import Tracer
 from minitrain.profiler.options import ProfilerOptions
 from minitrain.profiler.run.folder import RunFolder
 from minitrain.profiler.run.records import End, Failure, Heartbeat, Start, Step, Trace, gc_paused

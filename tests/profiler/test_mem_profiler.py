@@ -15,7 +15,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from minitrain.engine import Engine
 from minitrain.profiler import MemProfiler, MemTracerOpHook
-from minitrain.profiler.capture import tracer
+from minitrain.profiler.capture.tracing import tracer
 from minitrain.trainer import Trainer
 from minitrain.trainer.hooks import MemTraceHook
 from tests import models

@@ -12,8 +12,8 @@ from torch import nn
 from minitrain.engine import autograd
 from minitrain.profiler.capture.census import Census, Label
 from minitrain.profiler.capture.meters import Reading
-from minitrain.profiler.capture.places import Place
 from minitrain.profiler.capture.source import is_users, source
+from minitrain.profiler.capture.tracing.places import Place
 from minitrain.profiler.run.records import Block, Failure
 
 _LISTED = 20  # largest tensors

@@ -15,7 +15,7 @@ from minitrain.profiler.capture.census import Census
 from minitrain.profiler.capture.meters import Reading
 from minitrain.profiler.capture.patch import patch
 from minitrain.profiler.capture.source import calling_line
-from minitrain.profiler.capture.tracer import Tracer
+from minitrain.profiler.capture.tracing.tracer import Tracer
 from minitrain.profiler.run.records import Phases
 
 Method = TypeVar("Method", bound=Callable[..., None])

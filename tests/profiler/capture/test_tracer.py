@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 from minitrain.engine import Engine
 from minitrain.profiler import MemProfiler
-from minitrain.profiler.capture import tracer
+from minitrain.profiler.capture.tracing import tracer
 from minitrain.profiler.run.reader import read_run
 from minitrain.trainer import Trainer
 from minitrain.trainer.hooks import MemTraceHook

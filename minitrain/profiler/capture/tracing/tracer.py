@@ -9,12 +9,12 @@ from minitrain.engine import autograd
 from minitrain.engine.intercept import is_compiled
 from minitrain.engine.ophook import OpHookSet
 from minitrain.profiler.capture.census import Census, Label
-from minitrain.profiler.capture.events import Recorder
-from minitrain.profiler.capture.kept import find_kept
-from minitrain.profiler.capture.lines import LineLog
-from minitrain.profiler.capture.ophook import MemTracerOpHook
-from minitrain.profiler.capture.places import Place, Places
-from minitrain.profiler.capture.replay import Replay
+from minitrain.profiler.capture.tracing.events import Recorder
+from minitrain.profiler.capture.tracing.kept import find_kept
+from minitrain.profiler.capture.tracing.lines import LineLog
+from minitrain.profiler.capture.tracing.ophook import MemTracerOpHook
+from minitrain.profiler.capture.tracing.places import Place, Places
+from minitrain.profiler.capture.tracing.replay import Replay
 from minitrain.profiler.run.records import Block, Trace
 
 MAX_ALLOCATIONS = 200_000

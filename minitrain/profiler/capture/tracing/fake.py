@@ -20,8 +20,8 @@ from minitrain.engine import autograd
 from minitrain.engine.gradients import HALF
 from minitrain.engine.nested import tensors_in
 from minitrain.profiler.capture.census import dtype_name, instances_of
-from minitrain.profiler.capture.events import Events, Op, Use
 from minitrain.profiler.capture.meters import Meter
+from minitrain.profiler.capture.tracing.events import Events, Op, Use
 
 _MOST_REAL = 2**22  # elements
 _NEEDS_VALUES = (

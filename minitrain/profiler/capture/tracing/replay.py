@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from minitrain.profiler.capture.census import Label, dtype_name
-from minitrain.profiler.capture.events import Events, Op, Use
-from minitrain.profiler.capture.places import Place, Places
+from minitrain.profiler.capture.tracing.events import Events, Op, Use
+from minitrain.profiler.capture.tracing.places import Place, Places
 from minitrain.profiler.run.records import Block, Span
 
 _GEMM = re.compile("mm|linear|matmul|conv", re.IGNORECASE)

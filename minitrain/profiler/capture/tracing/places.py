@@ -5,8 +5,8 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import NamedTuple
 
-from minitrain.profiler.capture.events import Op
-from minitrain.profiler.capture.ophook import Stamp
+from minitrain.profiler.capture.tracing.events import Op
+from minitrain.profiler.capture.tracing.ophook import Stamp
 
 
 class Place(NamedTuple):

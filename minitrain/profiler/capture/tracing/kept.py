@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from minitrain.profiler.capture.census import Census
-from minitrain.profiler.capture.holders import Referrers, variable_names
+from minitrain.profiler.capture.tracing.holders import Referrers, variable_names
 from minitrain.profiler.run.records import Block, Kept
 
 _PROBES = 12  # lines whose holders are looked up

@@ -8,8 +8,8 @@ from torch._C._profiler import RecordScope, _ExtraFields_Allocation, _ExtraField
 
 from minitrain.engine.gradients import HALF
 from minitrain.profiler.capture.census import dtype_name
-from minitrain.profiler.capture.events import Events, Op, Use
-from minitrain.profiler.capture.other_profilers import OwnProfile
+from minitrain.profiler.capture.tracing.events import Events, Op, Use
+from minitrain.profiler.capture.tracing.other_profilers import OwnProfile
 
 _NODE = "autograd::engine::evaluate_function: "
 # About half of all events. They neither allocate nor show a shape that a real op would not.
