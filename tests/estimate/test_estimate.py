@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from minitrain.cli import main
 from minitrain.estimate.search import largest_fitting
@@ -192,3 +193,13 @@ def test_a_mask_that_the_real_model_skips_is_skipped_and_a_small_data_set_caps_t
 def test_a_batch_norm_is_never_tried_on_one_sample(capsys):
     model = "model={type: Sequential, args: [{type: BatchNorm1d, num_features: 8}]}"
     assert estimate(capsys, write("c.yaml", TOY), model, "--fit", "100")["batch_size"] == 0
+
+
+def test_fake_tensors_that_torch_compile_keeps_are_not_counted(capsys):
+    command = ["estimate", write("toy.yaml", TOY), "--json", "--no-what-if"]
+    main(command)
+    alone = json.loads(capsys.readouterr().out)["peak_bytes"]
+    with FakeTensorMode():
+        foreign = torch.empty(MIB)
+    main(command)
+    assert json.loads(capsys.readouterr().out)["peak_bytes"] == alone < foreign.nbytes

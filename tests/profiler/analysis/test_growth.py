@@ -5,7 +5,7 @@ import pytest
 from minitrain.profiler.analysis.growth import TensorTrend, process_growth
 from minitrain.profiler.analysis.modules import fold
 from minitrain.profiler.run.records import Step
-from minitrain.profiler.views.text import thin
+from minitrain.profiler.views.dashboard.data import thin
 from tests.helpers import MIB
 
 

@@ -71,7 +71,8 @@ class FakeMeter(Meter):
     def address(self, tensor: torch.Tensor) -> int:
         key = tensor.untyped_storage()._cdata
         if isinstance(tensor, FakeTensor):
-            return key if tensor.fake_device.type == self.device.type else 0
+            ours = isinstance(tensor.fake_mode, FakeFloats)  # torch.compile keeps some of its own
+            return key if ours and tensor.fake_device.type == self.device.type else 0
         counts = key in self._real or _is_index(tensor)
         return key if counts and tensor.device.type == self.device.type else 0
 

@@ -147,7 +147,7 @@ def _series(steps: Sequence[Step], mode: str) -> dict[str, Any]:
         size_of = operator.attrgetter(field)
         known = [step for step in own if size_of(step) is not None]
         sizes = list(map(size_of, known))
-        if kept := _thin(sizes, _BUCKETS):
+        if kept := thin(sizes, _BUCKETS):
             lines[field] = {
                 "steps": [known[i].step for i in kept],
                 "bytes": [sizes[i] for i in kept],
@@ -155,7 +155,7 @@ def _series(steps: Sequence[Step], mode: str) -> dict[str, Any]:
     return {"count": len(own), "thinned": len(own) > 2 * _BUCKETS, "lines": lines}
 
 
-def _thin(values: Sequence[int], buckets: int) -> list[int]:
+def thin(values: Sequence[int], buckets: int) -> list[int]:
     """The indexes of the lowest and highest value in each bucket, so that no spike is lost."""
     width = -(-len(values) // buckets)
     kept = {0, len(values) - 1} if values else set()
