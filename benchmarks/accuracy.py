@@ -43,22 +43,26 @@ def _warm(build: Build, device: str) -> Workload:
     return workload
 
 
-def _minitrain(workload: Workload) -> int:
-    with MemProfiler(workload.model, workload.optimizer, trace=[]) as profiler:
+def _minitrain(workload: Workload, trace: list[int]) -> dict:
+    with MemProfiler(workload.model, workload.optimizer, trace=trace) as profiler:
         workload.step()
         profiler.step()
     with tempfile.TemporaryDirectory() as folder:
-        return json.loads(profiler.to_file(Path(folder, "run.json")).read_text())["peak_bytes"]
+        return json.loads(profiler.to_file(Path(folder, "run.json")).read_text())
 
 
 def main(device: str) -> None:
-    tools = {"minitrain": _minitrain, **peers(device)}
+    tools = {
+        "minitrain's counters": lambda workload: _minitrain(workload, [])["peak_bytes"],
+        "minitrain's trace": lambda workload: _minitrain(workload, [0])["trace"]["peak_bytes"],
+        **peers(device),
+    }
     row("workload", "true peak, bytes", *tools, header=True)
     for name, build in WORKLOADS.items():
         (before, truth), cells = in_child(_truth, build, device), []
         for tool, measure in tools.items():
             peak = in_child(lambda own, make: own(_warm(make, device)), measure, build)
             # The tools that see only the step are given what was live before it.
-            error = peak + before * (tool not in ("minitrain", "MemTracker")) - truth
+            error = peak + before * (not tool.startswith(("minitrain", "MemTracker"))) - truth
             cells.append(f"{error:+,} ({error / truth:+.2%})" if error else "0")
         row(name, f"{truth:,}", *cells)

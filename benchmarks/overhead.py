@@ -15,6 +15,7 @@ from benchmarks.workloads import LARGE, MEDIUM, SMALL, WORKLOADS, Workload
 from minitrain.engine import Engine
 from minitrain.profiler import MemProfiler
 from minitrain.trainer import Trainer
+from minitrain.trainer.hooks import MemTraceHook, TensorBoardHook
 
 
 def each_step(step: Callable[[Workload], object]) -> Contender:
@@ -48,20 +49,23 @@ def _milliseconds(times: list[float]) -> str:
 def untraced(device: str) -> None:
     row("workload", "plain step", "with the profiler", "95% interval", "plain again", header=True)
     contenders = {"plain": plain, "profiled": profiled(trace=[]), "again": plain}
-    for name, races, steps in ((SMALL, 80, 10), (MEDIUM, 50, 2), (LARGE, 25, 1)):
-        times = steady(contenders, functools.partial(WORKLOADS[name], device), races, 5, steps)
+    # Each race times a multiple of 10 steps, so that it has its share of TensorBoard's flushes.
+    for name, races, *length in ((SMALL, 80, 10, 5), (MEDIUM, 50, 10, 1), (LARGE, 20, 10, 1)):
+        times = steady(contenders, functools.partial(WORKLOADS[name], device), races, *length)
         ours, again = (ratios(times[own], times["plain"]) for own in ("profiled", "again"))
-        row(name, _milliseconds(times["plain"]), spread(ours), interval(ours, races), spread(again))
+        row(name, _milliseconds(times["plain"]), spread(ours), interval(ours), spread(again))
 
 
 def default_run(device: str) -> None:
-    row("workload", "runs", "plain run", "with the profiler", header=True)
+    row("workload", "runs", "plain run", "with the profiler: median and range", header=True)
     contenders = {"plain": plain, "profiled": profiled()}
     for name, races, steps in ((SMALL, 11, 10), (MEDIUM, 3, 2)):
         build = functools.partial(WORKLOADS[name], device)
         results = [race(contenders, build, 2000 // steps, steps) for _ in range(races)]
         base, ours = ([steps * sum(times[own]) for times in results] for own in contenders)
-        row(name, races, f"{statistics.median(base):.1f} s", spread(ratios(ours, base)))
+        costs = sorted(ratios(ours, base))
+        cell = f"{statistics.median(costs):.3f} ({costs[0]:.3f} to {costs[-1]:.3f})"
+        row(name, races, f"{statistics.median(base):.1f} s", cell)
 
 
 def traced(device: str) -> None:
@@ -69,7 +73,7 @@ def traced(device: str) -> None:
     contenders |= {name: each_step(step) for name, step in peers(device).items()}
     row("ms added to a step of", *list(contenders)[1:], "minitrain / MemTracker", header=True)
     for name, build in WORKLOADS.items():
-        times = steady(contenders, functools.partial(build, device), 3, 7, 1)
+        times = steady(contenders, functools.partial(build, device), 7, 2, 1)
         base = times.pop("plain")
         added = {n: [1000 * (a - b) for a, b in zip(times[n], base, strict=True)] for n in times}
         share = spread(ratios(added["minitrain"], added["MemTracker"]), 2)
@@ -78,6 +82,12 @@ def traced(device: str) -> None:
 
 def _minitrain(workload: Workload, batches: Iterator[Any]) -> None:
     Trainer(Engine(workload.model, workload.optimizer)).fit(batches)
+
+
+def _as_launched(workload: Workload, batches: Iterator[Any]) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        hooks = [MemTraceHook(trace=[]), TensorBoardHook()]
+        Trainer(Engine(workload.model, workload.optimizer), hooks, folder).fit(batches)
 
 
 def _lightning(workload: Workload, batches: Iterator[Any]) -> None:
@@ -103,12 +113,16 @@ def _lightning(workload: Workload, batches: Iterator[Any]) -> None:
 
 def trainer(device: str) -> None:
     importlib.import_module("lightning")  # once, and not in every race
-    contenders = {"by hand": plain, "minitrain": _minitrain, "Lightning": _lightning}
-    races = 60
-    times = steady(contenders, functools.partial(WORKLOADS[SMALL], device), races, 5, 10)
+    contenders = {
+        "by hand": plain,
+        "minitrain, profiler off": _minitrain,
+        "Lightning, barebones": _lightning,
+        "minitrain with the profiler and TensorBoardHook, untraced": _as_launched,
+    }
+    times = steady(contenders, functools.partial(WORKLOADS[SMALL], device), 60, 10, 5)
     base = times.pop("by hand")
     row(
         f"against a hand-written step of {_milliseconds(base)}", "time", "95% interval", header=True
     )
     for name, own in times.items():
-        row(name, spread(ratios(own, base)), interval(ratios(own, base), races))
+        row(name, spread(ratios(own, base)), interval(ratios(own, base)))

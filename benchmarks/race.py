@@ -94,15 +94,17 @@ def steady(
     turns: int,
     steps: int,
 ) -> dict[str, list[float]]:
-    """The middle turns of many races, since each process keeps a bias of about 2% for life."""
+    """Seconds a step in each race, over its middle turns: a mean, so that rare costs count.
+
+    It takes many races, since each process keeps a bias of about 2% for life.
+    """
     results = [race(contenders, build, turns + 3, steps) for _ in range(races)]
-    return {name: [t for times in results for t in times[name][2:-1]] for name in contenders}
+    return {name: [statistics.mean(times[name][2:-1]) for times in results] for name in contenders}
 
 
-def interval(values: Sequence[float], races: int) -> str:
-    """A 95% interval for the median, by resampling whole races: their turns are not independent."""
-    groups, chance = numpy.reshape(values, (races, -1)), numpy.random.default_rng(0)
-    medians = numpy.median(chance.choice(groups, (2000, races)), axis=(1, 2))
+def interval(values: Sequence[float]) -> str:
+    """A 95% interval for the median, by resampling."""
+    medians = numpy.median(numpy.random.default_rng(0).choice(values, (2000, len(values))), axis=1)
     return "{:.3f} to {:.3f}".format(*numpy.percentile(medians, (2.5, 97.5)))
 
 
