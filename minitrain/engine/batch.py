@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor, nn
 
@@ -60,13 +61,14 @@ def count_targets(batch: Any, model: nn.Module, criterion: Any) -> float:
     shifted = criterion is None and shifts_labels(model)
     ignored = loss_option(criterion, "ignore_index", IGNORED)
     weight = criterion.weight if isinstance(criterion, (nn.CrossEntropyLoss, nn.NLLLoss)) else None
-    if weight is None and label.min().item() > ignored:  # one op, where counting takes four
+    # Most often nothing is ignored, which one op can tell, where counting takes four.
+    if weight is None and type(ignored) is int and label.min().item() > ignored:
         return size - size // label.shape[-1] if shifted else size
     labels = label.cpu().numpy()[..., 1:] if shifted else label.cpu().numpy()  # makes no tensor
     counted = labels != ignored
     if weight is not None:
         return float(weight.double().numpy(force=True)[labels[counted]].sum())
-    return int(counted.sum())
+    return int(numpy.count_nonzero(counted))
 
 
 def shifts_labels(model: nn.Module) -> bool:

@@ -1,3 +1,4 @@
+import functools
 import random
 
 import pytest
@@ -21,5 +22,7 @@ def test_targets_are_the_labels_that_count(seed):
     criterion = nn.CrossEntropyLoss(ignore_index=ignored)
     expected = sum(label != ignored for row in rows for label in row)
     assert count_targets((None, labels), nn.Identity(), criterion) == expected
+    criterion = functools.partial(nn.functional.cross_entropy, ignore_index=None)
+    assert count_targets((None, labels), nn.Identity(), criterion) == len(rows) * width
     expected = sum(label != -100 for row in rows for label in row[1:])
     assert count_targets({"labels": labels}, TinyForCausalLM(), None) == expected

@@ -44,4 +44,5 @@ def _align(before: _Lines, after: _Lines) -> dict[int, int]:
             pairs.update(zip(old[old_from:old_to], new[new_from:new_to], strict=False))
     moved = sum(len(before[line] & after[now]) for line, now in pairs.items())
     unmoved = sum(len(before[line] & after[line]) for line in before.keys() & after.keys())
-    return pairs if moved > unmoved else {}
+    shifted = sum(line != now for line, now in pairs.items())  # one alone may be another branch
+    return pairs if moved > unmoved and shifted > 1 else {}

@@ -63,11 +63,6 @@ class Peak:
     def modules(self) -> dict[str, int]:
         return total_by(self.blocks, lambda block: module_label(block.module))
 
-    @property
-    def last_block(self) -> Block | None:
-        """The allocation that made the peak."""
-        return next((b for b in self.blocks if b.start == self.moment > 0), None)
-
 
 def find_peak(trace: Trace) -> Peak:
     moments = max((block.end or block.start for block in trace.blocks), default=0) + 1

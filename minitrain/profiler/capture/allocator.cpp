@@ -14,7 +14,9 @@
 
 // Python reads these where they lie, and resets the peak: a call costs three times as much.
 struct Counters {
-  int64_t live, peak, blocks, allocations;
+  int64_t live;
+  volatile int64_t peak;
+  int64_t blocks, allocations;
 } mt_counters;
 
 namespace {
@@ -24,7 +26,7 @@ struct Block {
   bool foreign;  // made elsewhere (mapped weights, NumPy, shared memory) and adopted
 };
 
-// Held for a few instructions, twice for each tensor. A mutex there costs 1% of a small step.
+// Taken twice for each tensor and seldom contended, so a mutex's second atomic is not worth it.
 class SpinLock {
   std::atomic<bool> held{false};
 
@@ -50,8 +52,10 @@ using Lock = std::lock_guard<SpinLock>;
 
 // The caller holds the lock.
 void count(void* pointer, int64_t size, bool foreign) {
-  // A free raises the peak too, in case it was reset while another thread was allocating.
-  mt_counters.peak = std::max(mt_counters.peak, mt_counters.live + std::max<int64_t>(size, 0));
+  // Python may reset the peak at any moment. So an old peak is never written back, and a free
+  // raises it too, in case the reset overwrote this block's allocation.
+  int64_t high = mt_counters.live + std::max<int64_t>(size, 0);
+  if (high > mt_counters.peak) mt_counters.peak = high;
   mt_counters.live += size;
   mt_counters.blocks += size > 0 ? 1 : -1;
   // torch's profiler loses what other threads, such as gloo's, report to it.

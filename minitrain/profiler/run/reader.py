@@ -18,7 +18,8 @@ from minitrain.profiler.run import folder, records
 from minitrain.profiler.run.records import Block, End, Failure, Heartbeat, Kept, Rank, Span, Step
 
 _SILENCE_SECONDS = 60  # after which a run on another host counts as cut off
-_DAMAGE = (OSError, EOFError, zlib.error, ValueError, TypeError, KeyError, AttributeError)
+_UNREADABLE = (OSError, EOFError, zlib.error, msgspec.DecodeError)
+_DAMAGE = (*_UNREADABLE, ValueError, TypeError, KeyError, AttributeError)
 
 
 def read_run(run: Path) -> list[Rank]:

@@ -41,5 +41,6 @@ class MemoryScalars:
                 if (size := getattr(step, field)) is not None:
                     values[tag] = size / 2**20
             number = step.step if step.after_steps is None else max(0, step.after_steps - 1)
-            points.append((number, when, values))
+            if values:
+                points.append((number, when, values))
         self._write(points)

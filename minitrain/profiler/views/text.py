@@ -81,10 +81,11 @@ def failure_sentence(rank: int | None, failure: Failure, limit: int | None) -> s
     return text + (f", under a limit of {format_size(limit)}." if limit else ".")
 
 
+_LESS_KEPT = "set engine.activation_checkpointing or engine.precision=bf16"
 _SMALLER_BATCH = "lower data.batch_size and raise engine.gradient_accumulation"
 _LESS_STATE = "use engine.parallel=fsdp, freeze layers, or take an optimizer with less state"
 _FIXES = {
-    "activations": f"set engine.activation_checkpointing, or {_SMALLER_BATCH}",
+    "activations": f"{_LESS_KEPT}, or {_SMALLER_BATCH}",
     "inputs": _SMALLER_BATCH,
     "temporaries": "look at the line that failed; in the optimizer, set fused=True",
     "retained": "look for what your code keeps from set-up or from earlier steps",

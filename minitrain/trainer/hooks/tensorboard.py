@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -66,6 +67,6 @@ class TensorBoardHook(BaseHook):
             values = {
                 f"{mode}/{name.replace('step_loss', 'loss')}": float(value)
                 for name, value in trainer.states["metrics"][mode].items()
-                if name != skip and isinstance(value, int | float)
+                if name != skip and isinstance(value, (float, Real))
             }
             self._pending.append((max(0, trainer.states["step"] - 1), time.time(), values))

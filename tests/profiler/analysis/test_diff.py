@@ -49,7 +49,8 @@ def test_lines_are_followed_through_insertions_and_stay_put_without_any(seed):
     some = {line: rng.choice(["add", "mul"]) for line in ops}  # alike, so that they could be mixed
     fewer = dict(rng.sample(sorted(some.items()), 9))
     assert moved_lines(trace_of(some), trace_of(fewer)) == {}
-    inserted = rng.sample(range(50), 5)
+    assert moved_lines(trace_of({3: "add", 12: "mul"}), trace_of({3: "add", 14: "mul"})) == {}
+    inserted = [0, *rng.sample(range(50), 5)]
     now = {line: line + sum(at < line for at in inserted) for line in ops}
     names = moved_lines(trace_of(ops), trace_of({now[line]: op for line, op in ops.items()}))
     assert names == {f"m.py:{old}": f"m.py:{new}" for old, new in now.items() if old != new}
