@@ -47,19 +47,22 @@ class TensorBoardHook(BaseHook):
     def between_steps(self, trainer: Trainer) -> None:
         self._add(trainer, "train", skip="loss")
         if len(self._pending) >= self.refreshrate:
-            self.after_train(trainer)
+            self._flush()
 
     def after_test(self, trainer: Trainer) -> None:
         self._add(trainer, "test", skip="step_loss")
-        self.after_train(trainer)
+        self._flush()
 
     def after_train(self, trainer: Trainer) -> None:
+        self._flush()
+
+    def _flush(self) -> None:
         if self._file is not None:
             points, self._pending = self._pending, []
             self._file.write(points)
 
     def on_exception(self, trainer: Trainer, error: BaseException) -> None:
-        self.after_train(trainer)
+        self._flush()
 
     def _add(self, trainer: Trainer, mode: str, skip: str) -> None:
         """A train point is one step's loss, and a test point the whole evaluation's."""
