@@ -10,7 +10,7 @@ from minitrain.profiler.capture.census import Census
 from minitrain.profiler.capture.tracing.holders import Referrers, variable_names
 from minitrain.profiler.run.records import Block, Kept
 
-_PROBES = 12  # lines whose holders are looked up
+_PROBES = 12  # tensors whose holders are looked up
 
 
 class _Probe(NamedTuple):
@@ -91,8 +91,11 @@ def _probe(
     """`older` has, by size, the address of a block that an earlier step left."""
     found = _held_by_python(census, {*survivors, *older.values()})
     visible = found.keys() & survivors.keys()
-    by_line = {_line(survivors[a]): a for a in sorted(visible, key=lambda a: -survivors[a].bytes)}
-    keys = {a: [id(tensor) for tensor in found[a]] for a in list(by_line.values())[:_PROBES]}
+    largest = sorted(visible, key=lambda a: (-survivors[a].bytes, survivors[a].start))
+    by_line = {_line(survivors[a]): a for a in largest}
+    # Each line's last result comes first. Spare probes go to the others: only one may be kept.
+    chosen = list(dict.fromkeys([*by_line.values(), *largest]))[:_PROBES]
+    keys = {a: [id(tensor) for tensor in found[a]] for a in chosen}
     twins = {a: found[b][0] for a in keys if (b := older.get(survivors[a].bytes, 0)) in found}
     tensors = {id(tensor): tensor for address in keys for tensor in found[address]}
     tensors |= {id(tensor): tensor for tensor in twins.values()}
