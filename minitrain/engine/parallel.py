@@ -2,6 +2,8 @@
 
 import gc
 import os
+import sys
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -17,6 +19,18 @@ def world_size() -> int:
 
 def rank() -> int:
     return distributed.get_rank() if distributed.is_initialized() else 0
+
+
+def _let_gloo_settle() -> None:
+    # Just after a collective, gloo's thread enters Python to drop the tensors. Before 3.12, a
+    # loader's worker that is forked at that moment can inherit a held lock, and never start:
+    # https://github.com/python/cpython/issues/112275
+    if world_size() > 1:
+        time.sleep(0.01)
+
+
+if sys.version_info < (3, 12):
+    os.register_at_fork(before=_let_gloo_settle)
 
 
 @contextmanager
