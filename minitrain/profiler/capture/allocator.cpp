@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <map>
 #include <mutex>
 #include <new>
 #include <thread>
@@ -21,11 +22,6 @@ struct Counters {
 
 namespace {
 
-struct Block {
-  int64_t size;
-  bool foreign;  // made elsewhere (mapped weights, NumPy, shared memory) and adopted
-};
-
 // Taken twice for each tensor and seldom contended, so a mutex's second atomic is not worth it.
 class SpinLock {
   std::atomic<bool> held{false};
@@ -39,7 +35,10 @@ class SpinLock {
 
 struct State {
   SpinLock mutex;
-  ska::flat_hash_map<void*, Block> blocks;  // no malloc for each entry
+  ska::flat_hash_map<void*, int64_t> blocks;  // sizes, with no malloc for each entry
+  // Made elsewhere: before we were set, or by mmap, NumPy or a worker. In order, since a data set
+  // may be a million tensors and each is checked against its neighbour.
+  std::map<void*, int64_t> adopted;
   int64_t limit = 0;
   bool logging = false;
   std::vector<int64_t> log;  // time, pointer and size of what torch's profiler cannot see
@@ -69,21 +68,19 @@ void count(void* pointer, int64_t size, bool foreign) {
   }
 }
 
-void forget(void* pointer, bool foreign) {
-  auto found = state.blocks.find(pointer);
-  if (found == state.blocks.end() || found->second.foreign != foreign) return;
-  count(pointer, -found->second.size, foreign);
-  state.blocks.erase(found);
+void forget(auto& sizes, void* pointer, bool foreign) {
+  auto found = sizes.find(pointer);
+  if (found == sizes.end()) return;
+  count(pointer, -found->second, foreign);
+  sizes.erase(found);
 }
 
 // Counts a new block, unless it would pass the limit.
 bool admit(void* pointer, int64_t size) {
   Lock lock(state.mutex);
   if (state.limit && mt_counters.live + size > state.limit) return false;
-  if (!state.blocks.emplace(pointer, Block{size, false}).second) {
-    forget(pointer, true);  // an adopted storage moved its data away from here
-    state.blocks[pointer] = {size, false};
-  }
+  forget(state.adopted, pointer, true);  // an adopted storage may have moved away from here
+  state.blocks[pointer] = size;
   mt_counters.allocations++;
   count(pointer, size, false);
   return true;
@@ -93,7 +90,7 @@ void release(void* pointer) {
   if (!pointer) return;
   {
     Lock lock(state.mutex);
-    forget(pointer, false);
+    forget(state.blocks, pointer, false);
   }
   c10::free_cpu(pointer);
 }
@@ -146,7 +143,7 @@ void mt_install() {
 
 bool mt_counts(void* pointer) {
   Lock lock(state.mutex);
-  return state.blocks.count(pointer);
+  return state.blocks.count(pointer) || state.adopted.count(pointer);
 }
 
 void mt_watch(int64_t limit, void (*on_refusal)(int64_t)) {
@@ -159,17 +156,26 @@ void mt_watch(int64_t limit, void (*on_refusal)(int64_t)) {
 bool mt_adopt(char* pointer, int64_t size) {
   Lock lock(state.mutex);
   if (state.blocks.count(pointer)) return false;
-  for (auto& [start, block] : state.blocks) {  // NumPy may hand back part of a known block
-    if (pointer > start && pointer + size <= static_cast<char*>(start) + block.size) return false;
+  // NumPy hands out parts of one array as storages, in any order. The outermost one is counted.
+  auto end = [](const auto& block) { return static_cast<char*>(block.first) + block.second; };
+  auto encloses = [&](const auto& block) {
+    return block.first <= pointer && pointer + size <= end(block);
+  };
+  auto next = state.adopted.upper_bound(pointer);
+  if (next != state.adopted.begin() && encloses(*std::prev(next))) return false;
+  if (std::any_of(state.blocks.begin(), state.blocks.end(), encloses)) return false;
+  next = state.adopted.lower_bound(pointer);
+  while (next != state.adopted.end() && end(*next) <= pointer + size) {
+    forget(state.adopted, next++->first, true);
   }
-  state.blocks[pointer] = {size, true};
+  state.adopted[pointer] = size;
   count(pointer, size, true);
   return true;
 }
 
 void mt_disown(void* pointer) {
   Lock lock(state.mutex);
-  forget(pointer, true);
+  forget(state.adopted, pointer, true);
 }
 
 // Starts or stops the log, and hands over rows of three: what was logged when stopping, and
@@ -182,9 +188,11 @@ int64_t mt_rows(bool start_log, bool stop_log, int64_t** out) {
     rows.swap(state.log);
     state.logging = false;
   } else {
-    for (auto& [start, block] : state.blocks) {
-      rows.insert(rows.end(), {0, reinterpret_cast<int64_t>(start), block.size});
-    }
+    auto add = [](const auto& block) {
+      rows.insert(rows.end(), {0, reinterpret_cast<int64_t>(block.first), block.second});
+    };
+    std::for_each(state.blocks.begin(), state.blocks.end(), add);
+    std::for_each(state.adopted.begin(), state.adopted.end(), add);
     state.logging |= start_log;
     if (start_log) state.logger = std::this_thread::get_id();
   }

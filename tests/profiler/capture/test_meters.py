@@ -1,5 +1,7 @@
+import random
 import threading
 
+import numpy
 import pytest
 import torch
 
@@ -26,3 +28,21 @@ def test_counts_stay_exact_while_other_threads_allocate():
     after = meter.read()
     assert (after.live_bytes - before.live_bytes, after.blocks - before.blocks) == (90, 90)
     assert after.allocations - before.allocations == 9000
+
+
+@pytest.mark.usefixtures("device")
+@pytest.mark.parametrize("seed", range(10))
+def test_parts_of_one_array_count_once_in_any_order(seed):
+    meter, draw = meter_for(torch.device("cpu")), random.Random(seed)
+    array = numpy.zeros(3000, numpy.uint8)
+    wholes = [(0, 1000), (1000, 1800), (2000, 3000)]
+    spans = [*wholes, (0, 10), (1000, 1800), (2990, 3000)]
+    spans += [sorted(draw.sample(range(*whole), 2)) for whole in wholes for _ in range(3)]
+    tensors = [torch.from_numpy(array[a:b]) for a, b in draw.sample(spans, len(spans))]
+    before = meter.read()
+    for storage in map(torch.Tensor.untyped_storage, tensors):
+        meter.adopt(storage.data_ptr(), storage)
+    after = meter.read()
+    assert (after.live_bytes - before.live_bytes, after.blocks - before.blocks) == (2800, 3)
+    del tensors, storage
+    assert meter.read().live_bytes == before.live_bytes
