@@ -65,7 +65,8 @@ class Recording:
             lost = "Per-step tensor figures are off" + (", and the limit" * bool(options.limit))
             self._notice(f"{lost}: {self._meter.missing}.")
         found = instances_of(Tensor, OtherProfilers.KIND)  # one walk over the heap serves both
-        census.search(found)  # what was made before the allocator was set, or outside it
+        with gc_paused():
+            census.search(found)  # what was made before the allocator was set, or outside it
         self._others = OtherProfilers(self._yield_to_other_profiler, found)
         del found
         self._failures = FailureReporter(census)
@@ -123,7 +124,9 @@ class Recording:
         if self._others.active():
             return self._note_skipped_trace()
         self._trace_began = time.monotonic()
-        self.phases.tracer = Tracer(self._census, self._ophook, KinetoRecorder, self.phases.phase)
+        with gc_paused():
+            tracer = Tracer(self._census, self._ophook, KinetoRecorder, self.phases.phase)
+            self.phases.tracer = tracer
 
     def _cancel_trace(self) -> None:
         tracer, self.phases.tracer = self.phases.tracer, None
