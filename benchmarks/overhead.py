@@ -11,7 +11,7 @@ from typing import Any
 
 from benchmarks.peers import peers
 from benchmarks.race import Contender, interval, race, ratios, row, spread, steady
-from benchmarks.workloads import LARGE, MEDIUM, SMALL, WORKLOADS, Workload
+from benchmarks.workloads import LARGE, MEDIUM, SHORTER, SMALL, WITH_SHORTER, WORKLOADS, Workload
 from minitrain.engine import Engine
 from minitrain.profiler import MemProfiler
 from minitrain.trainer import Trainer
@@ -50,22 +50,25 @@ def untraced(device: str) -> None:
     row("workload", "plain step", "with the profiler", "95% interval", "plain again", header=True)
     contenders = {"plain": plain, "profiled": profiled(trace=[]), "again": plain}
     # Each race times a multiple of 10 steps, so that it has its share of TensorBoard's flushes.
-    for name, races, *length in ((SMALL, 80, 10, 5), (MEDIUM, 50, 10, 1), (LARGE, 20, 10, 1)):
-        times = steady(contenders, functools.partial(WORKLOADS[name], device), races, *length)
+    plan = {SHORTER: (80, 10, 5), SMALL: (80, 10, 5), MEDIUM: (50, 10, 1), LARGE: (20, 10, 1)}
+    for name, size in plan.items():
+        times = steady(contenders, functools.partial(WITH_SHORTER[name], device), *size)
         ours, again = (ratios(times[own], times["plain"]) for own in ("profiled", "again"))
         row(name, _milliseconds(times["plain"]), spread(ours), interval(ours), spread(again))
 
 
 def default_run(device: str) -> None:
-    row("workload", "runs", "plain run", "with the profiler: median and range", header=True)
+    columns = "with the profiler: median and range", "of which start-up and traces"
+    row("workload", "runs", "plain run", *columns, header=True)
     contenders = {"plain": plain, "profiled": profiled()}
-    for name, races, steps in ((SMALL, 11, 10), (MEDIUM, 3, 2)):
-        build = functools.partial(WORKLOADS[name], device)
+    for name, races, steps in ((SHORTER, 11, 10), (SMALL, 11, 10), (MEDIUM, 3, 4)):
+        build = functools.partial(WITH_SHORTER[name], device)
         results = [race(contenders, build, 2000 // steps, steps) for _ in range(races)]
         base, ours = ([steps * sum(times[own]) for times in results] for own in contenders)
         costs = sorted(ratios(ours, base))
         cell = f"{statistics.median(costs):.3f} ({costs[0]:.3f} to {costs[-1]:.3f})"
-        row(name, races, f"{statistics.median(base):.1f} s", cell)
+        first = [steps * (times["profiled"][0] - times["plain"][0]) for times in results]
+        row(name, races, f"{statistics.median(base):.1f} s", cell, _milliseconds(first))
 
 
 def traced(device: str) -> None:

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -20,6 +20,7 @@ from benchmarks.workloads import Workload
 from minitrain.engine import Engine
 from minitrain.profiler import MemProfiler
 from minitrain.profiler.run.reader import read_run
+from minitrain.sizes import format_size
 from minitrain.trainer import Trainer
 from minitrain.trainer.hooks import MemTraceHook, TensorBoardHook
 
@@ -77,29 +78,64 @@ def long_run(device: str) -> None:
         row("`minitrain --help`", _command_seconds("--help"))
 
 
-def _trace_cost(layers: int, device: str) -> tuple[float, int]:
-    """Seconds and bytes that tracing adds to a step."""
-    model = nn.Sequential(*(m for _ in range(layers) for m in (nn.Linear(8, 8), nn.Tanh())))
-    optimizer, costs = torch.optim.AdamW(model.to(device).parameters()), []
-    with MemProfiler(model, optimizer, trace=[3]) as profiler:
-        for _ in range(2):
-            began = time.perf_counter()
-            for _ in range(2):  # a trace starts as the step before it ends
+class _Repeat(nn.Linear):
+    times = 1
+
+    def forward(self, points: torch.Tensor) -> torch.Tensor:
+        points = super().forward(points)
+        for _ in range(self.times):
+            points = points.tanh()
+        return points
+
+
+def _layers(count: int) -> nn.Module:
+    return nn.Sequential(*(m for _ in range(count) for m in (nn.Linear(8, 8), nn.Tanh())))
+
+
+def _ops(count: int) -> nn.Module:
+    model = _Repeat(8, 8)
+    model.times = count
+    return model
+
+
+def _tensors(count: int) -> nn.Module:
+    model = nn.Linear(8, 8)
+    model.samples = [torch.ones(8) for _ in range(count)]  # as in a data set that is a list
+    return model
+
+
+def _trace_cost(build: Callable[[int], nn.Module], size: int, device: str) -> tuple[float, int]:
+    """Seconds and bytes that starting the profiler and tracing one step add to two steps."""
+    with MemProfiler(nn.Linear(8, 8).to(device), trace=[0]) as profiler:
+        profiler.step()  # what a process pays only once would flatter the ratio
+    model = build(size).to(device)
+    optimizer, costs = torch.optim.AdamW(model.parameters()), []
+    for enabled in (False, False, True):
+        began = time.perf_counter()
+        with MemProfiler(model, optimizer, trace=[1], enabled=enabled) as profiler:
+            for _ in range(2):
                 model(torch.ones(4, 8, device=device)).sum().backward()
                 optimizer.step()
                 optimizer.zero_grad()
                 profiler.step()
-            most = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-            costs.append((time.perf_counter() - began, most))
-    return costs[1][0] - costs[0][0], costs[1][1] - costs[0][1]
+        most = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        costs.append((time.perf_counter() - began, most))
+    return costs[2][0] - costs[1][0], costs[2][1] - costs[1][1]
 
 
 def large_trace(device: str) -> None:
-    row("layers", "time added", "memory added", header=True)
-    runs = [{n: in_child(_trace_cost, n, device) for n in (300, 3000)} for _ in range(3)]
-    small, large = (
-        [statistics.median(run[n][part] for run in runs) for part in (0, 1)] for n in (300, 3000)
-    )
-    for layers, (seconds, size) in ((300, small), (3000, large)):
-        row(f"{layers:,}", f"{seconds:.2f} s", f"{size / 2**20:.0f} MiB")
-    row("ratio", *(f"{b / a:.1f}" for a, b in zip(small, large, strict=True)))
+    row("from, to", "time added", "ratio", "memory added", "ratio", header=True)
+    for name, build, size in (
+        ("layers", _layers, 300),
+        ("ops", _ops, 3000),
+        ("tensors", _tensors, 10_000),
+    ):
+        runs = [
+            [in_child(_trace_cost, build, n, device) for n in (size, 10 * size)] for _ in range(5)
+        ]
+        cells = []
+        for part, show in enumerate(("{:.2f} s".format, format_size)):
+            small, large = ([run[index][part] for run in runs] for index in (0, 1))
+            cells.append(", ".join(show(statistics.median(own)) for own in (small, large)))
+            cells.append(spread(ratios(large, small), 1))
+        row(f"{size:,}, {10 * size:,} {name}", *cells)

@@ -40,4 +40,7 @@ def resnet(device: str) -> Workload:
 
 
 SMALL, MEDIUM, LARGE = "small GPT-2", "ResNet", "large GPT-2"
-WORKLOADS = {SMALL: gpt2(2, 64, 3, 32), MEDIUM: resnet, LARGE: gpt2(4, 256, 6, 128)}
+WORKLOADS = {SMALL: gpt2(2, 64, 5, 32), MEDIUM: resnet, LARGE: gpt2(4, 256, 6, 128)}
+# The profiler's cost is nearly fixed, so this shows what a step shorter than the targets' pays.
+SHORTER = "small GPT-2, batch 3"
+WITH_SHORTER = WORKLOADS | {SHORTER: gpt2(2, 64, 3, 32)}
