@@ -36,8 +36,8 @@ class SpinLock {
 struct State {
   SpinLock mutex;
   ska::flat_hash_map<void*, int64_t> blocks;  // sizes, with no malloc for each entry
-  // Made elsewhere: before we were set, or by mmap, NumPy or a worker. In order, since a data set
-  // may be a million tensors and each is checked against its neighbour.
+  // Made elsewhere: before we were set, or by mmap, NumPy or a worker. In order, so that each of
+  // a data set's 100,000 tensors is checked against one of the others.
   std::map<void*, int64_t> adopted;
   int64_t limit = 0;
   bool logging = false;
@@ -155,19 +155,14 @@ void mt_watch(int64_t limit, void (*on_refusal)(int64_t)) {
 
 bool mt_adopt(char* pointer, int64_t size) {
   Lock lock(state.mutex);
-  if (state.blocks.count(pointer)) return false;
-  // NumPy hands out parts of one array as storages, in any order. The outermost one is counted.
-  auto end = [](const auto& block) { return static_cast<char*>(block.first) + block.second; };
-  auto encloses = [&](const auto& block) {
-    return block.first <= pointer && pointer + size <= end(block);
+  if (state.blocks.count(pointer) || state.adopted.count(pointer)) return false;
+  auto encloses = [&](const auto& block) {  // NumPy may hand back part of a known block
+    auto start = static_cast<char*>(block.first);
+    return start < pointer && pointer + size <= start + block.second;
   };
   auto next = state.adopted.upper_bound(pointer);
   if (next != state.adopted.begin() && encloses(*std::prev(next))) return false;
   if (std::any_of(state.blocks.begin(), state.blocks.end(), encloses)) return false;
-  next = state.adopted.lower_bound(pointer);
-  while (next != state.adopted.end() && end(*next) <= pointer + size) {
-    forget(state.adopted, next++->first, true);
-  }
   state.adopted[pointer] = size;
   count(pointer, size, true);
   return true;

@@ -61,6 +61,13 @@ def _parts(tensor: Any) -> Iterable[Tensor]:
     return ()
 
 
+def _storage_bytes(tensor: Tensor) -> int:
+    try:
+        return tensor.untyped_storage().nbytes() if type(tensor) in _PLAIN else 0
+    except RuntimeError:  # it is sparse, or one of functorch's wrappers
+        return 0
+
+
 class Census:
     def __init__(
         self, meter: Meter, model: nn.Module, optimizer: torch.optim.Optimizer | None
@@ -169,7 +176,8 @@ class Census:
         # A gradient has no Python object until someone asks for it.
         tensors += [t.grad for t in tensors if type(t) is nn.Parameter and t.grad is not None]
         found: dict[int, list[Tensor]] = {}
-        for tensor in tensors:
+        # Slices of a NumPy array are storages too. They add nothing once the whole is known.
+        for tensor in sorted(tensors, key=_storage_bytes, reverse=True):
             for address, part in self.adopt(tensor):
                 found.setdefault(address, []).append(part)
         return found

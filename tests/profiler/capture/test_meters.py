@@ -5,6 +5,7 @@ import numpy
 import pytest
 import torch
 
+from minitrain.profiler.capture.census import Census
 from minitrain.profiler.capture.meters import meter_for
 
 
@@ -40,9 +41,19 @@ def test_parts_of_one_array_count_once_in_any_order(seed):
     spans += [sorted(draw.sample(range(*whole), 2)) for whole in wholes for _ in range(3)]
     tensors = [torch.from_numpy(array[a:b]) for a, b in draw.sample(spans, len(spans))]
     before = meter.read()
-    for storage in map(torch.Tensor.untyped_storage, tensors):
-        meter.adopt(storage.data_ptr(), storage)
+    Census(meter, torch.nn.Module(), None).search(tensors)
     after = meter.read()
     assert (after.live_bytes - before.live_bytes, after.blocks - before.blocks) == (2800, 3)
-    del tensors, storage
+    del tensors
     assert meter.read().live_bytes == before.live_bytes
+
+
+@pytest.mark.usefixtures("device")
+def test_slices_stay_counted_after_their_whole_array_has_come_and_gone():
+    meter, array = meter_for(torch.device("cpu")), numpy.zeros((10, 100), numpy.uint8)
+    census, before = Census(meter, torch.nn.Module(), None), meter.read()
+    rows = [torch.from_numpy(row) for row in array]
+    census.search(rows)
+    census.count(torch.from_numpy(array[3:]))
+    census.search([torch.from_numpy(array)])
+    assert meter.read().live_bytes - before.live_bytes == 1000
