@@ -11,7 +11,7 @@ from typing import Any
 
 from benchmarks.peers import peers
 from benchmarks.race import Contender, interval, race, ratios, row, spread, steady
-from benchmarks.workloads import LARGE, MEDIUM, SHORTER, SMALL, WITH_SHORTER, WORKLOADS, Workload
+from benchmarks.workloads import LARGE, MEDIUM, SHORTER, SMALL, WORKLOADS, Workload
 from minitrain.engine import Engine
 from minitrain.profiler import MemProfiler
 from minitrain.trainer import Trainer
@@ -52,7 +52,7 @@ def untraced(device: str) -> None:
     # Each race times a multiple of 10 steps, so that it has its share of TensorBoard's flushes.
     plan = {SHORTER: (80, 10, 5), SMALL: (80, 10, 5), MEDIUM: (50, 10, 1), LARGE: (20, 10, 1)}
     for name, size in plan.items():
-        times = steady(contenders, functools.partial(WITH_SHORTER[name], device), *size)
+        times = steady(contenders, functools.partial(WORKLOADS[name], device), *size)
         ours, again = (ratios(times[own], times["plain"]) for own in ("profiled", "again"))
         row(name, _milliseconds(times["plain"]), spread(ours), interval(ours), spread(again))
 
@@ -62,7 +62,7 @@ def default_run(device: str) -> None:
     row("workload", "runs", "plain run", *columns, header=True)
     contenders = {"plain": plain, "profiled": profiled()}
     for name, races, steps in ((SHORTER, 11, 10), (SMALL, 11, 10), (MEDIUM, 3, 4)):
-        build = functools.partial(WITH_SHORTER[name], device)
+        build = functools.partial(WORKLOADS[name], device)
         results = [race(contenders, build, 2000 // steps, steps) for _ in range(races)]
         base, ours = ([steps * sum(times[own]) for times in results] for own in contenders)
         costs = sorted(ratios(ours, base))
@@ -122,10 +122,9 @@ def trainer(device: str) -> None:
         "Lightning, barebones": _lightning,
         "minitrain with the profiler and TensorBoardHook, untraced": _as_launched,
     }
-    times = steady(contenders, functools.partial(WORKLOADS[SMALL], device), 60, 10, 5)
-    base = times.pop("by hand")
-    row(
-        f"against a hand-written step of {_milliseconds(base)}", "time", "95% interval", header=True
-    )
-    for name, own in times.items():
-        row(name, spread(ratios(own, base)), interval(ratios(own, base)))
+    row("against a hand-written step", *list(contenders)[1:], header=True)
+    for name in (SHORTER, SMALL):
+        times = steady(contenders, functools.partial(WORKLOADS[name], device), 60, 10, 5)
+        base = times.pop("by hand")
+        costs = (ratios(own, base) for own in times.values())
+        row(f"{name}, {_milliseconds(base)}", *(f"{spread(own)}; {interval(own)}" for own in costs))

@@ -104,38 +104,34 @@ def _tensors(count: int) -> nn.Module:
     return model
 
 
-def _trace_cost(build: Callable[[int], nn.Module], size: int, device: str) -> tuple[float, int]:
-    """Seconds and bytes that starting the profiler and tracing one step add to two steps."""
-    with MemProfiler(nn.Linear(8, 8).to(device), trace=[0]) as profiler:
-        profiler.step()  # what a process pays only once would flatter the ratio
+def _costs(build: Callable[[int], nn.Module], size: int, device: str) -> tuple[float, int, float]:
+    """The seconds and bytes that tracing adds to a step, and the seconds that `enable` takes."""
     model = build(size).to(device)
     optimizer, costs = torch.optim.AdamW(model.parameters()), []
-    for enabled in (False, False, True):
-        began = time.perf_counter()
-        with MemProfiler(model, optimizer, trace=[1], enabled=enabled) as profiler:
-            for _ in range(2):
+    began = time.perf_counter()
+    with MemProfiler(model, optimizer, trace=[3]) as profiler:
+        enabling = time.perf_counter() - began
+        for _ in range(2):
+            began = time.perf_counter()
+            for _ in range(2):  # a trace starts as the step before it ends
                 model(torch.ones(4, 8, device=device)).sum().backward()
                 optimizer.step()
                 optimizer.zero_grad()
                 profiler.step()
-        most = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        costs.append((time.perf_counter() - began, most))
-    return costs[2][0] - costs[1][0], costs[2][1] - costs[1][1]
+            most = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+            costs.append((time.perf_counter() - began, most))
+    return costs[1][0] - costs[0][0], costs[1][1] - costs[0][1], enabling
 
 
 def large_trace(device: str) -> None:
-    row("from, to", "time added", "ratio", "memory added", "ratio", header=True)
-    for name, build, size in (
-        ("layers", _layers, 300),
-        ("ops", _ops, 3000),
-        ("tensors", _tensors, 10_000),
-    ):
-        runs = [
-            [in_child(_trace_cost, build, n, device) for n in (size, 10 * size)] for _ in range(5)
-        ]
+    row("from, to", "time added", "memory added", "`enable`", header=True)
+    cases = {"layers": (_layers, 300), "ops": (_ops, 3000), "live tensors": (_tensors, 10_000)}
+    seconds = "{:.2f} s".format
+    for name, (build, size) in cases.items():
+        runs = [[in_child(_costs, build, n, device) for n in (size, 10 * size)] for _ in range(5)]
         cells = []
-        for part, show in enumerate(("{:.2f} s".format, format_size)):
+        for part, show in enumerate((seconds, format_size, seconds)):
             small, large = ([run[index][part] for run in runs] for index in (0, 1))
-            cells.append(", ".join(show(statistics.median(own)) for own in (small, large)))
-            cells.append(spread(ratios(large, small), 1))
+            medians = ", ".join(show(statistics.median(own)) for own in (small, large))
+            cells.append(f"{medians}: {spread(ratios(large, small), 1)}")
         row(f"{size:,}, {10 * size:,} {name}", *cells)

@@ -1,4 +1,4 @@
-"""Three training steps, named for about how long each takes on one CPU thread."""
+"""Training steps of about 8, 10, 80 and 350 ms on one CPU thread."""
 
 from collections.abc import Callable
 
@@ -40,7 +40,10 @@ def resnet(device: str) -> Workload:
 
 
 SMALL, MEDIUM, LARGE = "small GPT-2", "ResNet", "large GPT-2"
-WORKLOADS = {SMALL: gpt2(2, 64, 5, 32), MEDIUM: resnet, LARGE: gpt2(4, 256, 6, 128)}
-# The profiler's cost is nearly fixed, so this shows what a step shorter than the targets' pays.
-SHORTER = "small GPT-2, batch 3"
-WITH_SHORTER = WORKLOADS | {SHORTER: gpt2(2, 64, 3, 32)}
+SHORTER = "small GPT-2, batch 3"  # costs are nearly fixed, so this shows what a shorter step pays
+WORKLOADS = {
+    SHORTER: gpt2(2, 64, 3, 32),
+    SMALL: gpt2(2, 64, 5, 32),
+    MEDIUM: resnet,
+    LARGE: gpt2(4, 256, 6, 128),
+}
