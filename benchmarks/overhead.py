@@ -3,6 +3,7 @@
 import functools
 import importlib
 import logging
+import math
 import statistics
 import tempfile
 import warnings
@@ -61,13 +62,14 @@ def default_run(device: str) -> None:
     columns = "with the profiler: median and range", "of which start-up and traces"
     row("workload", "runs", "plain run", *columns, header=True)
     contenders = {"plain": plain, "profiled": profiled()}
-    for name, races, steps in ((SHORTER, 11, 10), (SMALL, 11, 10), (MEDIUM, 3, 4)):
+    for name, races, steps in ((SHORTER, 11, 10), (SMALL, 11, 10), (MEDIUM, 3, 2)):
         build = functools.partial(WORKLOADS[name], device)
         results = [race(contenders, build, 2000 // steps, steps) for _ in range(races)]
         base, ours = ([steps * sum(times[own]) for times in results] for own in contenders)
         costs = sorted(ratios(ours, base))
         cell = f"{statistics.median(costs):.3f} ({costs[0]:.3f} to {costs[-1]:.3f})"
-        first = [steps * (times["profiled"][0] - times["plain"][0]) for times in results]
+        turns = math.ceil(3 / steps)  # the traces are of steps 0 and 2
+        first = [steps * (sum(t["profiled"][:turns]) - sum(t["plain"][:turns])) for t in results]
         row(name, races, f"{statistics.median(base):.1f} s", cell, _milliseconds(first))
 
 
