@@ -7,9 +7,9 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
-#include <map>
 #include <mutex>
 #include <new>
+#include <set>
 #include <thread>
 #include <vector>
 
@@ -35,10 +35,12 @@ class SpinLock {
 
 struct State {
   SpinLock mutex;
-  ska::flat_hash_map<void*, int64_t> blocks;  // sizes, with no malloc for each entry
-  // Made elsewhere: before we were set, or by mmap, NumPy or a worker. In order, so that each of
-  // a data set's 100,000 tensors is checked against one of the others.
-  std::map<void*, int64_t> adopted;
+  // Sizes, with no malloc for each entry. Adopted blocks were made elsewhere: before we were set,
+  // or by mmap, NumPy or a worker.
+  ska::flat_hash_map<void*, int64_t> blocks, adopted;
+  // So that each of a data set's 100,000 tensors is checked against one other. A tree is too slow
+  // to search at every allocation, so it does not replace `adopted`.
+  std::set<void*> adopted_in_order;
   int64_t limit = 0;
   bool logging = false;
   std::vector<int64_t> log;  // time, pointer and size of what torch's profiler cannot see
@@ -68,18 +70,20 @@ void count(void* pointer, int64_t size, bool foreign) {
   }
 }
 
-void forget(auto& sizes, void* pointer, bool foreign) {
+void forget(void* pointer, bool foreign) {
+  auto& sizes = foreign ? state.adopted : state.blocks;
   auto found = sizes.find(pointer);
   if (found == sizes.end()) return;
   count(pointer, -found->second, foreign);
   sizes.erase(found);
+  if (foreign) state.adopted_in_order.erase(pointer);
 }
 
 // Counts a new block, unless it would pass the limit.
 bool admit(void* pointer, int64_t size) {
   Lock lock(state.mutex);
   if (state.limit && mt_counters.live + size > state.limit) return false;
-  forget(state.adopted, pointer, true);  // an adopted storage may have moved away from here
+  forget(pointer, true);  // an adopted storage may have moved away from here
   state.blocks[pointer] = size;
   mt_counters.allocations++;
   count(pointer, size, false);
@@ -90,7 +94,7 @@ void release(void* pointer) {
   if (!pointer) return;
   {
     Lock lock(state.mutex);
-    forget(state.blocks, pointer, false);
+    forget(pointer, false);
   }
   c10::free_cpu(pointer);
 }
@@ -160,17 +164,19 @@ bool mt_adopt(char* pointer, int64_t size) {
     auto start = static_cast<char*>(block.first);
     return start < pointer && pointer + size <= start + block.second;
   };
-  auto next = state.adopted.upper_bound(pointer);
-  if (next != state.adopted.begin() && encloses(*std::prev(next))) return false;
+  auto& order = state.adopted_in_order;
+  auto next = order.upper_bound(pointer);
+  if (next != order.begin() && encloses(*state.adopted.find(*std::prev(next)))) return false;
   if (std::any_of(state.blocks.begin(), state.blocks.end(), encloses)) return false;
   state.adopted[pointer] = size;
+  order.insert(pointer);
   count(pointer, size, true);
   return true;
 }
 
 void mt_disown(void* pointer) {
   Lock lock(state.mutex);
-  forget(state.adopted, pointer, true);
+  forget(pointer, true);
 }
 
 // Starts or stops the log, and hands over rows of three: what was logged when stopping, and
