@@ -124,9 +124,10 @@ def trainer(device: str) -> None:
         "Lightning, barebones": _lightning,
         "minitrain with the profiler and TensorBoardHook, untraced": _as_launched,
     }
-    row("against a hand-written step", *list(contenders)[1:], header=True)
-    for name in (SHORTER, SMALL):
-        times = steady(contenders, functools.partial(WORKLOADS[name], device), 60, 10, 5)
-        base = times.pop("by hand")
-        costs = (ratios(own, base) for own in times.values())
-        row(f"{name}, {_milliseconds(base)}", *(f"{spread(own)}; {interval(own)}" for own in costs))
+    times = steady(contenders, functools.partial(WORKLOADS[SHORTER], device), 60, 10, 5)
+    base = times.pop("by hand")
+    row(
+        f"against a hand-written step of {_milliseconds(base)}", "time", "95% interval", header=True
+    )
+    for name, own in times.items():
+        row(name, spread(ratios(own, base)), interval(ratios(own, base)))
