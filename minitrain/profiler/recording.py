@@ -124,9 +124,7 @@ class Recording:
         if self._others.active():
             return self._note_skipped_trace()
         self._trace_began = time.monotonic()
-        with gc_paused():
-            tracer = Tracer(self._census, self._ophook, KinetoRecorder, self.phases.phase)
-            self.phases.tracer = tracer
+        self.phases.tracer = Tracer(self._census, self._ophook, KinetoRecorder, self.phases.phase)
 
     def _cancel_trace(self) -> None:
         tracer, self.phases.tracer = self.phases.tracer, None

@@ -15,7 +15,7 @@ from minitrain.profiler.capture.tracing.lines import LineLog
 from minitrain.profiler.capture.tracing.ophook import MemTracerOpHook
 from minitrain.profiler.capture.tracing.places import Place, Places
 from minitrain.profiler.capture.tracing.replay import Replay
-from minitrain.profiler.run.records import Block, Trace
+from minitrain.profiler.run.records import Block, Trace, gc_paused
 
 MAX_ALLOCATIONS = 200_000
 MAX_LINES = 2_000_000
@@ -43,8 +43,9 @@ class Tracer:
         if reading is None:
             census.search()  # a meter without counters knows only what it is shown
         self._first_allocation = reading.allocations if reading else 0
-        roles = census.roles()
-        self._before = census.describe(self._meter.blocks(), roles)
+        with gc_paused():  # and no longer, or the collection that is put off would be in the trace
+            roles = census.roles()
+            self._before = census.describe(self._meter.blocks(), roles)
         self._recorder = recorder(self._meter.device)
         # Describing may have adopted storages or set off the garbage collector.
         self._before = {
