@@ -217,6 +217,7 @@ def test_enabling_again_goes_on_with_the_same_run():
 
 
 def test_the_ophook_gives_each_modules_figures():
+    gc.collect()
     model, hook = (
         nn.Sequential(nn.Linear(64, 256), nn.Tanh(), nn.Linear(256, 64)),
         MemTracerOpHook(),
