@@ -13,6 +13,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import nn
 from torch._C._dynamo import eval_frame
+from torch.compiler import is_dynamo_compiling
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _PARALLEL_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
@@ -45,7 +46,7 @@ class _Interceptor:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.module()
         call = self.compiled or module._call_impl
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             return call(*args, **kwargs)
         # nn.DataParallel's replicas share the slot with the original, so only the caller knows.
         caller = sys._getframe(1).f_locals.get("self", module)

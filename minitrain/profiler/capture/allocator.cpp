@@ -51,14 +51,12 @@ struct State {
 State& state = *new State;  // never destroyed: tensors are still freed during exit
 using Lock = std::lock_guard<SpinLock>;
 
-// The caller holds the lock.
-void count(void* pointer, int64_t size, bool foreign) {
-  // Python may reset the peak at any moment. So an old peak is never written back, and a free
-  // raises it too, in case the reset overwrote this block's allocation.
-  int64_t high = mt_counters.live + std::max<int64_t>(size, 0);
-  if (high > mt_counters.peak) mt_counters.peak = high;
-  mt_counters.live += size;
-  mt_counters.blocks += size > 0 ? 1 : -1;
+// torch's own code runs between any two allocations, and pushes ours out of the instruction cache.
+// So the usual path is one short run of code, and whatever is rare stays out of it.
+#define RARE [[gnu::cold, gnu::noinline]]
+#define USUAL [[gnu::always_inline]] inline
+
+RARE void report(void* pointer, int64_t size, bool foreign) {
   // torch's profiler loses what other threads, such as gloo's, report to it.
   bool elsewhere = state.logging && state.logger != std::this_thread::get_id();
   if (!foreign && !elsewhere && c10::memoryProfilingEnabled()) {
@@ -70,20 +68,30 @@ void count(void* pointer, int64_t size, bool foreign) {
   }
 }
 
-void forget(void* pointer, bool foreign) {
-  auto& sizes = foreign ? state.adopted : state.blocks;
-  auto found = sizes.find(pointer);
-  if (found == sizes.end()) return;
-  count(pointer, -found->second, foreign);
-  sizes.erase(found);
-  if (foreign) state.adopted_in_order.erase(pointer);
+// The caller holds the lock.
+USUAL void count(void* pointer, int64_t size, bool foreign) {
+  // Python may reset the peak at any moment. So an old peak is never written back, and a free
+  // raises it too, in case the reset overwrote this block's allocation.
+  int64_t high = mt_counters.live + std::max<int64_t>(size, 0);
+  if (high > mt_counters.peak) mt_counters.peak = high;
+  mt_counters.live += size;
+  mt_counters.blocks += size > 0 ? 1 : -1;
+  if (state.logging || c10::memoryProfilingEnabled()) report(pointer, size, foreign);
+}
+
+RARE void disown(void* pointer) {
+  auto found = state.adopted.find(pointer);
+  if (found == state.adopted.end()) return;
+  count(pointer, -found->second, true);
+  state.adopted.erase(found);
+  state.adopted_in_order.erase(pointer);
 }
 
 // Counts a new block, unless it would pass the limit.
-bool admit(void* pointer, int64_t size) {
+USUAL bool admit(void* pointer, int64_t size) {
   Lock lock(state.mutex);
   if (state.limit && mt_counters.live + size > state.limit) return false;
-  forget(pointer, true);  // an adopted storage may have moved away from here
+  if (state.adopted.count(pointer)) disown(pointer);  // its storage has moved away from here
   state.blocks[pointer] = size;
   mt_counters.allocations++;
   count(pointer, size, false);
@@ -94,14 +102,24 @@ void release(void* pointer) {
   if (!pointer) return;
   {
     Lock lock(state.mutex);
-    forget(pointer, false);
+    if (auto found = state.blocks.find(pointer); found != state.blocks.end()) {
+      count(pointer, -found->second, false);
+      state.blocks.erase(found);
+    }
   }
   c10::free_cpu(pointer);
 }
 
-void announce_refusal(int64_t size) {
+RARE void announce_refusal(int64_t size) {
   // The callback takes the GIL, which the thread that waits for a worker might be holding.
   if (state.on_refusal && state.watcher == std::this_thread::get_id()) state.on_refusal(size);
+}
+
+RARE void refuse(void* pointer, size_t size) {
+  c10::free_cpu(pointer);
+  announce_refusal(size);
+  TORCH_CHECK_WITH(OutOfMemoryError, false, "CPU out of memory. Tried to allocate ", size,
+                   " bytes with ", mt_counters.live, " live; profiler.limit is ", state.limit, ".");
 }
 
 struct CountingAllocator final : c10::Allocator {
@@ -113,13 +131,7 @@ struct CountingAllocator final : c10::Allocator {
       announce_refusal(size);
       throw;
     }
-    if (pointer && !admit(pointer, size)) {
-      c10::free_cpu(pointer);
-      announce_refusal(size);
-      TORCH_CHECK_WITH(OutOfMemoryError, false, "CPU out of memory. Tried to allocate ", size,
-                       " bytes with ", mt_counters.live, " live; profiler.limit is ", state.limit,
-                       ".");
-    }
+    if (pointer && !admit(pointer, size)) refuse(pointer, size);
     return {pointer, pointer, &release, c10::Device(c10::kCPU)};
   }
   c10::DeleterFnPtr raw_deleter() const override { return &release; }
@@ -176,7 +188,7 @@ bool mt_adopt(char* pointer, int64_t size) {
 
 void mt_disown(void* pointer) {
   Lock lock(state.mutex);
-  forget(pointer, true);
+  disown(pointer);
 }
 
 // Starts or stops the log, and hands over rows of three: what was logged when stopping, and

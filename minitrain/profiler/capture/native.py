@@ -48,7 +48,8 @@ def _compile(path: Path) -> None:
     # Ranks that start together each build their own copy, and the rename is atomic.
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         draft = Path(scratch, path.name)
-        command = [*compiler, "-O2", "-std=c++20", "-shared", "-fPIC", str(_SOURCE), f"-o{draft}"]
+        command = [*compiler, "-O2", "-std=c++20", "-shared", "-fPIC", "-fno-plt"]
+        command += [str(_SOURCE), f"-o{draft}"]
         command += [f"-I{_TORCH / 'include'}", f"-L{_TORCH / 'lib'}", "-lc10"]
         command += [f"-Wl,-rpath,{_TORCH / 'lib'}"]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")

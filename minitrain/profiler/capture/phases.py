@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from minitrain.engine import autograd
 from minitrain.engine.intercept import never_compiled, observable, observe, unwrap
@@ -27,7 +28,7 @@ def guarded(method: Method) -> Method:
     @functools.wraps(method)
     @never_compiled
     def run(self: Any, *args: Any) -> None:
-        if not torch.compiler.is_dynamo_compiling():
+        if not is_dynamo_compiling():
             try:
                 method(self, *args)
             except Exception as error:
@@ -169,7 +170,7 @@ class PhaseLog:
         self.step.trained |= training
         self.step.evaluated = True
         self._census.count_shared()
-        self.note_batch((args, kwargs), "train" if training else "test")
+        self.note_batch((*args, *kwargs.values()), "train" if training else "test")
         self._switch("forward")
         self.first_node = autograd.next_node_number()
         self._live_before = None
