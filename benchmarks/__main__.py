@@ -10,7 +10,7 @@ os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # so that contender
 
 import torch
 
-from benchmarks import accuracy, estimate, overhead, scale
+from benchmarks import accuracy, estimate, overhead, race, scale
 
 PARTS = {
     "untraced": overhead.untraced,
@@ -30,7 +30,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(PARTS)} (default: all)")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--races", type=int, default=race.most_races, help="at most, for a figure")
     args = parser.parse_args()
+    if args.races < 2:
+        parser.error("--races must be 2 or more, for a spread")
+    race.most_races = args.races
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(unknown)}")
     print(f"torch {torch.__version__}, Python {platform.python_version()}, {args.device}")

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from benchmarks.peers import peers
-from benchmarks.race import Contender, interval, race, ratios, row, spread, steady
+from benchmarks.race import Contender, interval, ratios, repeated, row, spread, steady
 from benchmarks.workloads import LARGE, MEDIUM, SHORTER, SMALL, WORKLOADS, Workload
 from minitrain.engine import Engine
 from minitrain.profiler import MemProfiler
@@ -64,13 +64,13 @@ def default_run(device: str) -> None:
     contenders = {"plain": plain, "profiled": profiled()}
     for name, races, steps in ((SHORTER, 11, 10), (SMALL, 11, 10), (MEDIUM, 3, 2)):
         build = functools.partial(WORKLOADS[name], device)
-        results = [race(contenders, build, 2000 // steps, steps) for _ in range(races)]
+        results = repeated(contenders, build, races, 2000 // steps, steps)
         base, ours = ([steps * sum(times[own]) for times in results] for own in contenders)
         costs = sorted(ratios(ours, base))
         cell = f"{statistics.median(costs):.3f} ({costs[0]:.3f} to {costs[-1]:.3f})"
         turns = math.ceil(3 / steps)  # the traces are of steps 0 and 2
         first = [steps * (sum(t["profiled"][:turns]) - sum(t["plain"][:turns])) for t in results]
-        row(name, races, f"{statistics.median(base):.1f} s", cell, _milliseconds(first))
+        row(name, len(results), f"{statistics.median(base):.1f} s", cell, _milliseconds(first))
 
 
 def traced(device: str) -> None:

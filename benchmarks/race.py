@@ -8,6 +8,7 @@ import ctypes
 import multiprocessing
 import random
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
@@ -21,6 +22,7 @@ from benchmarks.workloads import Workload
 Contender = Callable[[Workload, Iterator[Any]], None]  # takes one step for each batch
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _FORK = multiprocessing.get_context("fork")
+most_races = sys.maxsize  # for each figure; set by --races
 
 
 def in_child(function: Callable[..., Any], *args: Any) -> Any:
@@ -76,7 +78,8 @@ def race(
         )
         processes[-1].start()
         theirs.close()
-        pipes[name].recv()
+    for pipe in pipes.values():
+        pipe.recv()
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(turns):
         for name in reversed(pipes) if turn % 2 else pipes:
@@ -87,6 +90,17 @@ def race(
     return times
 
 
+def repeated(
+    contenders: dict[str, Contender],
+    build: Callable[[], Workload],
+    races: int,
+    turns: int,
+    steps: int,
+) -> list[dict[str, list[float]]]:
+    """It takes many races, since each process keeps a bias of about 2% for life."""
+    return [race(contenders, build, turns, steps) for _ in range(min(races, most_races))]
+
+
 def steady(
     contenders: dict[str, Contender],
     build: Callable[[], Workload],
@@ -94,11 +108,8 @@ def steady(
     turns: int,
     steps: int,
 ) -> dict[str, list[float]]:
-    """Seconds a step in each race, over its middle turns: a mean, so that rare costs count.
-
-    It takes many races, since each process keeps a bias of about 2% for life.
-    """
-    results = [race(contenders, build, turns + 3, steps) for _ in range(races)]
+    """Seconds a step in each race, over its middle turns: a mean, so that rare costs count."""
+    results = repeated(contenders, build, races, turns + 3, steps)
     return {name: [statistics.mean(times[name][2:-1]) for times in results] for name in contenders}
 
 
