@@ -12,6 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import numpy
 import torch
 from torch import nn
 
@@ -19,6 +20,7 @@ from benchmarks.race import Contender, in_child, race, ratios, row, spread
 from benchmarks.workloads import Workload
 from minitrain.engine import Engine
 from minitrain.profiler import MemProfiler
+from minitrain.profiler.capture.meters import meter_for
 from minitrain.profiler.run.reader import read_run
 from minitrain.sizes import format_size
 from minitrain.trainer import Trainer
@@ -100,7 +102,9 @@ def _ops(count: int) -> nn.Module:
 
 def _tensors(count: int) -> nn.Module:
     model = nn.Linear(8, 8)
-    model.samples = [torch.ones(8) for _ in range(count)]  # as in a data set that is a list
+    meter_for(torch.device("cpu"))  # as `minitrain train` does before it builds a data set
+    pairs = range(count // 2)
+    model.samples = [(torch.from_numpy(numpy.ones(8)), torch.ones(8)) for _ in pairs]
     return model
 
 

@@ -11,6 +11,7 @@
 #include <new>
 #include <set>
 #include <thread>
+#include <utility>
 #include <vector>
 
 // Python reads these where they lie, and resets the peak: a call costs three times as much.
@@ -122,6 +123,25 @@ RARE void refuse(void* pointer, size_t size) {
                    " bytes with ", mt_counters.live, " live; profiler.limit is ", state.limit, ".");
 }
 
+bool counts(void* pointer) { return state.blocks.count(pointer) || state.adopted.count(pointer); }
+
+// Whether one of our own blocks `encloses`. Keeping them in order would slow every allocation, so
+// they are scanned, and sorted only for a census: a long run of questions with none in between.
+bool in_own_block(void* pointer, auto encloses) {
+  static auto& sorted = *new std::vector<void*>;
+  static int64_t allocations = 0, questions = 0;
+  if (std::exchange(allocations, mt_counters.allocations) != mt_counters.allocations) questions = 0;
+  if (++questions < 64) return std::any_of(state.blocks.begin(), state.blocks.end(), encloses);
+  if (questions == 64) {
+    sorted.clear();
+    for (auto& block : state.blocks) sorted.push_back(block.first);
+    std::sort(sorted.begin(), sorted.end());
+  }
+  auto next = std::upper_bound(sorted.begin(), sorted.end(), pointer);
+  auto found = next == sorted.begin() ? state.blocks.end() : state.blocks.find(next[-1]);
+  return found != state.blocks.end() && encloses(*found);
+}
+
 struct CountingAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t size) override {
     void* pointer = nullptr;
@@ -159,7 +179,7 @@ void mt_install() {
 
 bool mt_counts(void* pointer) {
   Lock lock(state.mutex);
-  return state.blocks.count(pointer) || state.adopted.count(pointer);
+  return counts(pointer);
 }
 
 void mt_watch(int64_t limit, void (*on_refusal)(int64_t)) {
@@ -169,9 +189,9 @@ void mt_watch(int64_t limit, void (*on_refusal)(int64_t)) {
   state.watcher = std::this_thread::get_id();
 }
 
-bool mt_adopt(char* pointer, int64_t size) {
+bool mt_adopt(char* pointer, int64_t size, bool shared) {
   Lock lock(state.mutex);
-  if (state.blocks.count(pointer) || state.adopted.count(pointer)) return false;
+  if (counts(pointer)) return false;
   auto encloses = [&](const auto& block) {  // NumPy may hand back part of a known block
     auto start = static_cast<char*>(block.first);
     return start < pointer && pointer + size <= start + block.second;
@@ -179,7 +199,7 @@ bool mt_adopt(char* pointer, int64_t size) {
   auto& order = state.adopted_in_order;
   auto next = order.upper_bound(pointer);
   if (next != order.begin() && encloses(*state.adopted.find(*std::prev(next)))) return false;
-  if (std::any_of(state.blocks.begin(), state.blocks.end(), encloses)) return false;
+  if (!shared && in_own_block(pointer, encloses)) return false;  // a worker's batch cannot be
   state.adopted[pointer] = size;
   order.insert(pointer);
   count(pointer, size, true);

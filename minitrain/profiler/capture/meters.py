@@ -52,11 +52,11 @@ class Meter:
     def adopt(self, address: int, storage: torch.UntypedStorage) -> None:
         """Count a storage until it dies, unless it is counted already."""
         size = storage.nbytes()
-        if size and self._take(address, size):
+        if size and self._take(address, size, storage):
             # torch keeps one Python object for as long as the storage itself lives.
             self._adopted[address] = size, weakref.ref(storage, lambda _: self._drop(address))
 
-    def _take(self, address: int, size: int) -> bool:
+    def _take(self, address: int, size: int, storage: torch.UntypedStorage) -> bool:
         if address in self._adopted:
             return False
         if self._log is not None:
@@ -103,8 +103,8 @@ class CpuMeter(Meter):
     def counts(self, tensor: torch.Tensor) -> bool:
         return self._library.mt_counts(tensor.data_ptr())
 
-    def _take(self, address: int, size: int) -> bool:
-        return bool(self._library.mt_adopt(address, size))
+    def _take(self, address: int, size: int, storage: torch.UntypedStorage) -> bool:
+        return self._library.mt_adopt(address, size, storage.is_shared())
 
     def _drop(self, address: int) -> None:
         self._adopted.pop(address, None)

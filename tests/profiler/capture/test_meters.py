@@ -49,6 +49,21 @@ def test_parts_of_one_array_count_once_in_any_order(seed):
 
 
 @pytest.mark.usefixtures("device")
+@pytest.mark.parametrize("seed", range(3))
+def test_among_many_arrays_only_those_outside_tensors_add_bytes(seed):
+    meter, draw = meter_for(torch.device("cpu")), random.Random(seed)
+    census, kept = Census(meter, torch.nn.Module(), None), []
+    for _ in range(2):  # the second round's tensors are newer than the first search
+        wholes = [torch.zeros(100, dtype=torch.uint8) for _ in range(150)]
+        arrays = [whole.numpy()[draw.randrange(1, 90) :][:10] for whole in wholes]
+        arrays += [numpy.zeros(10, numpy.uint8) for _ in range(150)]
+        kept.append([torch.from_numpy(array) for array in draw.sample(arrays, len(arrays))])
+        before = meter.read()
+        census.search(kept[-1])
+        assert meter.read().live_bytes - before.live_bytes == 150 * 10
+
+
+@pytest.mark.usefixtures("device")
 def test_slices_stay_counted_after_their_whole_array_has_come_and_gone():
     meter, array = meter_for(torch.device("cpu")), numpy.zeros((10, 100), numpy.uint8)
     census, before = Census(meter, torch.nn.Module(), None), meter.read()
