@@ -13,6 +13,7 @@ import torch
 
 _SOURCE = Path(__file__).with_name("allocator.cpp")
 _TORCH = Path(torch.__file__).parent
+_FLAGS = ["-O2", "-std=c++20", "-shared", "-fPIC", "-fno-plt"]
 RefusalCallback = ctypes.CFUNCTYPE(None, ctypes.c_int64)
 
 
@@ -21,7 +22,7 @@ class Unavailable(Exception):
 
 
 def load() -> ctypes.PyDLL:
-    build = f"{torch.__version__} {torch.version.git_version} {_TORCH}".encode()
+    build = f"{torch.__version__} {torch.version.git_version} {_TORCH} {_FLAGS}".encode()
     name = f"allocator-{hashlib.sha256(_SOURCE.read_bytes() + build).hexdigest()[:16]}.so"
     path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "minitrain", name)
     try:
@@ -48,8 +49,7 @@ def _compile(path: Path) -> None:
     # Ranks that start together each build their own copy, and the rename is atomic.
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         draft = Path(scratch, path.name)
-        command = [*compiler, "-O2", "-std=c++20", "-shared", "-fPIC", "-fno-plt"]
-        command += [str(_SOURCE), f"-o{draft}"]
+        command = [*compiler, *_FLAGS, str(_SOURCE), f"-o{draft}"]
         command += [f"-I{_TORCH / 'include'}", f"-L{_TORCH / 'lib'}", "-lc10"]
         command += [f"-Wl,-rpath,{_TORCH / 'lib'}"]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")
