@@ -32,8 +32,8 @@ if __name__ == "__main__":
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--races", type=int, default=race.most_races, help="at most, for a figure")
     args = parser.parse_args()
-    if args.races < 2:
-        parser.error("--races must be 2 or more, for a spread")
+    if args.races < 3:
+        parser.error("--races must be 3 or more, for quartiles")
     race.most_races = args.races
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(unknown)}")

@@ -59,18 +59,17 @@ def untraced(device: str) -> None:
 
 
 def default_run(device: str) -> None:
-    columns = "with the profiler: median and range", "of which start-up and traces"
+    columns = "with the profiler", "95% interval", "of which start-up and traces"
     row("workload", "runs", "plain run", *columns, header=True)
     contenders = {"plain": plain, "profiled": profiled()}
-    for name, races, steps in ((SHORTER, 11, 10), (SMALL, 11, 10), (MEDIUM, 3, 2)):
+    for name, races, steps in ((SHORTER, 11, 10), (SMALL, 30, 10), (MEDIUM, 3, 2)):
         build = functools.partial(WORKLOADS[name], device)
         results = repeated(contenders, build, races, 2000 // steps, steps)
         base, ours = ([steps * sum(times[own]) for times in results] for own in contenders)
-        costs = sorted(ratios(ours, base))
-        cell = f"{statistics.median(costs):.3f} ({costs[0]:.3f} to {costs[-1]:.3f})"
+        cells = spread(ratios(ours, base)), interval(ratios(ours, base))
         turns = math.ceil(3 / steps)  # the traces are of steps 0 and 2
         first = [steps * (sum(t["profiled"][:turns]) - sum(t["plain"][:turns])) for t in results]
-        row(name, len(results), f"{statistics.median(base):.1f} s", cell, _milliseconds(first))
+        row(name, len(results), f"{statistics.median(base):.1f} s", *cells, _milliseconds(first))
 
 
 def traced(device: str) -> None:
