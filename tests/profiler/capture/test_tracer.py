@@ -52,6 +52,18 @@ def test_a_trace_equals_the_untraced_peak_and_the_arithmetic(build, device):
     assert made and all(t["source"] and t["op"] for t in made)
 
 
+def test_a_trace_sees_frees_between_ops(device):
+    model = nn.Linear(4, 4).to(device)
+    with MemProfiler(model) as profiler, torch.autograd.profiler.record_function("still open"):
+        for size in (1, 3, 2):
+            torch.empty(size * 16 * MIB, dtype=torch.uint8, device=device)
+        profiler.step()
+    result = report(profiler)
+    assert result["trace"]["peak_bytes"] == result["steps"][0]["end_bytes"] + 48 * MIB
+    (trace,) = read_run(profiler.log_dir)[0].traces
+    assert [b.end is not None for b in trace.blocks if b.start] == [True] * 3 and not trace.notes
+
+
 class Planted(nn.Module):
     def forward(self, x):
         a, b = x.new_ones(512, 1, dtype=torch.float64), x.new_ones(1, 1024, dtype=torch.float64)

@@ -11,6 +11,7 @@ from minitrain.profiler.capture.census import dtype_name
 from minitrain.profiler.capture.tracing.events import Events, Op, Use
 from minitrain.profiler.capture.tracing.other_profilers import OwnProfile
 
+_ROOT = "minitrain trace"
 _NODE = "autograd::engine::evaluate_function: "
 # About half of all events. They neither allocate nor show a shape that a real op would not.
 _VIEWS = frozenset(
@@ -29,8 +30,12 @@ class KinetoRecorder:
         self._device = device
         self._profile = OwnProfile(profile_memory=True, record_shapes=True)
         self._profile.__enter__()
+        # torch's tree drops a CUDA event that has no parent, such as the free at a `del`.
+        self._root = torch.autograd.profiler.record_function(_ROOT)
+        self._root.__enter__()
 
     def stop(self) -> None:
+        self._root.__exit__(None, None, None)
         self._profile.__exit__(None, None, None)
 
     def events(self) -> Events:
@@ -52,6 +57,8 @@ class KinetoRecorder:
                     events.ops.append(Op(name, event.start_time_ns, 0, number, False, node))
             elif type(fields) is _ExtraFields_Allocation:
                 self._allocation(event, fields, events, scope, None)
+            elif name == _ROOT:
+                self._outside_ops(event.children, events, scope)
             elif type(fields) is _ExtraFields_TorchOp:
                 start, number = event.start_time_ns, fields.sequence_number
                 op = Op(name, start, event.end_time_ns, number, False, node, gathers)
