@@ -56,7 +56,8 @@ def measure(path: str, overrides: Sequence[str], limit: int | None) -> Summary |
     with tempfile.TemporaryDirectory(prefix="minitrain-") as scratch:
         run, log = Path(scratch, "run"), Path(scratch, "output")
         own = [f"log_dir='{run}'", f"trainer.max_steps={STEPS}", "trainer.epochs=null"]
-        own += ["profiler.enabled=true", f"profiler.trace=[{STEPS - 1}]"]
+        # Only the first step's trace can tell cuBLAS's workspaces from what the user keeps.
+        own += ["profiler.enabled=true", f"profiler.trace=[0, {STEPS - 1}]"]
         own += [f"profiler.limit={limit}"] * (limit is not None)
         process = context.Process(target=_run, args=(path, [*overrides, *own], log))
         process.start()

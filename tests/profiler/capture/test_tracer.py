@@ -1,3 +1,4 @@
+import json
 import sys
 
 import pytest
@@ -62,6 +63,29 @@ def test_a_trace_sees_frees_between_ops(device):
     assert result["trace"]["peak_bytes"] == result["steps"][0]["end_bytes"] + 48 * MIB
     (trace,) = read_run(profiler.log_dir)[0].traces
     assert [b.end is not None for b in trace.blocks if b.start] == [True] * 3 and not trace.notes
+
+
+WORKSPACES = """
+import json, torch
+from tests.helpers import loop
+model, kept = torch.nn.Linear(1024, 1024).cuda(), []
+def loss_of(model):
+    kept.append(torch.ones(512, 1024, device="cuda") @ torch.ones(1024, 1024, device="cuda"))
+    return model(torch.ones(8, 1024, device="cuda")).sum()
+result = loop(model, torch.optim.SGD(model.parameters()), loss_of, steps=3)
+before = torch.cuda.memory_allocated()
+torch._C._cuda_clearCublasWorkspaces()
+print(json.dumps([result["trace"], before - torch.cuda.memory_allocated()]))
+"""
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_cublas_workspaces_belong_to_no_module_and_a_kept_product_is_not_one():
+    trace, cleared = json.loads(python("-c", WORKSPACES).stdout)
+    found = [tensor for tensor in trace["tensors"] if tensor["category"] == "unattributed"]
+    assert {(tensor["op"], tensor["module"]) for tensor in found} == {("cuBLAS workspace", None)}
+    assert trace["categories"]["unattributed"] == cleared
+    assert sum(t["shape"] == [512, 1024] for t in trace["tensors"]) >= 3
 
 
 class Planted(nn.Module):

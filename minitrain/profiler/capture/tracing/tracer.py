@@ -133,11 +133,18 @@ class Tracer:
         survivors = {}
         for address, index in live.items():
             block = blocks[index]
-            if block.category in ("ddp_buckets", "unattributed"):
+            if block.category == "ddp_buckets":
                 self._census.remember_ownerless(address, block)
-            elif block.start and block.category in _LOOSE:
+            elif block.start and block.category in (*_LOOSE, "unattributed"):
                 survivors[address] = block
         survivors = self._census.identify(survivors, sum(blocks[i].bytes for i in live.values()))
-        for address, block in survivors.items():
+        for address, block in list(survivors.items()):
+            if block.category == "unattributed" and block.dtype is None:
+                # It serves every layer, so it is not charged to the one that came first.
+                block = Block(block.start, None, block.bytes, block.category, op="cuBLAS workspace")
+                self._census.remember_ownerless(address, block)
+                del survivors[address]
+            elif block.category == "unattributed":  # a tensor after all: a product that was kept
+                block = survivors[address] = block._replace(category="retained")
             blocks[live[address]] = block
         return survivors
