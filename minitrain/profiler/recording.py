@@ -15,7 +15,7 @@ from tqdm import tqdm
 from minitrain.engine import parallel
 from minitrain.errors import plain
 from minitrain.profiler.analysis.modules import module_figures
-from minitrain.profiler.analysis.peak import find_peak
+from minitrain.profiler.analysis.peak import disagreement, find_peak
 from minitrain.profiler.capture.census import Census, instances_of
 from minitrain.profiler.capture.failure import FailureReporter
 from minitrain.profiler.capture.monitor import AsyncMemoryMonitor
@@ -205,6 +205,7 @@ class Recording:
         suspicious = self._watch.suspicious()
         trace = tracer.finish(step.step, step.mode, lambda more: suspicious or (later and more > 0))
         self.phases.tracer = None
+        trace.notes.extend(disagreement(trace, step))
         self._writer.trace(trace, self._counts["train"])
         self._watch.traced(trace, step, time.monotonic() - self._trace_began)
         if step.mode == "train" and tracer.nodes:

@@ -3,12 +3,13 @@
 import itertools
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
-from minitrain.profiler.run.records import CATEGORIES, Block, Trace
+from minitrain.profiler.run.records import CATEGORIES, Block, Step, Trace
+from minitrain.sizes import format_size
 
 ROOT = "(model)"
 NO_MODULE = "(no module)"
@@ -69,3 +70,18 @@ def find_peak(trace: Trace) -> Peak:
     live = curve(trace.blocks, moments)
     moment = live.index(max(live))
     return Peak(trace, live, moment, live[moment], phase_at(trace, moment), live_at(trace, moment))
+
+
+def disagreement(trace: Trace, step: Step) -> Iterator[str]:
+    """A note, if the two measures of a step's peak are more than 1% apart."""
+    traced, counted = find_peak(trace).bytes, step.peak_bytes
+    if counted and abs(traced - counted) > counted / 100:
+        cause = (
+            "A trace misses what comes before its start and, on CUDA, the program's other threads."
+            if traced < counted
+            else "On CUDA, another thread freed tensors, or the program reset the peak counter."
+        )
+        yield (
+            f"This trace peaks at {format_size(traced)}, but the step's counters saw "
+            f"{format_size(counted)}. {cause}"
+        )

@@ -88,6 +88,17 @@ def test_cublas_workspaces_belong_to_no_module_and_a_kept_product_is_not_one():
     assert sum(t["shape"] == [512, 1024] for t in trace["tensors"]) >= 3
 
 
+def test_a_trace_that_missed_the_peak_says_so(device):
+    model = nn.Linear(4, 4).to(device).eval()
+    with MemProfiler(model) as profiler, torch.no_grad():
+        profiler.step()
+        torch.empty(256 * MIB, dtype=torch.uint8, device=device)
+        model(torch.ones(4, device=device))  # only now is it known to be a test step
+        profiler.step()
+    (note,) = report(profiler, step=0, mode="test")["trace"]["notes"]
+    assert "counters saw" in note and "before its start" in note
+
+
 class Planted(nn.Module):
     def forward(self, x):
         a, b = x.new_ones(512, 1, dtype=torch.float64), x.new_ones(1, 1024, dtype=torch.float64)
