@@ -35,8 +35,8 @@ class KinetoRecorder:
         self._root.__enter__()
 
     def stop(self) -> None:
-        self._root.__exit__(None, None, None)
         self._profile.__exit__(None, None, None)
+        self._root.__exit__(None, None, None)  # last, since the user's scopes may still be open
 
     def events(self) -> Events:
         events = Events(read_uses=_inputs)
