@@ -54,8 +54,9 @@ def test_a_trace_equals_the_untraced_peak_and_the_arithmetic(build, device):
 
 
 def test_a_trace_sees_frees_between_ops(device):
+    torch.cuda.empty_cache()  # or a request may be given a slightly larger cached block
     model = nn.Linear(4, 4).to(device)
-    with MemProfiler(model) as profiler, torch.autograd.profiler.record_function("still open"):
+    with MemProfiler(model) as profiler:
         for size in (1, 3, 2):
             torch.empty(size * 16 * MIB, dtype=torch.uint8, device=device)
         profiler.step()
@@ -65,12 +66,31 @@ def test_a_trace_sees_frees_between_ops(device):
     assert [b.end is not None for b in trace.blocks if b.start] == [True] * 3 and not trace.notes
 
 
+OPEN_SCOPES = """
+import torch
+from torch.profiler import record_function
+from minitrain.profiler import MemProfiler
+with MemProfiler(torch.nn.Linear(4, 4)) as profiler:
+    with record_function("iteration"), record_function("logging"):
+        torch.empty(2**20)
+        profiler.step()
+profiler.show()
+"""
+
+
+def test_a_step_may_end_inside_the_users_own_scopes():
+    result = python("-c", OPEN_SCOPES)
+    assert "4.0 MiB" in result.stdout and "logging" not in result.stderr
+
+
 WORKSPACES = """
-import json, torch
+import gc, json, torch
 from tests.helpers import loop
 model, kept = torch.nn.Linear(1024, 1024).cuda(), []
+ballast = torch.empty(2**28, device="cuda")
 def loss_of(model):
     kept.append(torch.ones(512, 1024, device="cuda") @ torch.ones(1024, 1024, device="cuda"))
+    gc.collect()  # it is now among the old objects, which a quick search leaves out
     return model(torch.ones(8, 1024, device="cuda")).sum()
 result = loop(model, torch.optim.SGD(model.parameters()), loss_of, steps=3)
 before = torch.cuda.memory_allocated()

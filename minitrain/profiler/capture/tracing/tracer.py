@@ -137,7 +137,10 @@ class Tracer:
                 self._census.remember_ownerless(address, block)
             elif block.start and block.category in (*_LOOSE, "unattributed"):
                 survivors[address] = block
-        survivors = self._census.identify(survivors, sum(blocks[i].bytes for i in live.values()))
+        # A block is called a workspace only if a search of every object finds no tensor in it.
+        suspected = any(block.category == "unattributed" for block in survivors.values())
+        total = 0 if suspected else sum(blocks[index].bytes for index in live.values())
+        survivors = self._census.identify(survivors, total)
         for address, block in list(survivors.items()):
             if block.category == "unattributed" and block.dtype is None:
                 # It serves every layer, so it is not charged to the one that came first.
