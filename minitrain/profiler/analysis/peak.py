@@ -77,7 +77,8 @@ def disagreement(trace: Trace, step: Step) -> Iterator[str]:
     traced, counted = find_peak(trace).bytes, step.peak_bytes
     if counted and abs(traced - counted) > counted / 100:
         cause = (
-            "A trace misses what comes before its start and, on CUDA, the program's other threads."
+            "A trace misses what comes before its start or after it is cut short, "
+            "and on CUDA, the program's other threads."
             if traced < counted
             else "On CUDA, another thread freed tensors, or the program reset the peak counter."
         )
