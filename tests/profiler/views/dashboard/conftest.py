@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from urllib.parse import urljoin
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -25,16 +26,25 @@ class Dashboard:
         self.page = browser.new_page(viewport={"width": 1280, "height": 900})
         self.root = self.page.frame_locator("iframe") if framed else self.page
         self.problems = []
-        own = ("data:", "blob:", home or address)
+        self._own = ("data:", "blob:", home or address)
+        # TensorBoard 2.22's own page asks for its fonts outside --path_prefix, and gets none.
+        self._fonts = (urljoin(address, "/font-roboto/"),) if framed else ()
         self.page.on("pageerror", lambda error: self.problems.append(error))
         self.page.on("console", self._console)
-        self.page.on("request", lambda r: r.url.startswith(own) or self.problems.append(r))
+        self.page.on("request", self._request)
         self.page.goto(address)
         self.panel = self.root.get_by_role("tabpanel")
 
+    def _request(self, request):
+        outer = request.frame is self.page.main_frame
+        if not request.url.startswith(self._own + self._fonts * outer):
+            self.problems.append(request)
+
     def _console(self, message):
         # The browser asks for an icon by itself, and a tab opened alone has none.
-        if message.type == "error" and not message.location["url"].endswith("/favicon.ico"):
+        url = message.location["url"]
+        excused = url.endswith("/favicon.ico") or url.startswith(self._fonts)
+        if message.type == "error" and not excused:
             self.problems.append(message)
 
     def set_theme(self, name):
