@@ -123,9 +123,10 @@ class Tracer:
                 trace.kept.extend(find_kept(self._census, survivors, freed, lasting))
         compiled = [name or "the model" for m, name in self._census.names.items() if is_compiled(m)]
         if compiled or events.compiled:
+            graphs = " outside CUDA graphs" * (self._meter.device.type == "cuda")
             trace.notes.append(
-                f"Compiled: {', '.join(compiled[:3]) or 'part of the step'}. Totals are exact, "
-                "but module and line detail is coarser inside compiled code."
+                f"Compiled: {', '.join(compiled[:3]) or 'part of the step'}. Totals are "
+                f"exact{graphs}, but module and line detail is coarser inside compiled code."
             )
         return trace
 
