@@ -94,6 +94,7 @@ class Trainer:
                 out_of_epochs = last_epoch is not None and states["epoch"] >= last_epoch
                 return self.should_stop or out_of_steps or out_of_epochs
 
+            self.engine.train()
             self._set_mode("train")
             self._dispatcher.call("before_train", self)
             while not done():
@@ -126,6 +127,7 @@ class Trainer:
             return self.engine(*args, **kwargs)
 
     def _train_epoch(self, loader: Iterable[Any], done: Callable[[], bool]) -> None:
+        self.engine.train()
         self._set_mode("train")
         self._dispatcher.call("before_train_epoch", self)
         batches = self._position.start(loader, self.states["epoch"])
@@ -151,6 +153,8 @@ class Trainer:
             self._dispatcher.call("after_test", self)
 
     def _step(self, mode: str, batches: Iterator[Any]) -> bool:
+        if self.states["mode"] != mode:  # a hook caught the error of its own `evaluate`
+            self._set_mode(mode)
         group = self._group = self.engine._next_group(batches)
         if group is None:
             return False
@@ -176,8 +180,6 @@ class Trainer:
 
     def _set_mode(self, mode: str) -> None:
         self.states["mode"] = mode
-        if mode == "train":
-            self.engine.train()
         if self._memory is not None:
             self._memory.set_mode(mode)
 
@@ -194,9 +196,7 @@ class Trainer:
                 self.engine.train()
             for module, was_training in modes.items():
                 module.training = was_training
-        self.states["mode"] = mode
-        if self._memory is not None:
-            self._memory.set_mode(mode)
+        self._set_mode(mode)  # not after an error, whose record says where it happened
 
     def _total_steps(
         self, loader: Iterable[Any], last_epoch: int | None, last_step: int | None

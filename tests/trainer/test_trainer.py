@@ -178,3 +178,19 @@ def test_an_evaluation_inside_a_step_is_that_hooks_phase():
     steps = report(hook.profiler)["steps"]
     assert [(step["mode"], step["batch_shape"]) for step in steps] == [("train", [4, 8])] * 2
     assert {"backward", "Inside"} <= set(steps[0]["phases"])
+
+
+def test_steps_after_a_hooks_failed_evaluation_are_train_steps():
+    modes = []
+
+    class Tries(BaseHook):
+        def before_train_epoch(self, trainer):
+            with pytest.raises(RuntimeError):
+                trainer.evaluate([(torch.ones(2, 3), torch.zeros(2).long())])
+
+        def before_train_iter(self, trainer):
+            modes.append(trainer.states["mode"])
+
+    memory = MemTraceHook()
+    trainer_of(mlp(8)).fit([blobs(8)[:]] * 3, hooks=[memory, Tries()])
+    assert modes == [step["mode"] for step in report(memory.profiler)["steps"]] == ["train"] * 3
