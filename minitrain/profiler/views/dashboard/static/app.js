@@ -5,7 +5,7 @@
 // `settings`, such as a search, also lasts into the view of another step or run.
 
 import { compareView } from "./compare.js";
-import { fill, h, message, picker } from "./dom.js";
+import { code, fill, h, message, picker, whyNoTrace } from "./dom.js";
 import { traceOption } from "./format.js";
 import { modulesView } from "./modules.js";
 import { overviewView } from "./overview.js";
@@ -22,7 +22,6 @@ const TABS = {
   Compare: { make: compareView },
 };
 
-const code = (text) => h("code", {}, text);
 const noRuns = () =>
   message(
     "There is no minitrain run in this logdir. Start one with ",
@@ -31,20 +30,6 @@ const noRuns = () =>
     code("--logdir"),
     " at the folder above your runs.",
   );
-const noTrace = ({ status }) =>
-  status === "running"
-    ? message(
-        "No step has been traced yet. The first trace will show here, unless ",
-        code("profiler.trace"),
-        " is empty.",
-      )
-    : message(
-        "No step of this run was traced. Train again with ",
-        code("profiler.trace=auto"),
-        ", or with a list of steps such as ",
-        code("profiler.trace=[2]"),
-        ".",
-      );
 
 /** `source` is where the data comes from: see served.js and embedded.js. */
 export function start(source) {
@@ -146,7 +131,7 @@ export function start(source) {
     }
     setPickers(tab, overview);
     if (traced && !choice.trace)
-      return show(`no trace ${overview.status}`, () => noTrace(overview));
+      return show(`no trace ${overview.status}`, () => message(whyNoTrace(overview)));
 
     const row = traced && overview.traces.find(({ key }) => key === choice.trace);
     const subject = JSON.stringify([run, overview.rank, row]);

@@ -26,6 +26,21 @@ export const hint = (...text) => h("p", { class: "hint" }, text);
 export const badge = (text, kind = "") => h("span", { class: `badge ${kind}` }, text);
 export const message = (...text) => h("div", { class: "card message", role: "status" }, text);
 export const link = (text, onclick) => h("button", { class: "link", onclick }, text);
+export const code = (text) => h("code", {}, text);
+export const whyNoTrace = ({ status }) =>
+  status === "running"
+    ? [
+        "No step has been traced yet. The first trace will show here, unless ",
+        code("profiler.trace"),
+        " is empty.",
+      ]
+    : [
+        "No step of this run was traced. Train again with ",
+        code("profiler.trace=auto"),
+        ", or with a list of steps such as ",
+        code("profiler.trace=[2]"),
+        ".",
+      ];
 
 export function card(title, controls, ...children) {
   const head = h("div", { class: "head" }, h("h2", {}, title), controls);

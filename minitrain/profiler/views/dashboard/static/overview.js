@@ -13,6 +13,7 @@ import {
   sizeColumn,
   table,
   tile,
+  whyNoTrace,
 } from "./dom.js";
 import { count, number, share, words } from "./format.js";
 import { stepsCard } from "./steps.js";
@@ -129,14 +130,7 @@ function rankTable(page) {
 
 function peakCard({ overview, choose }) {
   const trace = overview.traces.find(({ key }) => key === overview.highest_trace);
-  if (!trace) {
-    const advice = hint(
-      "No step was traced. Train with ",
-      h("code", {}, "profiler.trace=auto"),
-      " to see it.",
-    );
-    return card("What the peak is made of", null, advice);
-  }
+  if (!trace) return card("What the peak is made of", null, hint(whyNoTrace(overview)));
   const open = link("Open its timeline", () => choose({ tab: "Timeline", trace: trace.key }));
   const where = hint(
     bytes(trace.peak_bytes),
