@@ -17,6 +17,7 @@ from minitrain.profiler.capture.meters import Meter
 from minitrain.profiler.run.records import Block
 
 _PLAIN = (Tensor, nn.Parameter)
+OTHER_WEIGHT = "parameter of another model"  # stands for the op, which is unknown
 _SHARED_AT_ONCE = 16
 _WORTH_A_SEARCH = 0.01  # share of live bytes that pays for a walk over every Python object
 
@@ -195,6 +196,8 @@ class Census:
                 block = missing.pop(address)
                 label = self.label((tensor, "", None) for tensor in found[address])[address]
                 block = block._replace(shape=label.shape or block.shape, dtype=label.dtype)
+                if block.op is None and any(isinstance(t, nn.Parameter) for t in found[address]):
+                    block = block._replace(op=OTHER_WEIGHT)
                 result[address] = block
                 self._storages[address] = weakref.ref(found[address][0].untyped_storage()), block
         self._ownerless |= {

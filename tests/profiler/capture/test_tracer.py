@@ -336,3 +336,33 @@ def test_a_loaders_worker_does_not_inherit_the_trace():
 
     with MemProfiler(nn.Linear(4, 4)):
         assert list(torch.utils.data.DataLoader(Reports(), None, num_workers=1)) == [[False, False]]
+
+
+@pytest.mark.parametrize("teacher_first", [True, False])
+def test_a_teachers_weights_are_not_inputs(teacher_first, device):
+    student, teacher = mlp().to(device), nn.Linear(64, 4096).to(device).requires_grad_(False)
+
+    def loss_of(model):
+        batch = torch.ones(8, 64, device=device)
+        networks = (teacher, model) if teacher_first else (model, teacher)
+        return sum(network(batch).sum() for network in networks)
+
+    trace = loop(student, sgd(student), loss_of)["trace"]
+    assert trace["categories"]["inputs"] == 8 * 64 * 4
+    assert trace["categories"]["retained"] >= nbytes(teacher.parameters())
+    assert trace["tensors"][0]["op"] == "parameter of another model"
+
+
+def test_a_gradient_penalty_makes_activations_and_is_no_recomputation(device):
+    model = nn.Sequential(nn.Linear(4, 1024), nn.Tanh()).to(device)
+    with MemProfiler(model, trace=[0]) as profiler:
+        inputs = torch.ones(256, 4, device=device, requires_grad=True)
+        (slope,) = torch.autograd.grad(model(inputs).sum(), inputs, create_graph=True)
+        slope.square().sum().backward()
+        profiler.step()
+    (trace,) = read_run(profiler.log_dir)[0].traces
+    assert not any(block.recomputed for block in trace.blocks)
+    kept = [
+        (b.module, b.op) for b in trace.blocks if b.category == "activations" and b.bytes == MIB
+    ]
+    assert kept == [("1", "aten::tanh"), ("1", "aten::tanh_backward")]

@@ -16,10 +16,18 @@ class Place(NamedTuple):
 
 
 class Places:
-    """Backward is charged to the forward op that made its node."""
+    """Backward is charged to the forward op that made its node.
+
+    A pass with `create_graph` counts as forward, since it keeps tensors for a later backward.
+    `graph_passes` has the times at which those begin and end, in turn.
+    """
 
     def __init__(
-        self, ops: list[Op], stamps: list[Stamp], line_at: Callable[[int], str | None]
+        self,
+        ops: list[Op],
+        stamps: list[Stamp],
+        line_at: Callable[[int], str | None],
+        graph_passes: list[int],
     ) -> None:
         self._stamps, self._line_at = stamps, line_at
         self._stamp_times = [stamp.time for stamp in stamps]
@@ -36,6 +44,7 @@ class Places:
         latest, backward_end = Place(kind="backward"), None
         for op in sorted(ops, key=attrgetter("start")):
             numbers, places = made[op.node is not None]
+            kind = "forward" if bisect_right(graph_passes, op.start) % 2 else "backward"
             if not op.is_node:
                 numbers.append(op.number)
                 places.append(self.of(op.start, op))
@@ -45,11 +54,11 @@ class Places:
                 self._nodes[op] = latest
             else:
                 index = bisect_right(numbers, op.number) - 1
-                latest = (places[index] if index >= 0 else Place())._replace(kind="backward")
+                latest = (places[index] if index >= 0 else Place())._replace(kind=kind)
                 self._nodes[op] = latest
                 self.changes.append((op.start, latest.module, "backward"))
             if op.is_node and op.node is None:
-                self.backward_starts.append(op.start)
+                self.backward_starts += [op.start] * (kind == "backward")
                 backward_end = op.end
             elif op.node is None and backward_end is not None:
                 self.changes.append((backward_end, None, "forward"))
@@ -65,7 +74,7 @@ class Places:
         if stamp.recomputing and stamp.module is not None and stamp.time > node.start:
             return Place(stamp.module, self._line_at(when), "recompute")
         backward = self._nodes[node]
-        if op.is_node or op.number < 0:
+        if op.is_node or op.number < 0 or backward.kind == "forward":
             return backward
         # A checkpointed function's own op: it belongs where the same line ran in forward.
         source, module = self._line_at(when), backward.module

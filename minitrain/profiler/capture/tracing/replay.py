@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from minitrain.profiler.capture.census import Label, dtype_name
+from minitrain.profiler.capture.census import OTHER_WEIGHT, Label, dtype_name
 from minitrain.profiler.capture.tracing.events import Events, Op, Use
 from minitrain.profiler.capture.tracing.places import Place, Places
 from minitrain.profiler.run.records import Block, Span
@@ -113,7 +113,7 @@ class Replay:
             draft = self._live.get(address)
             if draft is None or (draft.settled and not reduces):
                 continue
-            if 0 <= draft.size - math.prod(shape) * dtype.itemsize <= self._padding(draft.size):
+            if self._fills(draft, shape, dtype):
                 draft.all_reduced |= reduces
                 if outermost or draft.shape is None:
                     draft.shape, draft.dtype = shape, dtype
@@ -122,6 +122,9 @@ class Replay:
                     # What the model itself keeps from earlier steps is not an input.
                     outside = self._places.of(when, op).module is None
                     draft.feeds_forward |= outside or draft.inherited is None
+
+    def _fills(self, draft: _Draft, shape: list[int], dtype: torch.dtype) -> bool:
+        return 0 <= draft.size - math.prod(shape) * dtype.itemsize <= self._padding(draft.size)
 
     def _block(self, draft: _Draft) -> Block:
         label, block = draft.label, draft.inherited
@@ -138,9 +141,10 @@ class Replay:
                 place.kind == "recompute",
             )
         elif block.category == "retained":
+            is_input = draft.feeds_forward and block.op != OTHER_WEIGHT  # such as a teacher's
             block = block._replace(
                 end=draft.end,
-                category="inputs" if draft.feeds_forward else "retained",
+                category="inputs" if is_input else "retained",
                 shape=block.shape or draft.shape,
                 dtype=block.dtype or dtype,
             )
@@ -194,7 +198,7 @@ class Replay:
         shape = [max(sizes) for sizes in itertools.zip_longest(*reversed_shapes, fillvalue=1)][::-1]
         dtypes = [dtype for _, sizes, dtype in operands if sizes or not shape]
         for dtype in (functools.reduce(torch.promote_types, dtypes), torch.bool, torch.float32):
-            if 0 <= draft.size - math.prod(shape) * dtype.itemsize <= self._padding(draft.size):
+            if self._fills(draft, shape, dtype):
                 draft.shape, draft.dtype = shape, dtype
                 return
 

@@ -1,14 +1,17 @@
 """Trace one step: every allocation and free, joined to modules, lines and what each tensor is."""
 
+import functools
 import time
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 
 from minitrain.engine import autograd
-from minitrain.engine.intercept import is_compiled
+from minitrain.engine.intercept import is_compiled, never_compiled
 from minitrain.engine.ophook import OpHookSet
 from minitrain.profiler.capture.census import Census, Label
+from minitrain.profiler.capture.patch import patch
 from minitrain.profiler.capture.tracing.events import Recorder
 from minitrain.profiler.capture.tracing.kept import find_kept
 from minitrain.profiler.capture.tracing.lines import LineLog
@@ -55,8 +58,25 @@ class Tracer:
         self._ophooks = OpHookSet(census.model)
         self._ophooks.add(ophook)
         ophook.start(census.names, self._on_module)
+        self._graph_passes: list[int] = []
+        self._unpatch = patch(torch.autograd, "_engine_run_backward", self._time_graph_passes)
         self._lines = LineLog(self._check_size)
         self._recording = True
+
+    def _time_graph_passes(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        """Their events look just like those of a checkpoint's recomputation."""
+
+        @functools.partial(never_compiled, callees=False)
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            if not (args[3] if len(args) > 3 else kwargs.get("create_graph")):
+                return run(*args, **kwargs)
+            self._graph_passes.append(time.time_ns())
+            try:
+                return run(*args, **kwargs)
+            finally:
+                self._graph_passes.append(time.time_ns())
+
+        return timed
 
     def phase(self, name: str) -> None:
         if self._recording:
@@ -96,6 +116,7 @@ class Tracer:
         if self._recording:
             self._recording = False
             self._lines.stop()
+            self._unpatch()
             self._stamps = self._ophook.stop()
             self._ophooks.remove(self._ophook)
             self._unseen = self._meter.stop_log()
@@ -108,7 +129,7 @@ class Tracer:
         self.cancel()
         events = self._recorder.events()
         events.memory += [(*event, None, None) for event in self._unseen]
-        places = Places(events.ops, self._stamps, self._lines.at)
+        places = Places(events.ops, self._stamps, self._lines.at, self._graph_passes)
         self.nodes = places.of_nodes()
         replay = Replay(
             events, self._before, self._labels, self._phases, places, self._meter.padding
