@@ -1,6 +1,7 @@
 """Which frames are the user's, how their lines are written, and what is in their variables."""
 
 import ctypes
+import dis
 import functools
 import os
 import sys
@@ -8,7 +9,7 @@ import sysconfig
 from collections.abc import Iterator
 from inspect import CO_OPTIMIZED
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -61,11 +62,19 @@ def calling_line() -> str | None:
     return next((source(frame.f_code.co_filename, frame.f_lineno) for frame in users), None)
 
 
+def _calls_locals(code: CodeType) -> bool:
+    steps = dis.get_instructions(code) if "locals" in code.co_names else ()
+    return any(step.opname == "LOAD_GLOBAL" and step.argval == "locals" for step in steps)
+
+
 def variables(frame: FrameType) -> dict[str, Any]:
     """A frame's variables. Before Python 3.13 the frame caches them, which would keep tensors."""
+    cached = sys.version_info < (3, 13) and frame.f_code.co_flags & CO_OPTIMIZED
+    if cached and _calls_locals(frame.f_code):
+        return {}  # the cache is the dict of a `config = locals()`, and reading would change it
     snapshot = frame.f_locals
     found = dict(snapshot)
-    if sys.version_info < (3, 13) and frame.f_code.co_flags & CO_OPTIMIZED:
+    if cached and sys.getrefcount(snapshot) <= 3:  # nobody else has it, as from a bare `vars()`
         snapshot.clear()
         # With nothing to write back, this only stops a later trace from filling the cache again.
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
