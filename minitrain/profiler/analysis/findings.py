@@ -10,11 +10,12 @@ from collections.abc import Iterator
 
 from minitrain.profiler.analysis.finding import OWN_PHASES, Finding, at, notable
 from minitrain.profiler.analysis.leaks import find_growth
-from minitrain.profiler.analysis.peak import Peak, curve, phase_at, total_by
+from minitrain.profiler.analysis.peak import Peak, curve, phase_at, run_peak, total_by
 from minitrain.profiler.run.records import Block, Rank, Step
 from minitrain.sizes import format_size
 
 _COPIES = ("activations", "temporaries", "retained")
+_LONGER = 1.15  # a batch that is less far above the usual cannot make a spike, even squared
 
 
 def peak_phase(step: Step) -> str | None:
@@ -90,15 +91,22 @@ def _spike(rank: Rank, peaks: list[Peak]) -> Iterator[Finding]:
     message = f"Spike: step {worst.step} peaks {format_size(excess)} above the usual "
     message += f"{format_size(usual_peak)}, in {peak_phase(worst)}"
     message += f", and it recurs every {min(gaps)} steps" if len(gaps) == 1 < len(alike) - 1 else ""
-    typical = sorted(steps, key=lambda step: step.batch_bytes or 0)[len(steps) // 2]
+    calm = [step for step, rise in zip(steps, rises, strict=True) if rise <= usual]
+    typical = sorted(calm, key=lambda step: step.batch_bytes or 0)[len(calm) // 2]
     traced = next((p for p in peaks if p.trace.step in alike and p.trace.mode == "train"), None)
     made = total_by((b for b in traced.blocks if b.start), lambda b: b.source) if traced else {}
     source = next((line for line in made if line), None)
-    if (worst.batch_bytes or 0) > (typical.batch_bytes or 0):
-        message += f". Its batch has shape {worst.batch_shape}, against {typical.batch_shape}. "
-        message += "Cap the length, or batch by tokens."
+    shape, usual_shape = worst.batch_shape or [], typical.batch_shape or []
+    message += ". "
+    if shape and shape == usual_shape:
+        message += f"Its batch has the usual shape, {shape}. "
+    elif shape and usual_shape:
+        message += f"Its batch has shape {shape}, against {usual_shape}. "
+    longer = any(size > _LONGER * other for size, other in zip(shape, usual_shape, strict=False))
+    if longer and peak_phase(worst) in OWN_PHASES:
+        larger = (worst.batch_bytes or 0) > _LONGER * (typical.batch_bytes or 0)
+        message += "Cap the length, or batch by tokens." if larger else "Cap the length."
     else:
-        message += f". Its batch has the usual shape, {worst.batch_shape}. "
         message += (
             f"Most of it is allocated{at(source)}."
             if source
@@ -135,19 +143,17 @@ def _optimizer_peak(peak: Peak) -> Iterator[Finding]:
             size,
             scratch[0].source,
             f"The optimizer sets the peak: {format_size(size)} of temporaries, apart from its "
-            f"{format_size(peak.categories['optimizer_state'])} of state. Give it fused=True"
-            + (", or foreach=False." if foreach else ", if it has that option."),
+            f"{format_size(peak.categories['optimizer_state'])} of state. Give it fused=True, "
+            f"if it has that option{', or foreach=False' * foreach}.",
         )
 
 
 def _fragmentation(rank: Rank) -> Iterator[Finding]:
     failure = rank.end and rank.end.failure
-    allocated = [step.peak_bytes or 0 for step in rank.steps]
-    reserved = [step.reserved_bytes or 0 for step in rank.steps]
+    held = max((step.reserved_bytes or 0 for step in rank.steps), default=0)
+    used = run_peak(rank) or 0
     if failure:
-        allocated.append(failure.live_bytes or 0)
-        reserved.append(failure.reserved_bytes or 0)
-    held, used = max(reserved, default=0), max(allocated, default=0)
+        held, used = max(held, failure.reserved_bytes or 0), max(used, failure.live_bytes or 0)
     if held - used > max(256 * 2**20, used / 3):
         yield Finding(
             "fragmentation",

@@ -102,13 +102,12 @@ class TensorTrend:
     def growth(self, least_rises: int = 4) -> TensorGrowth | None:
         size = self._bytes.growth(self._now, least_rises)
         blocks = self._blocks.growth(self._now, least_rises)
-        steady = size is not None and self._bytes.last_fall <= size.since
+        if size and (self._bytes.last_fall > size.since or self._batches.growth(self._now, 2)):
+            size = None  # it is the batches that vary, or grow
         if blocks is not None:
-            return TensorGrowth(blocks, size.per_step if size and steady else None, blocks.per_step)
-        # The same blocks, but larger: a leak by `torch.cat`, unless the batches are growing too.
-        if size is not None and steady and self._batches.growth(self._now, 2) is None:
-            return TensorGrowth(size, size.per_step, 0)
-        return None
+            return TensorGrowth(blocks, size.per_step if size else None, blocks.per_step)
+        # The same blocks, but larger: a leak by `torch.cat`.
+        return TensorGrowth(size, size.per_step, 0) if size else None
 
 
 def process_growth(steps: Sequence[Step], tensors_inside: bool) -> tuple[int, float] | None:

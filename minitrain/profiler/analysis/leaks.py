@@ -29,7 +29,8 @@ def find_growth(rank: Rank) -> Iterator[Finding]:
     if growing is None and rank.steps and rank.steps[-1].mode == "test":
         growing, mode = _lasting(rank, steady_steps(rank.steps, "test")), "test"
     kept = [trace.kept for trace in reversed(rank.traces)]
-    cycle = next((item for items in kept for item in items if item.how == "cycle"), None)
+    cycles = (item for items in kept for item in items if item.how == "cycle")
+    cycle = next((item for item in cycles if item.bytes >= NOTABLE_BYTES), None)
     collected = [step.collected_bytes for step in train if step.collected_bytes]
     if cycle or len(collected) > 1:
         size = cycle.bytes if cycle else sum(collected) // len(train)
@@ -99,10 +100,13 @@ def leak(
     growth: TensorGrowth, mode: str, kept: Sequence[Kept], traced: Container[int] = ()
 ) -> Finding | None:
     """The finding for a growth, or None if what was `kept` shows it to be no lasting leak."""
+    timing, size = growth.timing, growth.bytes_per_step
+    # A list of losses must not hide a `torch.cat`, nor take the blame for it.
+    rise, explained = (size or 0) * timing.interval, sum(k.bytes for k in kept if not k.unsure)
+    kept = [item for item in kept if not item.unsure or 2 * explained < rise <= 2 * item.bytes]
     culprit = next((item for item in kept if item.how != "cycle" and not item.bounded), None)
     if kept and culprit is None:
         return None
-    timing, size = growth.timing, growth.bytes_per_step
     if size is None and culprit is not None:
         size = culprit.bytes / timing.interval
     amounts = [format_size(size)] * (size is not None)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
-from minitrain.profiler.run.records import CATEGORIES, Block, Step, Trace
+from minitrain.profiler.run.records import CATEGORIES, Block, Rank, Step, Trace
 from minitrain.sizes import format_size
 
 ROOT = "(model)"
@@ -75,6 +75,12 @@ def find_peak(trace: Trace) -> Peak:
     live = curve(trace.blocks, moments)
     moment = live.index(max(live))
     return Peak(trace, live, moment, live[moment], phase_at(trace, moment), live_at(trace, moment))
+
+
+def run_peak(rank: Rank) -> int | None:
+    peaks = [step.peak_bytes for step in rank.steps if step.peak_bytes is not None]
+    peaks += [sizes[0] for sizes in rank.end.phases.values() if sizes] if rank.end else []
+    return max(peaks, default=None)
 
 
 def disagreement(trace: Trace, step: Step) -> Iterator[str]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from minitrain.errors import UsageError
 from minitrain.profiler.analysis.finding import Finding
 from minitrain.profiler.analysis.findings import find_all
-from minitrain.profiler.analysis.peak import Peak, find_peak
+from minitrain.profiler.analysis.peak import Peak, find_peak, run_peak
 from minitrain.profiler.run.records import Failure, Rank, gc_paused
 
 _WORST_FIRST = ("out_of_memory", "failed", "cut_off", "running", "finished")
@@ -54,12 +54,6 @@ def missing_ranks(ranks: list[Rank]) -> str | None:
         f"There is no readable profile of rank {names}, whose peak may be the highest. "
         "Copy the whole run folder, and profile on every rank."
     )
-
-
-def run_peak(rank: Rank) -> int | None:
-    peaks = [step.peak_bytes for step in rank.steps if step.peak_bytes is not None]
-    peaks += [sizes[0] for sizes in rank.end.phases.values() if sizes] if rank.end else []
-    return max(peaks, default=None)
 
 
 def summarize(

@@ -99,6 +99,7 @@ class Kept:
     bounded: bool = False  # the holder has a maximum length
     how: str | None = None  # view, graph or cycle
     via: str | None = None  # the line that made the tensor whose graph holds the rest
+    unsure: bool = False  # it may only replace a tensor of another size, and another is sure
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,8 @@ import sys
 from typing import Any
 
 from minitrain.profiler.analysis.finding import Finding
-from minitrain.profiler.analysis.summary import Summary, run_peak
+from minitrain.profiler.analysis.peak import run_peak
+from minitrain.profiler.analysis.summary import Summary
 from minitrain.profiler.run.records import Failure
 from minitrain.profiler.views import text
 from minitrain.profiler.views.printer import ROWS, Printer

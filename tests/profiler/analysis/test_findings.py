@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import gc
 import random
+import sys
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch import nn
 from minitrain.engine import Engine, total_norm
 from minitrain.profiler import MemProfiler
 from minitrain.profiler.analysis.findings import find_all
-from minitrain.profiler.run.records import Rank, Start, Step
+from minitrain.profiler.run.records import End, Failure, Rank, Start, Step
 from minitrain.trainer import Trainer
 from minitrain.trainer.hooks import BaseHook, MemTraceHook
 from tests.helpers import MIB, kinds, line_of, loop, mlp, python, report
@@ -127,12 +128,58 @@ def test_a_loss_appended_in_a_plain_loop(detach, varying):
     )
 
 
-def test_a_running_total_without_backward_is_named():
+@pytest.mark.parametrize(
+    "beside",
+    [
+        lambda hook: hook.seen.append(torch.ones(1)),
+        lambda hook: hook.recent.append(torch.ones(1)),
+        lambda hook: Knot(True, size=1),
+    ],
+)
+def test_a_few_kept_scalars_neither_hide_a_leak_nor_take_its_blame(beside):
+    finding = only(fit(lambda hook: (concatenates(hook), beside(hook)), steps=14), "leak")
+    assert "held by Planted.all" in finding["message"] and 1024 <= finding["bytes"] <= 1028
+    assert finding["source"].endswith(line_of(concatenates, "torch.cat"))
+
+
+def test_a_kept_view_is_blamed_for_its_graph_only_while_that_holds_tensors():
+    def keeps_a_row(backward):
+        def action(hook):
+            output = hook.model(torch.ones(512, 64))
+            if backward:
+                torch.autograd.grad(output.sum(), next(hook.model.parameters()))
+            hook.seen.append(output[0])
+
+        return only(fit(action), "leak")["message"]
+
+    assert "Planted.seen. Each entry keeps its autograd graph" in keeps_a_row(backward=False)
+    assert "Planted.seen. Each entry is a view" in keeps_a_row(backward=True)
+
+
+def test_the_search_for_a_holder_leaves_a_config_made_of_locals_alone():
+    def train(scale=2):
+        config = locals()
+        model, losses = mlp(), []
+        with MemProfiler(model) as profiler:
+            for _ in range(12):
+                losses.append(model(torch.ones(64)).sum().detach() * config["scale"])
+                profiler.step()
+        return config, report(profiler)
+
     gc.collect()
-    model, total = mlp(), 0
+    config, result = train()
+    assert only(result, "leak")["source"].endswith(line_of(train, "losses.append"))
+    assert config == {"scale": 2} or sys.version_info < (3, 11)  # there, any tracing adds to it
+
+
+@pytest.mark.parametrize("window", [0, 5])
+def test_a_running_total_without_backward_is_named(window):
+    gc.collect()
+    model, total, recent = mlp(), 0, collections.deque(maxlen=window)
     with MemProfiler(model) as profiler:
         for _ in range(12):
             total = total + model(torch.ones(512, 64)).sum()
+            recent.append(torch.ones(1))
             profiler.step()
     assert "held by total in" in only(report(profiler), "leak")["message"]
 
@@ -201,8 +248,8 @@ def test_kept_arrays_and_objects_are_process_growth():
 
 
 class Knot:
-    def __init__(self, tied):
-        self.tensor = torch.ones(MIB)
+    def __init__(self, tied, size=MIB):
+        self.tensor = torch.ones(size)
         self.me = self if tied else None
 
 
@@ -258,6 +305,26 @@ def test_one_long_batch_is_a_spike_and_gets_traced(device):
     assert (result["trace"]["step"], result["trace"]["peak_bytes"]) == (9, result["peak_bytes"])
 
 
+@pytest.mark.parametrize(
+    ("shape", "phase", "words"),
+    [
+        ([8, 512], "forward", "[8, 512], against [32, 32]. Cap the length, or batch by tokens."),
+        ([2, 512], "forward", "[2, 512], against [32, 32]. Cap the length."),
+        ([33, 32], "forward", "[33, 32], against [32, 32]. Rerun with"),
+        ([64, 32], "plot", "[64, 32], against [32, 32]. Rerun with"),
+        ([32, 32], "forward", "the usual shape, [32, 32]. Rerun with"),
+    ],
+)
+def test_a_spike_blames_the_batch_only_if_it_can_be_the_cause(shape, phase, words):
+    def step(number, peak, shape):
+        batch = {"batch_shape": shape, "batch_bytes": 8 * shape[0] * shape[1]}
+        return Step(number, "train", {phase: (peak, 0)}, peak, 0, **batch)
+
+    steps = [step(n, 9 * MIB, shape) if n == 4 else step(n, MIB, [32, 32]) for n in range(9)]
+    (finding,) = find_all(Rank(0, Start("cpu", 1, "", 0, 0), "finished", steps), [])
+    assert finding.bytes == 8 * MIB and words in finding.message
+
+
 @pytest.mark.parametrize("with_grad", [True, False])
 def test_evaluation_with_gradients_on(with_grad):
     def evaluates(hook):
@@ -294,6 +361,15 @@ def test_reserved_far_above_allocated_is_fragmentation(reserved, found):
     ]
     findings = find_all(Rank(0, Start("cuda:0", 1, "", 0, 0), "finished", steps), [])
     assert [f.bytes for f in findings if f.kind == "fragmentation"] == found
+
+
+@pytest.mark.parametrize(("peak", "found"), [(70, []), (41, [30 * 2**30])])
+def test_the_failed_steps_own_peak_counts_against_fragmentation(peak, found):
+    sizes = {"live_bytes": 40 * 2**30, "reserved_bytes": 71 * 2**30}
+    failure = Failure(0, "train", "forward", "OutOfMemoryError", True, **sizes)
+    end = End("out_of_memory", {"forward": (peak * 2**30, 40 * 2**30)}, 40 * 2**30, failure)
+    rank = Rank(0, Start("cuda:0", 1, "", 0, 0), "out_of_memory", [], [], end)
+    assert [finding.bytes for finding in find_all(rank, [])] == found
 
 
 def test_auto_traces_are_bounded():

@@ -85,11 +85,11 @@ class Referrers:
         if all(self._parents.get(key) and key not in self._variables for key in above):
             return Holder(self._name(tensor), cycle=True)
         for child, parent in edges:
-            collection, kind = self._objects[parent], type(self._objects[child])
+            collection, own = self._objects[parent], self._objects[child]
             if not issubclass(type(collection), _COLLECTIONS) or _is_globals(collection):
                 continue
             entries = collection.values() if isinstance(collection, dict) else collection
-            oldest = next((entry for entry in entries if type(entry) is kind), None)
+            oldest = next((e for e in entries if type(e) is type(own) and e is not own), None)
             inside = tensors_in(oldest) or tensors_in(getattr(oldest, "__dict__", None))
             if self._owner_of_attributes(parent) is None and any(map(is_old, inside)):
                 name = f"the {type(collection).__name__} {self._name(parent) or 'of unknown name'}"

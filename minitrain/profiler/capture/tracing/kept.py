@@ -21,6 +21,7 @@ class _Probe(NamedTuple):
     entries: int | None  # set only if the holder has entries from earlier steps too
     bounded: bool
     how: str | None
+    graph: bool  # a view may have one too
 
 
 def find_kept(
@@ -30,11 +31,13 @@ def find_kept(
     older = {b.bytes: a for a, b in live.items() if not b.start and b.category == "retained"}
     surplus = Counter(b.bytes for b in survivors.values()) - Counter(b.bytes for b in freed)
     probes, visible = _probe(census, survivors, older) if survivors else ([], set())
-    culprits = [probe for probe in probes if probe.entries or probe.how == "cycle"]
-    culprits = culprits or [probe for probe in probes if surplus[survivors[probe.address].bytes]]
+    sure = [probe for probe in probes if probe.entries or probe.how == "cycle"]
+    others = [p for p in probes if p not in sure and surplus[survivors[p.address].bytes]]
+    culprits = sure + others
     # Blocks with no tensor that Python can see are held by the autograd graph of one that it can.
     saved = [b for address, b in survivors.items() if address not in visible and surplus[b.bytes]]
-    roots = [probe for probe in culprits or probes if probe.how == "graph"]
+    candidates = (group for group in (sure, others, probes) if any(p.graph for p in group))
+    roots = [probe for probe in next(candidates, []) if probe.graph]
     if not any(block.category == "activations" for block in saved):
         roots = [probe for probe in roots if probe.entries]  # NumPy, say, may hold them instead
     root = max(roots, key=lambda probe: survivors[probe.address].start, default=None)
@@ -46,9 +49,11 @@ def find_kept(
         lines = {_line(survivors[probe.address]) for probe in own}
         blocks = [b for address, b in survivors.items() if address in visible and _line(b) in lines]
         first, via = own[0], None
+        unsure = bool(sure) and first not in sure
         if root is not None and root in own and saved:
-            first, via, blocks, saved = root, survivors[root.address].source, blocks + saved, []
-        kept.append(_kept(blocks, holder, first.entries, first.bounded, first.how, via))
+            first, via = root._replace(how="graph"), survivors[root.address].source
+            blocks, saved, unsure = blocks + saved, [], False
+        kept.append(_kept(blocks, holder, first.entries, first.bounded, first.how, via, unsure))
     if saved:
         kept.append(_kept(saved))
     if state := [b for b in live.values() if b.start and b.category == "optimizer_state"]:
@@ -67,12 +72,13 @@ def _kept(
     bounded: bool = False,
     how: str | None = None,
     via: str | None = None,
+    unsure: bool = False,
 ) -> Kept:
     by_source: Counter[str | None] = Counter()
     for block in blocks:
         by_source[block.source] += block.bytes
     source = next((source for source, _ in by_source.most_common() if source), None)
-    return Kept(source, by_source.total(), len(blocks), holder, entries, bounded, how, via)
+    return Kept(source, by_source.total(), len(blocks), holder, entries, bounded, how, via, unsure)
 
 
 def _held_by_python(census: Census, addresses: set[int]) -> dict[int, list[Tensor]]:
@@ -118,5 +124,6 @@ def _probe(
             how = "cycle"
         elif tensor.nbytes * 2 <= tensor.untyped_storage().nbytes():
             how = "view"
-        probes.append(_Probe(address, holder.name, holder.entries, holder.bounded, how))
+        graph = tensor.grad_fn is not None and how != "cycle"
+        probes.append(_Probe(address, holder.name, holder.entries, holder.bounded, how, graph))
     return probes, visible

@@ -9,8 +9,8 @@ from typing import Any
 from minitrain.errors import UsageError
 from minitrain.profiler.analysis.diff import diff
 from minitrain.profiler.analysis.modules import module_figures
-from minitrain.profiler.analysis.peak import Peak
-from minitrain.profiler.analysis.summary import Summary, run_peak, summarize
+from minitrain.profiler.analysis.peak import Peak, run_peak
+from minitrain.profiler.analysis.summary import Summary, summarize
 from minitrain.profiler.run.reader import read_run
 from minitrain.profiler.run.records import Block, Rank, Step
 from minitrain.profiler.views import text
