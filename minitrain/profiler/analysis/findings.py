@@ -15,6 +15,7 @@ from minitrain.profiler.run.records import Block, Rank, Step
 from minitrain.sizes import format_size
 
 _COPIES = ("activations", "temporaries", "retained")
+_SPIKE = 1.75  # times the usual rise
 _LONGER = 1.15  # a batch that is less far above the usual cannot make a spike, even squared
 
 
@@ -84,7 +85,7 @@ def _spike(rank: Rank, peaks: list[Peak]) -> Iterator[Finding]:
     worst = steps[rises.index(top)]
     usual_peak = statistics.median_low(sizes)
     excess = (worst.peak_bytes or 0) - usual_peak
-    if top < 1.75 * usual or not notable(min(excess, top - usual), usual_peak):
+    if top < _SPIKE * usual or not notable(min(excess, top - usual), usual_peak):
         return
     alike = [s.step for s, rise in zip(steps, rises, strict=True) if rise > (top + usual) / 2]
     gaps = {after - before for before, after in itertools.pairwise(alike)}
@@ -103,9 +104,9 @@ def _spike(rank: Rank, peaks: list[Peak]) -> Iterator[Finding]:
     elif shape and usual_shape:
         message += f"Its batch has shape {shape}, against {usual_shape}. "
     longer = any(size > _LONGER * other for size, other in zip(shape, usual_shape, strict=False))
-    if longer and peak_phase(worst) in OWN_PHASES:
-        larger = (worst.batch_bytes or 0) > _LONGER * (typical.batch_bytes or 0)
-        message += "Cap the length, or batch by tokens." if larger else "Cap the length."
+    larger = (worst.batch_bytes or 0) / (typical.batch_bytes or 1)
+    if longer and (peak_phase(worst) in OWN_PHASES or larger >= _SPIKE):  # a region may hold it all
+        message += "Cap the length, or batch by tokens." if larger > _LONGER else "Cap the length."
     else:
         message += (
             f"Most of it is allocated{at(source)}."

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from minitrain.profiler.run.records import Step
 
 _REMEMBERED = 2048  # rises
+_RECENT = 256
 _WINDOWS = 5
 _LEAST_PROCESS_GROWTH = 16 * 2**20
 
@@ -20,6 +21,7 @@ class Growth:
     rises: int
     interval: int  # steps between rises
     per_step: float
+    steepest: int  # the step of the largest recent rise
 
 
 class _Level(NamedTuple):
@@ -34,7 +36,7 @@ class Floor:
     def __init__(self) -> None:
         self._levels: list[_Level] = []
         self._high = 0
-        self.last_fall = -1
+        self.last_fall, self.deepest_fall = -1, 0
 
     def add(self, step: int, value: int) -> None:
         levels, level = self._levels, None
@@ -45,6 +47,7 @@ class Floor:
             if len(levels) > 2 * _REMEMBERED:
                 del levels[1:_REMEMBERED]
         self._high = max(self._high, value)
+        self.deepest_fall = max(self.deepest_fall, self._high - value)
 
     def growth(self, now: int, least_rises: int) -> Growth | None:
         """The run of regular rises that reaches the present, if there is one."""
@@ -73,7 +76,9 @@ class Floor:
             since = max(
                 self._levels[0].step, int(since - (base.value - self._levels[0].value) / rate)
             )
-        return Growth(since, last.step, rises, interval, rate)
+        pairs = itertools.pairwise(levels[-min(rises, _RECENT) - 1 :])
+        _, steepest = max((after.value - before.value, after.step) for before, after in pairs)
+        return Growth(since, last.step, rises, interval, rate, steepest)
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +86,7 @@ class TensorGrowth:
     timing: Growth
     bytes_per_step: float | None  # None while batches of varying size hide it
     blocks_per_step: float
+    steepest: int  # the step that is most worth a trace
 
 
 class TensorTrend:
@@ -102,12 +108,20 @@ class TensorTrend:
     def growth(self, least_rises: int = 4) -> TensorGrowth | None:
         size = self._bytes.growth(self._now, least_rises)
         blocks = self._blocks.growth(self._now, least_rises)
-        if size and (self._bytes.last_fall > size.since or self._batches.growth(self._now, 2)):
-            size = None  # it is the batches that vary, or grow
-        if blocks is not None:
-            return TensorGrowth(blocks, size.per_step if size else None, blocks.per_step)
-        # The same blocks, but larger: a leak by `torch.cat`.
-        return TensorGrowth(size, size.per_step, 0) if size else None
+        if size is None or self._batches_explain(size):
+            return TensorGrowth(blocks, None, blocks.per_step, blocks.steepest) if blocks else None
+        # The same blocks may also get larger, as by `torch.cat`.
+        return TensorGrowth(
+            blocks or size, size.per_step, blocks.per_step if blocks else 0, size.steepest
+        )
+
+    def _batches_explain(self, size: Growth) -> bool:
+        """Whether batches that grow or vary could have made these rises."""
+        if self._bytes.last_fall <= size.since:
+            return self._batches.growth(self._now, 2) is not None
+        grown = size.per_step * (size.latest - size.since)
+        clear = size.rises >= 16 and grown > 8 * self._bytes.deepest_fall
+        return not clear or self._batches.growth(self._now, 8) is not None
 
 
 def process_growth(steps: Sequence[Step], tensors_inside: bool) -> tuple[int, float] | None:

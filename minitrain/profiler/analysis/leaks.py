@@ -89,7 +89,9 @@ def _lasting(rank: Rank, steps: list[Step]) -> TensorGrowth | None:
     return None if released and small and hooked else growth
 
 
+_UNEXPLAINED = 100  # far more than a short last batch, traced by chance, would make it
 _LEAK_ADVICE = {
+    "sparse": "Its sparse state gains rows at each step: use SparseAdam, or SGD without momentum.",
     "view": "Each entry is a view that keeps its whole storage alive: store a .clone() of it.",
     "graph": "Each entry keeps its autograd graph: store .item(), or use torch.no_grad().",
     None: "Store .item() or a summary in place of the tensor, or bound what is kept.",
@@ -104,6 +106,8 @@ def leak(
     # A list of losses must not hide a `torch.cat`, nor take the blame for it.
     rise, explained = (size or 0) * timing.interval, sum(k.bytes for k in kept if not k.unsure)
     kept = [item for item in kept if not item.unsure or 2 * explained < rise <= 2 * item.bytes]
+    if rise > _UNEXPLAINED * sum(item.bytes for item in kept):
+        kept = []  # most of it is made in steps that were not traced
     culprit = next((item for item in kept if item.how != "cycle" and not item.bounded), None)
     if kept and culprit is None:
         return None
@@ -116,8 +120,8 @@ def leak(
     message += str(timing.since)
     if culprit is None:
         message += ". No trace caught it"
-        again = mode == "train" and timing.latest not in traced
-        message += f": rerun with profiler.trace=[{timing.latest}]." if again else "."
+        again = mode == "train" and growth.steepest not in traced
+        message += f": rerun with profiler.trace=[{growth.steepest}]." if again else "."
     else:
         message += f", allocated{at(culprit.source)}" if culprit.source else ""
         if culprit.holder:

@@ -311,7 +311,8 @@ def test_one_long_batch_is_a_spike_and_gets_traced(device):
         ([8, 512], "forward", "[8, 512], against [32, 32]. Cap the length, or batch by tokens."),
         ([2, 512], "forward", "[2, 512], against [32, 32]. Cap the length."),
         ([33, 32], "forward", "[33, 32], against [32, 32]. Rerun with"),
-        ([64, 32], "plot", "[64, 32], against [32, 32]. Rerun with"),
+        ([40, 32], "plot", "[40, 32], against [32, 32]. Rerun with"),
+        ([32, 512], "train", "[32, 512], against [32, 32]. Cap the length, or batch by tokens."),
         ([32, 32], "forward", "the usual shape, [32, 32]. Rerun with"),
     ],
 )

@@ -58,3 +58,11 @@ def test_repeated_blocks_fold():
     names = ["h.3.mlp", "transformer.h.11", "0.attn", "2", "h.1.mlp.0", "layer1.conv2"]
     folded = ["h.*.mlp", "transformer.h.*", "*.attn", "2", "h.*.mlp.0", "layer1.conv2"]
     assert [fold(name) for name in names] == folded
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_leak_is_found_under_the_noise_of_varying_batches(seed):
+    rng = random.Random(seed)
+    noise = rng.randint(2, 8) * MIB
+    found = growth([n * MIB + rng.randrange(noise) for n in range(200)])
+    assert found.bytes_per_step == pytest.approx(MIB, rel=0.05)

@@ -1,7 +1,17 @@
+"""Plain loops in which the true holder has a likely-looking rival."""
+
+import collections
+import gc
+import random
+
 import pytest
 import torch
+from torch import nn
 
-from tests.helpers import loop, mlp
+from minitrain.profiler import MemProfiler
+from tests.helpers import kinds, loop, mlp, report
+
+ROW = 64 * 4  # bytes
 
 
 @pytest.mark.parametrize("layer", range(3))
@@ -16,3 +26,102 @@ def test_the_holder_is_found_when_one_of_a_lines_results_is_kept(layer, device):
 
     (finding,) = loop(model, torch.optim.SGD(model.parameters()), loss_of, steps=12)["findings"]
     assert "the dict history" in finding["message"] and ".clone()" in finding["message"]
+
+
+class Script:
+    """A user's loop, which smooths its losses over a window that is still filling."""
+
+    def __init__(self, after, rows=lambda step: 64, steps=20):
+        gc.collect()
+        self.model, self.recent = mlp(), collections.deque(maxlen=1000)
+        self.total, self.all, self.kept, self.window = 0, torch.ones(0, 64), [], []
+        with MemProfiler(self.model) as profiler:
+            for self.step in range(steps):
+                self.output = self.model(torch.ones(rows(self.step), 64))
+                loss = self.output.sum()
+                loss.backward()
+                self.recent.append(loss)
+                after(self)
+                profiler.step()
+        self.findings = report(profiler)["findings"]
+
+
+def adds_a_metric(script):
+    script.total = script.total + (script.output - 1).abs().mean()
+
+
+def adds_a_metric_in_place(script):
+    script.total += (script.output - 1).abs().mean()
+
+
+def gathers(script):
+    script.all = torch.cat([script.all, script.output.detach()])
+
+
+def keeps_beside_a_window(script):
+    script.window = [*script.window[-2:], torch.ones(1024, 64)]
+    script.kept.append(torch.ones(64, 64))
+
+
+@pytest.mark.parametrize(
+    ("after", "words"),
+    [
+        (adds_a_metric, "held by Script.total. Each entry keeps its autograd graph"),
+        (adds_a_metric_in_place, "held by Script.total. Each entry keeps its autograd graph"),
+        (gathers, "held by Script.all"),
+        (keeps_beside_a_window, "held by the list Script.kept"),
+    ],
+)
+def test_the_holder_that_grows_is_named(after, words):
+    (finding,) = Script(after).findings
+    assert words in finding["message"] and finding["bytes"] == 64 * ROW + 4
+
+
+def test_a_short_last_batch_does_not_hide_a_concatenation():
+    (finding,) = Script(gathers, lambda step: 24 if step % 10 == 9 else 64, steps=45).findings
+    assert "held by Script.all" in finding["message"]
+    assert finding["bytes"] == pytest.approx((9 * 64 + 24) / 10 * ROW, rel=0.05)
+
+
+def test_a_leak_that_no_trace_saw_names_a_step_in_which_it_grows():
+    snapshots = Script(lambda s: s.step % 10 == 9 and s.kept.append(torch.ones(2**16)), steps=45)
+    assert "profiler.trace=[39]" in snapshots.findings[0]["message"]
+
+
+def replaces_a_metric(script):
+    script.total = (script.output - 1).abs().mean()
+
+
+def samples_a_replay_buffer(script):
+    script.replay = getattr(script, "replay", collections.deque(maxlen=1000))
+    script.replay.append((torch.ones(64), torch.ones(64)))
+    script.window = list(script.replay)[-2:]
+
+
+@pytest.mark.parametrize("after", [replaces_a_metric, samples_a_replay_buffer])
+@pytest.mark.parametrize("seed", range(3))
+def test_what_is_replaced_or_bounded_is_no_leak(after, seed):
+    draw = random.Random(seed)
+    assert Script(after, lambda step: draw.randint(48, 64), steps=30).findings == []
+
+
+def test_an_undetached_hidden_state_is_named_and_not_its_loss():
+    gc.collect()
+    model, hidden = nn.GRUCell(64, 64), None
+    with MemProfiler(model) as profiler:
+        for _ in range(10):
+            hidden = model(torch.ones(64, 64), hidden)
+            loss = hidden.sum()
+            loss.backward(retain_graph=True)
+            profiler.step()
+    assert "held by hidden in" in report(profiler)["findings"][0]["message"]
+
+
+@pytest.mark.parametrize("momentum", [0.9, 0])
+def test_sparse_momentum_grows_without_end(momentum):
+    gc.collect()
+    model = nn.Embedding(1000, 64, sparse=True)
+    optimizer = torch.optim.SGD(model.parameters(), momentum=momentum)
+    result = loop(model, optimizer, lambda m: m(torch.randint(1000, (8,))).sum(), steps=12)
+    assert kinds(result) == ["leak"] * bool(momentum)
+    assert all("SparseAdam" in finding["message"] for finding in result["findings"])

@@ -1,10 +1,12 @@
 """Name the variable that keeps a tensor alive, by walking the references to it backwards."""
 
 import gc
+import itertools
 import types
 from collections import deque
 from collections.abc import Callable, Iterator
 from inspect import CO_OPTIMIZED
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -84,19 +86,27 @@ class Referrers:
         # All that refers to it is in sight, none of it is a variable, and it refers to itself.
         if all(self._parents.get(key) and key not in self._variables for key in above):
             return Holder(self._name(tensor), cycle=True)
-        for child, parent in edges:
-            collection, own = self._objects[parent], self._objects[child]
-            if not issubclass(type(collection), _COLLECTIONS) or _is_globals(collection):
-                continue
-            entries = collection.values() if isinstance(collection, dict) else collection
-            oldest = next((e for e in entries if type(e) is type(own) and e is not own), None)
-            inside = tensors_in(oldest) or tensors_in(getattr(oldest, "__dict__", None))
-            if self._owner_of_attributes(parent) is None and any(map(is_old, inside)):
-                name = f"the {type(collection).__name__} {self._name(parent) or 'of unknown name'}"
-                return Holder(
-                    name, len(collection), getattr(collection, "maxlen", None) is not None
-                )
+        for child, own in itertools.groupby(edges, key=itemgetter(0)):
+            filling = [
+                self._collection(parent) for _, parent in own if self._fills(parent, child, is_old)
+            ]
+            if filling:  # the longest: a minibatch drawn from a replay buffer has old entries too
+                return max(filling, key=lambda holder: (holder.entries, holder.bounded))
         return Holder(self._name(tensor))
+
+    def _fills(self, key: int, child: int, is_old: Callable[[Tensor], bool]) -> bool:
+        collection, own = self._objects[key], self._objects[child]
+        if not issubclass(type(collection), _COLLECTIONS) or _is_globals(collection):
+            return False
+        entries = collection.values() if isinstance(collection, dict) else collection
+        oldest = next((e for e in entries if type(e) is type(own) and e is not own), None)
+        inside = tensors_in(oldest) or tensors_in(getattr(oldest, "__dict__", None))
+        return self._owner_of_attributes(key) is None and any(map(is_old, inside))
+
+    def _collection(self, key: int) -> Holder:
+        collection = self._objects[key]
+        name = f"the {type(collection).__name__} {self._name(key) or 'of unknown name'}"
+        return Holder(name, len(collection), getattr(collection, "maxlen", None) is not None)
 
     def _edges_above(self, start: int) -> Iterator[tuple[int, int]]:
         pending, seen = deque([start]), {start}

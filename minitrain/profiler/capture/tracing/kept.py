@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from minitrain.engine.nested import tensors_in
 from minitrain.profiler.capture.census import Census
+from minitrain.profiler.capture.tracing.graphs import Graph, StepGraphs
 from minitrain.profiler.capture.tracing.holders import Referrers, variable_names
 from minitrain.profiler.run.records import Block, Kept
 
@@ -21,44 +23,61 @@ class _Probe(NamedTuple):
     entries: int | None  # set only if the holder has entries from earlier steps too
     bounded: bool
     how: str | None
-    graph: bool  # a view may have one too
+    graph: Graph | None  # a view may have one too
 
 
 def find_kept(
-    census: Census, survivors: dict[int, Block], freed: list[Block], live: dict[int, Block]
+    census: Census,
+    survivors: dict[int, Block],
+    freed: list[Block],
+    live: dict[int, Block],
+    graphs: StepGraphs,
 ) -> list[Kept]:
     """Group `survivors` by holder, without those that only replace one of `freed`."""
     older = {b.bytes: a for a, b in live.items() if not b.start and b.category == "retained"}
     surplus = Counter(b.bytes for b in survivors.values()) - Counter(b.bytes for b in freed)
-    probes, visible = _probe(census, survivors, older) if survivors else ([], set())
-    sure = [probe for probe in probes if probe.entries or probe.how == "cycle"]
-    others = [p for p in probes if p not in sure and surplus[survivors[p.address].bytes]]
-    culprits = sure + others
+    gained = {address: block for address, block in survivors.items() if surplus[block.bytes]}
+    probes, visible = _probe(census, survivors, older, graphs) if survivors else ([], set())
+    culprits = [probe for probe in probes if probe.address in gained or probe.how == "cycle"]
+    sure = [probe for probe in culprits if probe.entries or probe.how == "cycle"]
     # Blocks with no tensor that Python can see are held by the autograd graph of one that it can.
-    saved = [b for address, b in survivors.items() if address not in visible and surplus[b.bytes]]
-    candidates = (group for group in (sure, others, probes) if any(p.graph for p in group))
-    roots = [probe for probe in next(candidates, []) if probe.graph]
-    if not any(block.category == "activations" for block in saved):
-        roots = [probe for probe in roots if probe.entries]  # NumPy, say, may hold them instead
-    root = max(roots, key=lambda probe: survivors[probe.address].start, default=None)
-    if saved and root is not None and root not in culprits:
+    saved = [block for address, block in gained.items() if address not in visible]
+    root = _root(probes, saved)
+    if root is not None:
         culprits.append(root)
+        sure += [root] * bool(root.graph and root.graph.chained)
     kept = []
     for holder in dict.fromkeys(probe.holder for probe in culprits):
         own = [probe for probe in culprits if probe.holder == holder]
-        lines = {_line(survivors[probe.address]) for probe in own}
+        lines = {_line(survivors[probe.address]) for probe in own if probe.address in survivors}
         blocks = [b for address, b in survivors.items() if address in visible and _line(b) in lines]
-        first, via = own[0], None
+        first, via = next((probe for probe in own if probe in sure), own[0]), None
         unsure = bool(sure) and first not in sure
-        if root is not None and root in own and saved:
-            first, via = root._replace(how="graph"), survivors[root.address].source
-            blocks, saved, unsure = blocks + saved, [], False
+        if root is not None and root in own:
+            first, blocks, saved = root._replace(how="graph"), blocks + saved, []
+            via = survivors[root.address].source if root.address in survivors else None
         kept.append(_kept(blocks, holder, first.entries, first.bounded, first.how, via, unsure))
     if saved:
-        kept.append(_kept(saved))
+        kept.append(_kept(saved, unsure=bool(sure)))
     if state := [b for b in live.values() if b.start and b.category == "optimizer_state"]:
-        kept.append(_kept(state, "the optimizer", bounded=True))  # L-BFGS fills a history
+        # State fills up and stops, as L-BFGS's history does, but SGD's sparse momentum never does.
+        tensors = tensors_in(census.optimizer.state) if census.optimizer else []
+        how = "sparse" if any(tensor.is_sparse for tensor in tensors) else None
+        kept.append(_kept(state, "the optimizer", bounded=how is None, how=how))
     return sorted(kept, key=lambda item: -item.bytes)
+
+
+def _root(probes: list[_Probe], saved: list[Block]) -> _Probe | None:
+    """The tensor whose graph is the likeliest to hold `saved`."""
+    activations = any(block.category == "activations" for block in saved)
+    ranks = {}
+    for probe in probes if saved else ():
+        # What is not an activation may be held by NumPy, say, instead.
+        if (graph := probe.graph) and (activations or probe.entries or graph.chained):
+            # A chain is carried by its earliest tensor: a hidden state, and not its loss.
+            order = -graph.number if graph.chained else graph.number
+            ranks[probe] = graph.chained, not graph.used, bool(probe.entries), order
+    return max(ranks, key=ranks.__getitem__, default=None)
 
 
 def _line(block: Block) -> tuple[str | None, str | None, int]:
@@ -81,10 +100,12 @@ def _kept(
     return Kept(source, by_source.total(), len(blocks), holder, entries, bounded, how, via, unsure)
 
 
-def _held_by_python(census: Census, addresses: set[int]) -> dict[int, list[Tensor]]:
+def _held_by_python(
+    census: Census, addresses: set[int], graphs: StepGraphs
+) -> dict[int, list[Tensor]]:
     """Tensors saved in an autograd graph may have a Python object too, but nothing refers to it."""
     objects = gc.get_objects()  # before the lists below exist
-    found = {address: own for address, own in census.search().items() if address in addresses}
+    found = {a: own for a, own in census.search().items() if a in addresses or graphs.made(own[0])}
     keys = {id(tensor) for tensors in found.values() for tensor in tensors}
     held = keys.intersection(map(id, gc.get_referents(*objects))) | keys & variable_names().keys()
     found = {address: [t for t in own if id(t) in held][:3] for address, own in found.items()}
@@ -92,17 +113,19 @@ def _held_by_python(census: Census, addresses: set[int]) -> dict[int, list[Tenso
 
 
 def _probe(
-    census: Census, survivors: dict[int, Block], older: dict[int, int]
+    census: Census, survivors: dict[int, Block], older: dict[int, int], graphs: StepGraphs
 ) -> tuple[list[_Probe], set[int]]:
     """`older` has, by size, the address of a block that an earlier step left."""
-    found = _held_by_python(census, {*survivors, *older.values()})
+    found = _held_by_python(census, {*survivors, *older.values()}, graphs)
     visible = found.keys() & survivors.keys()
     largest = sorted(visible, key=lambda a: (-survivors[a].bytes, survivors[a].start))
     by_line = {_line(survivors[a]): a for a in largest}
     # Each line's last result comes first. Spare probes go to the others: only one may be kept.
     chosen = list(dict.fromkeys([*by_line.values(), *largest]))[:_PROBES]
+    twins = {a: found[b][0] for a in chosen if (b := older.get(survivors[a].bytes, 0)) in found}
+    # A `total += loss` has an old storage and a new graph.
+    chosen += [a for a in found if a not in survivors and graphs.made(found[a][0])][:_PROBES]
     keys = {a: [id(tensor) for tensor in found[a]] for a in chosen}
-    twins = {a: found[b][0] for a in keys if (b := older.get(survivors[a].bytes, 0)) in found}
     tensors = {id(tensor): tensor for address in keys for tensor in found[address]}
     tensors |= {id(tensor): tensor for tensor in twins.values()}
     twin_keys = {address: id(tensor) for address, tensor in twins.items()}
@@ -124,6 +147,6 @@ def _probe(
             how = "cycle"
         elif tensor.nbytes * 2 <= tensor.untyped_storage().nbytes():
             how = "view"
-        graph = tensor.grad_fn is not None and how != "cycle"
+        graph = None if how == "cycle" else graphs.of(tensor)
         probes.append(_Probe(address, holder.name, holder.entries, holder.bounded, how, graph))
     return probes, visible

@@ -13,6 +13,7 @@ from minitrain.engine.ophook import OpHookSet
 from minitrain.profiler.capture.census import Census, Label
 from minitrain.profiler.capture.patch import patch
 from minitrain.profiler.capture.tracing.events import Recorder
+from minitrain.profiler.capture.tracing.graphs import StepGraphs
 from minitrain.profiler.capture.tracing.kept import find_kept
 from minitrain.profiler.capture.tracing.lines import LineLog
 from minitrain.profiler.capture.tracing.ophook import MemTracerOpHook
@@ -58,6 +59,7 @@ class Tracer:
         self._ophooks = OpHookSet(census.model)
         self._ophooks.add(ophook)
         ophook.start(census.names, self._on_module)
+        self._first_node = autograd.next_node_number()
         self._graph_passes: list[int] = []
         self._unpatch = patch(torch.autograd, "_engine_run_backward", self._time_graph_passes)
         self._lines = LineLog(self._check_size)
@@ -141,13 +143,14 @@ class Tracer:
             freed = [b for b in blocks if not b.start and b.end and b.category in _LOOSE]
             if inspect(len(survivors) - len(freed)):
                 lasting = {address: blocks[index] for address, index in live.items()}
-                trace.kept.extend(find_kept(self._census, survivors, freed, lasting))
+                graphs = StepGraphs(self._first_node, self.nodes)
+                trace.kept.extend(find_kept(self._census, survivors, freed, lasting, graphs))
         compiled = [name or "the model" for m, name in self._census.names.items() if is_compiled(m)]
         if compiled or events.compiled:
-            graphs = " outside CUDA graphs" * (self._meter.device.type == "cuda")
+            where = " outside CUDA graphs" * (self._meter.device.type == "cuda")
             trace.notes.append(
                 f"Compiled: {', '.join(compiled[:3]) or 'part of the step'}. Totals are "
-                f"exact{graphs}, but module and line detail is coarser inside compiled code."
+                f"exact{where}, but module and line detail is coarser inside compiled code."
             )
         return trace
 
