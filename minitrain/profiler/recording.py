@@ -97,7 +97,11 @@ class Recording:
     def begin(self, mode: str | None) -> None:
         """Say which kind of step is open, and trace it if that is planned."""
         self.mode = mode
-        if self._watch.wants(mode or "train", self._counts[mode or "train"]):
+        self._trace_if_planned()
+
+    def _trace_if_planned(self) -> None:
+        mode = self.mode or "train"
+        if self._watch.wants(mode, self._counts[mode]):
             self._start_trace()
 
     def _on_evaluation(self) -> None:
@@ -152,7 +156,7 @@ class Recording:
         else:
             with gc_paused():  # for speed, and so that a cycle is still there to be named
                 self._end_step()
-        self.begin(self.mode)
+        self._trace_if_planned()
 
     def _end_step(self) -> None:
         seen, reading = self.phases.end_step()
@@ -163,11 +167,11 @@ class Recording:
             number,
             mode,
             seen.phases,
-            reading and seen.peak_bytes,
+            reading and max(filter(None, seen.phases.values()))[0],
             reading and reading.live_bytes,
             self._monitor.take_peak(),
             reading and reading.blocks,
-            seen.reserved_bytes or None,
+            reading and (reading.reserved_bytes or None),
             batch_shape,
             batch_bytes or None,
             seen.collected_bytes or None,

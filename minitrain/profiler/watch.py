@@ -62,8 +62,9 @@ class Watch:
             self._collections += 1
             if self._collections <= _FREE_TRACES and not self._kept:
                 self._plan("cycle", step.mode, step.step + 1)
-        self._trends[step.mode].add(step)
-        if step.step < self._next_look[step.mode] or self._retracted:
+        trend = self._trends[step.mode]
+        trend.add(step)
+        if trend.flat or step.step < self._next_look[step.mode] or self._retracted:
             return None
         return self._look_for_growth(step)
 

@@ -95,12 +95,13 @@ class TensorTrend:
     def __init__(self) -> None:
         self._bytes, self._blocks, self._batches = Floor(), Floor(), Floor()
         self._now, self._latest = 0, (0, 0, -1)
+        self.flat = True  # there was no growth at the latest look, and nothing has changed since
 
     def add(self, step: Step) -> None:
         if step.end_bytes is not None and step.blocks is not None:
             self._now, values = step.step, (step.end_bytes, step.blocks, step.batch_bytes or 0)
             if values != self._latest:  # most steps change nothing
-                self._latest = values
+                self._latest, self.flat = values, False
                 self._bytes.add(step.step, values[0])
                 self._blocks.add(step.step, values[1])
                 self._batches.add(step.step, values[2])
@@ -108,6 +109,7 @@ class TensorTrend:
     def growth(self, least_rises: int = 4) -> TensorGrowth | None:
         size = self._bytes.growth(self._now, least_rises)
         blocks = self._blocks.growth(self._now, least_rises)
+        self.flat = size is None and blocks is None
         if size is None or self._batches_explain(size):
             return TensorGrowth(blocks, None, blocks.per_step, blocks.steepest) if blocks else None
         # The same blocks may also get larger, as by `torch.cat`.

@@ -36,6 +36,10 @@ class Meter:
     def read(self, reset_peak: bool = True) -> Reading | None:
         return None
 
+    def lap(self) -> tuple[int, int] | None:
+        """Just the peak and the live bytes of a reading, for the boundaries inside a step."""
+        return None
+
     def address(self, tensor: torch.Tensor) -> int:
         """The key of a plain tensor's storage, or 0 if it takes no memory on this device."""
         storage = tensor.untyped_storage()
@@ -100,6 +104,12 @@ class CpuMeter(Meter):
             counters[1] = live
         return Reading(live, peak if peak > live else live, counters[2], counters[3])
 
+    def lap(self) -> tuple[int, int]:
+        counters = self._counters
+        live, peak = counters[0], counters[1]
+        counters[1] = live
+        return peak if peak > live else live, live
+
     def counts(self, tensor: torch.Tensor) -> bool:
         return self._library.mt_counts(tensor.data_ptr())
 
@@ -137,6 +147,7 @@ class CudaMeter(Meter):
         super().__init__(device)
         self._on_refusal: Callable[[int], None] | None = None
         self._old_fraction: float | None = None
+        self._reserved = 0  # the most in the laps since the previous reading
         torch.cuda.init()
         # It cannot be detached again, which is why a device has one meter for good.
         torch._C._cuda_attach_out_of_memory_observer(self._refused)  # type: ignore[attr-defined]
@@ -144,13 +155,19 @@ class CudaMeter(Meter):
     def read(self, reset_peak: bool = True) -> Reading:
         index = self.device.index  # torch takes a number as it is, and checks a device at length
         stats = torch.cuda.memory_stats_as_nested_dict(index)
+        size, count = stats["allocated_bytes"]["all"], stats["allocation"]["all"]
+        reserved = max(self._reserved, stats["reserved_bytes"]["all"]["peak"])
         if reset_peak:
             torch.cuda.reset_peak_memory_stats(index)
-        size, count = stats["allocated_bytes"]["all"], stats["allocation"]["all"]
-        reserved = stats["reserved_bytes"]["all"]["peak"]
+            self._reserved = 0
         return Reading(
             size["current"], size["peak"], count["current"], count["allocated"], reserved
         )
+
+    def lap(self) -> tuple[int, int]:
+        reading = self.read()
+        self._reserved = reading.reserved_bytes or 0
+        return reading.peak_bytes, reading.live_bytes
 
     def padding(self, size: int) -> int:
         # Sizes are rounded to 512 bytes, and a large block is not split to save under 1 MiB.

@@ -46,7 +46,6 @@ class OpenStep:
 
     def __init__(self) -> None:
         self.phases: Phases = {}
-        self.peak_bytes = self.reserved_bytes = 0
         self.batches: dict[str, tuple[int, list[int] | None]] = {}  # the largest, by mode
         self.collected_bytes = 0
         self.trained = self.evaluated = False
@@ -80,7 +79,7 @@ class PhaseLog:
         self._regions: list[str] = []
         self._live_before: int | None = None
         self._live_before_gc = 0
-        self.latest = self._meter.read()
+        self._meter.read()  # the first peak starts here
         gc.callbacks.append(self._on_gc)
         self._undo = [
             lambda: gc.callbacks.remove(self._on_gc),
@@ -96,31 +95,23 @@ class PhaseLog:
             self._undo.pop()()
 
     def end_step(self) -> tuple[OpenStep, Reading | None]:
-        self._read()
-        step, self.step, self._activity = self.step, OpenStep(), "data"
+        step, reading = self.step, self._meter.read()
+        self._end_phase(reading and (reading.peak_bytes, reading.live_bytes))
+        self.step, self._activity = OpenStep(), "data"
         self.phase = self._regions[-1] if self._regions else "data"
-        return step, self.latest
+        return step, reading
 
-    def _read(self) -> None:
-        reading = self.latest = self._meter.read()
-        step = self.step
-        if reading is None:
-            step.phases[self.phase] = None
-            return
-        peak, earlier = reading.peak_bytes, step.phases.get(self.phase)
-        if peak > step.peak_bytes:
-            step.peak_bytes = peak
-        if earlier and earlier[0] > peak:
-            peak = earlier[0]
-        step.phases[self.phase] = peak, reading.live_bytes
-        if reading.reserved_bytes:
-            step.reserved_bytes = max(step.reserved_bytes, reading.reserved_bytes)
+    def _end_phase(self, sizes: tuple[int, int] | None) -> None:
+        phases, phase = self.step.phases, self.phase
+        if phase in phases and sizes and (earlier := phases[phase]) and earlier[0] > sizes[0]:
+            sizes = earlier[0], sizes[1]
+        phases[phase] = sizes
 
     def _switch(self, activity: str) -> None:
         self._activity = activity
         phase = self._regions[-1] if self._regions else activity
         if phase != self.phase:
-            self._read()
+            self._end_phase(self._meter.lap())
             self.phase = phase
             if self.tracer is not None:
                 self.tracer.phase(phase)
