@@ -40,14 +40,14 @@ class AsyncMemoryMonitor:
         self._process = psutil.Process()
         self._thread: threading.Thread | None = None
         self._statm: int | None = None
-        self._running = threading.Lock()  # an Event would run Python, with the GIL, at each wait
+        self._stop = threading.Event()
         self._text = b""  # of the latest reading, which seldom changes from step to step
         self._resident = self._children_bytes = self._peak = self._recent_peak = 0
         self._samples: deque[tuple[float, int]] = deque(maxlen=_HISTORY)
 
     def start(self) -> None:
         if self._thread is None:
-            self._running.acquire()
+            self._stop.clear()
             if sys.platform == "linux":  # psutil opens it for each reading: 1% of a 10 ms step
                 self._statm = os.open("/proc/self/statm", os.O_RDONLY)
             self._text, self._peak, self._recent_peak = b"", 0, 0
@@ -60,7 +60,7 @@ class AsyncMemoryMonitor:
         """Stop, and return the most bytes seen since `start`; None if it was not running."""
         if self._thread is None:
             return None
-        self._running.release()
+        self._stop.set()
         self._thread.join()
         statm, self._statm, self._thread = self._statm, None, None
         if statm is not None:
@@ -101,7 +101,7 @@ class AsyncMemoryMonitor:
 
     def _run(self) -> None:
         born = children_due = second_due = time.monotonic()
-        while not self._running.acquire(timeout=self.interval):
+        while not self._stop.wait(self.interval):
             now = time.monotonic()
             if not _has_children():
                 self._children_bytes, born = 0, now
@@ -115,4 +115,3 @@ class AsyncMemoryMonitor:
             if self._on_second is not None and now >= second_due:
                 second_due = now + 1
                 self._on_second()
-        self._running.release()
