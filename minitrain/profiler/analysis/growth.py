@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from minitrain.profiler.analysis.finding import NOTABLE_BYTES
 from minitrain.profiler.run.records import Step
 
 _REMEMBERED = 2048  # rises
-_RECENT = 256
 _WINDOWS = 5
 _LEAST_PROCESS_GROWTH = 16 * 2**20
 
@@ -21,7 +21,6 @@ class Growth:
     rises: int
     interval: int  # steps between rises
     per_step: float
-    steepest: int  # the step of the largest recent rise
 
 
 class _Level(NamedTuple):
@@ -76,9 +75,7 @@ class Floor:
             since = max(
                 self._levels[0].step, int(since - (base.value - self._levels[0].value) / rate)
             )
-        pairs = itertools.pairwise(levels[-min(rises, _RECENT) - 1 :])
-        _, steepest = max((after.value - before.value, after.step) for before, after in pairs)
-        return Growth(since, last.step, rises, interval, rate, steepest)
+        return Growth(since, last.step, rises, interval, rate)
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +83,7 @@ class TensorGrowth:
     timing: Growth
     bytes_per_step: float | None  # None while batches of varying size hide it
     blocks_per_step: float
-    steepest: int  # the step that is most worth a trace
+    in_jumps: bool = False  # `timing` is that of the notable rises, with small ones between them
 
 
 class TensorTrend:
@@ -94,6 +91,7 @@ class TensorTrend:
 
     def __init__(self) -> None:
         self._bytes, self._blocks, self._batches = Floor(), Floor(), Floor()
+        self._jumps = Floor()  # of the bytes, at the steps that change them notably
         self._now, self._latest = 0, (0, 0, -1)
         self.flat = True  # there was no growth at the latest look, and nothing has changed since
 
@@ -101,6 +99,9 @@ class TensorTrend:
         if step.end_bytes is not None and step.blocks is not None:
             self._now, values = step.step, (step.end_bytes, step.blocks, step.batch_bytes or 0)
             if values != self._latest:  # most steps change nothing
+                notable = max(NOTABLE_BYTES, 4 * self._bytes.deepest_fall)  # above the noise
+                if abs(values[0] - self._latest[0]) >= notable or self._latest[2] < 0:
+                    self._jumps.add(step.step, values[0])
                 self._latest, self.flat = values, False
                 self._bytes.add(step.step, values[0])
                 self._blocks.add(step.step, values[1])
@@ -111,11 +112,13 @@ class TensorTrend:
         blocks = self._blocks.growth(self._now, least_rises)
         self.flat = size is None and blocks is None
         if size is None or self._batches_explain(size):
-            return TensorGrowth(blocks, None, blocks.per_step, blocks.steepest) if blocks else None
-        # The same blocks may also get larger, as by `torch.cat`.
-        return TensorGrowth(
-            blocks or size, size.per_step, blocks.per_step if blocks else 0, size.steepest
-        )
+            return TensorGrowth(blocks, None, blocks.per_step) if blocks else None
+        timing = blocks or size  # the same blocks may also get larger, as by `torch.cat`
+        blocks_per_step = blocks.per_step if blocks else 0
+        jumps = self._jumps.growth(self._now, least_rises)
+        if jumps and jumps.interval > timing.interval:
+            return TensorGrowth(jumps, jumps.per_step, blocks_per_step, in_jumps=True)
+        return TensorGrowth(timing, size.per_step, blocks_per_step)
 
     def _batches_explain(self, size: Growth) -> bool:
         """Whether batches that grow or vary could have made these rises."""

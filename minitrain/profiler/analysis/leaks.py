@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 from minitrain.profiler.analysis.finding import (
     NOTABLE_BYTES,
@@ -36,7 +36,7 @@ def find_growth(rank: Rank) -> Iterator[Finding]:
         size = cycle.bytes if cycle else sum(collected) // len(train)
         if size >= NOTABLE_BYTES:
             yield _cycle(cycle, size, max(collected, default=0))
-    culprits, leaked = best_evidence(kept), None
+    culprits, leaked = best_evidence(growing, kept) if growing else [], None
     if growing and (any(item.entries for item in culprits) or not (cycle and collected)):
         traced = {trace.step for trace in rank.traces if trace.mode == mode}
         leaked = leak(growing, mode, culprits, traced)
@@ -59,11 +59,10 @@ def find_growth(rank: Rank) -> Iterator[Finding]:
         )
 
 
-def best_evidence(newest_first: Sequence[list[Kept]]) -> list[Kept]:
-    """What the newest trace kept, unless an older one found a collection that is filling."""
-    return max(
-        newest_first, key=lambda kept: (any(k.entries for k in kept), bool(kept)), default=[]
-    )
+def best_evidence(growth: TensorGrowth, newest_first: Iterable[list[Kept]]) -> list[Kept]:
+    """The newest trace's suspects, unless an older one found a collection that is filling."""
+    found = (_suspects(growth, kept) for kept in newest_first)
+    return max(found, key=lambda kept: (any(k.entries for k in kept), bool(kept)), default=[])
 
 
 def _lasting(rank: Rank, steps: list[Step]) -> TensorGrowth | None:
@@ -89,7 +88,18 @@ def _lasting(rank: Rank, steps: list[Step]) -> TensorGrowth | None:
     return None if released and small and hooked else growth
 
 
-_UNEXPLAINED = 100  # far more than a short last batch, traced by chance, would make it
+def _suspects(growth: TensorGrowth, kept: Sequence[Kept]) -> list[Kept]:
+    """Those of `kept` that can account for the growth, the likeliest first."""
+    # A list of losses must not hide a `torch.cat`, nor take the blame for it.
+    rise = (growth.bytes_per_step or 0) * growth.timing.interval
+    explained = sum(item.bytes for item in kept if not item.unsure)
+    found = [item for item in kept if not item.unsure or 2 * explained < rise <= 2 * item.bytes]
+    if growth.in_jumps and sum(item.bytes for item in found) < rise / 100:
+        return []  # the trace fell between two jumps
+    # A variable may only hold the step's batch, which cannot be said of what no variable holds.
+    return sorted(found, key=lambda item: not (item.unsure and item.holder is None))
+
+
 _LEAK_ADVICE = {
     "sparse": "Its sparse state gains rows at each step: use SparseAdam, or SGD without momentum.",
     "view": "Each entry is a view that keeps its whole storage alive: store a .clone() of it.",
@@ -103,11 +113,6 @@ def leak(
 ) -> Finding | None:
     """The finding for a growth, or None if what was `kept` shows it to be no lasting leak."""
     timing, size = growth.timing, growth.bytes_per_step
-    # A list of losses must not hide a `torch.cat`, nor take the blame for it.
-    rise, explained = (size or 0) * timing.interval, sum(k.bytes for k in kept if not k.unsure)
-    kept = [item for item in kept if not item.unsure or 2 * explained < rise <= 2 * item.bytes]
-    if rise > _UNEXPLAINED * sum(item.bytes for item in kept):
-        kept = []  # most of it is made in steps that were not traced
     culprit = next((item for item in kept if item.how != "cycle" and not item.bounded), None)
     if kept and culprit is None:
         return None
@@ -120,8 +125,8 @@ def leak(
     message += str(timing.since)
     if culprit is None:
         message += ". No trace caught it"
-        again = mode == "train" and growth.steepest not in traced
-        message += f": rerun with profiler.trace=[{growth.steepest}]." if again else "."
+        again = mode == "train" and timing.latest not in traced
+        message += f": rerun with profiler.trace=[{timing.latest}]." if again else "."
     else:
         message += f", allocated{at(culprit.source)}" if culprit.source else ""
         if culprit.holder:

@@ -83,9 +83,21 @@ def test_a_short_last_batch_does_not_hide_a_concatenation():
     assert finding["bytes"] == pytest.approx((9 * 64 + 24) / 10 * ROW, rel=0.05)
 
 
-def test_a_leak_that_no_trace_saw_names_a_step_in_which_it_grows():
-    snapshots = Script(lambda s: s.step % 10 == 9 and s.kept.append(torch.ones(2**16)), steps=45)
-    assert "profiler.trace=[39]" in snapshots.findings[0]["message"]
+@pytest.mark.parametrize(("every", "most", "leaks"), [(10, None, 1), (10, 99, 0), (50, None, 0)])
+def test_snapshots_between_small_rises_are_traced_and_judged(every, most, leaks, capsys):
+    snapshots = collections.deque(maxlen=most)
+    script = Script(lambda s: s.step % every == 9 and snapshots.append(torch.ones(2**16)), steps=55)
+    found = [(f["bytes"], "the deque snapshots" in f["message"]) for f in script.findings]
+    assert found == [(pytest.approx(4 * 2**16 / 10, rel=0.01), True)] * leaks
+    assert leaks or "Leak" not in capsys.readouterr().err
+
+
+def test_a_kept_view_whose_base_has_changed_is_still_named():
+    def keeps_a_stale_view(script):
+        script.kept.append(script.output.split(4)[0])
+        script.output.detach().mul_(2)
+
+    assert "the list Script.kept" in Script(keeps_a_stale_view).findings[0]["message"]
 
 
 def replaces_a_metric(script):

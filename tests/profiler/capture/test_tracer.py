@@ -366,3 +366,15 @@ def test_a_gradient_penalty_makes_activations_and_is_no_recomputation(device):
         (b.module, b.op) for b in trace.blocks if b.category == "activations" and b.bytes == MIB
     ]
     assert kept == [("1", "aten::tanh"), ("1", "aten::tanh_backward")]
+
+
+@pytest.mark.parametrize("encoder_first", [True, False])
+def test_another_networks_activations_count_wherever_it_runs(encoder_first, device):
+    model, encoder = mlp().to(device), mlp().to(device)
+    with MemProfiler(model, trace=[0]) as profiler:
+        first, second = (encoder, model) if encoder_first else (model, encoder)
+        second(first(torch.ones(4096, 64, device=device))).sum().backward()
+        profiler.step()
+    (trace,) = read_run(profiler.log_dir)[0].traces
+    kept = [b.op for b in trace.blocks if b.category == "activations" and b.bytes == MIB]
+    assert kept == ["aten::relu"] * 4

@@ -23,14 +23,17 @@ class StepGraphs:
 
     def made(self, tensor: Tensor) -> bool:
         """Whether this step made the tensor's last node."""
-        node = None if tensor._is_view() else tensor.grad_fn  # asking a stale view may raise
+        node = None if tensor._is_view() else tensor.grad_fn  # asking would rebuild a stale one
         return node is not None and autograd.node_number(node) >= self._first
 
     def of(self, tensor: Tensor) -> Graph | None:
-        if tensor.grad_fn is None:
+        try:
+            last = tensor.grad_fn
+        except RuntimeError:  # one of a split's views, whose base has been changed in place
             return None
-        number = autograd.node_number(tensor.grad_fn)
-        pending, seen = [tensor.grad_fn], {tensor.grad_fn}
+        if last is None:
+            return None
+        number, pending, seen = autograd.node_number(last), [last], {last}
         while pending and autograd.node_number(pending[-1]) >= self._first:
             earlier = {node for node, _ in pending.pop().next_functions if node is not None}
             pending += earlier - seen

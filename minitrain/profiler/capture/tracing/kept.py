@@ -140,13 +140,13 @@ def _probe(
         holders = {key: referrers.holder(key, is_old) for key in own}
         key = max(holders, key=lambda k: (holders[k].entries or 0, bool(holders[k].name)))
         holder, tensor = holders[key], tensors[key]
-        how = "graph" if tensor.grad_fn is not None else None
+        graph = graphs.of(tensor)
+        how = "graph" if graph else None
         # The newest object of a cycle may still have a name, while the one before it has none.
         twin = None if holder.entries else twin_keys.get(address)
         if holder.cycle or (twin is not None and referrers.holder(twin, is_old).cycle):
-            how = "cycle"
+            how, graph = "cycle", None
         elif tensor.nbytes * 2 <= tensor.untyped_storage().nbytes():
             how = "view"
-        graph = None if how == "cycle" else graphs.of(tensor)
         probes.append(_Probe(address, holder.name, holder.entries, holder.bounded, how, graph))
     return probes, visible

@@ -34,28 +34,35 @@ class Places:
         self._nodes: dict[Op, Place] = {}
         self._modules_at: dict[str | None, set[str | None]] = {}
         self.backward_starts: list[int] = []
+        self.differentiated: set[Op] = set()  # the ops whose nodes have run
         self.changes: list[tuple[int, str | None, str]] = [
             (stamp.time, stamp.module, "recompute" if stamp.recomputing else "forward")
             for stamp in stamps
             if stamp.module is not None or not stamp.recomputing
         ]
         # Ops by the number of their first node. Recomputation counts apart, as on CUDA's thread.
-        made: dict[bool, tuple[list[int], list[Place]]] = {False: ([], []), True: ([], [])}
+        made: dict[bool, tuple[list[int], list[tuple[Op, Place]]]] = {
+            False: ([], []),
+            True: ([], []),
+        }
         latest, backward_end = Place(kind="backward"), None
         for op in sorted(ops, key=attrgetter("start")):
             numbers, places = made[op.node is not None]
             kind = "forward" if bisect_right(graph_passes, op.start) % 2 else "backward"
             if not op.is_node:
                 numbers.append(op.number)
-                places.append(self.of(op.start, op))
+                place = self.of(op.start, op)
+                places.append((op, place))
                 if op.node is None:
-                    self._modules_at.setdefault(places[-1].source, set()).add(places[-1].module)
+                    self._modules_at.setdefault(place.source, set()).add(place.module)
             elif op.number < 0 or op.name.endswith("AccumulateGrad"):
                 self._nodes[op] = latest
             else:
-                index = bisect_right(numbers, op.number) - 1
-                latest = (places[index] if index >= 0 else Place())._replace(kind=kind)
-                self._nodes[op] = latest
+                place = Place()
+                if index := bisect_right(numbers, op.number):
+                    maker, place = places[index - 1]
+                    self.differentiated.add(maker)
+                latest = self._nodes[op] = place._replace(kind=kind)
                 self.changes.append((op.start, latest.module, "backward"))
             if op.is_node and op.node is None:
                 self.backward_starts += [op.start] * (kind == "backward")

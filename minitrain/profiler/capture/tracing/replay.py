@@ -176,7 +176,9 @@ class Replay:
         if place.kind == "recompute":
             return "activations" if outlives_op else "temporaries"
         in_forward = place.module is not None or self._phase(draft.born) == "forward"
-        if place.kind == "forward" and in_forward:
+        # Another network may run before this one, and a `create_graph` pass anywhere.
+        in_graph = op is not None and (op in self._places.differentiated or op.node is not None)
+        if place.kind == "forward" and (in_forward or in_graph):
             starts = self._places.backward_starts
             backward = bisect_right(starts, draft.born)
             kept = draft.died > starts[backward] if backward < len(starts) else outlives_op
