@@ -62,7 +62,7 @@ def calling_line() -> str | None:
     return next((source(frame.f_code.co_filename, frame.f_lineno) for frame in users), None)
 
 
-def _calls_locals(code: CodeType) -> bool:
+def calls_locals(code: CodeType) -> bool:
     steps = dis.get_instructions(code) if "locals" in code.co_names else ()
     return any(step.opname == "LOAD_GLOBAL" and step.argval == "locals" for step in steps)
 
@@ -70,7 +70,7 @@ def _calls_locals(code: CodeType) -> bool:
 def variables(frame: FrameType) -> dict[str, Any]:
     """A frame's variables. Before Python 3.13 the frame caches them, which would keep tensors."""
     cached = sys.version_info < (3, 13) and frame.f_code.co_flags & CO_OPTIMIZED
-    if cached and _calls_locals(frame.f_code):
+    if cached and calls_locals(frame.f_code):
         return {}  # the cache is the dict of a `config = locals()`, and reading would change it
     snapshot = frame.f_locals
     found = dict(snapshot)

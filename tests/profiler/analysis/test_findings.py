@@ -168,8 +168,9 @@ def test_the_search_for_a_holder_leaves_a_config_made_of_locals_alone():
 
     gc.collect()
     config, result = train()
-    assert only(result, "leak")["source"].endswith(line_of(train, "losses.append"))
-    assert config == {"scale": 2} or sys.version_info < (3, 11)  # there, any tracing adds to it
+    source = only(result, "leak")["source"]
+    assert config == {"scale": 2}
+    assert sys.version_info < (3, 11) or source.endswith(line_of(train, "losses.append"))
 
 
 @pytest.mark.parametrize("window", [0, 5])

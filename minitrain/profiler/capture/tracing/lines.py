@@ -14,7 +14,7 @@ from typing import Any
 from torch._dynamo.callback import callback_handler
 
 from minitrain.engine.intercept import never_compiled
-from minitrain.profiler.capture.source import is_users, source, stack, variables
+from minitrain.profiler.capture.source import calls_locals, is_users, source, stack, variables
 
 _CHECK_EVERY = 4096
 
@@ -52,6 +52,8 @@ class LineLog:
         in_module = False
         for frame in stack():  # a plain loop is running already
             in_module |= frame.f_code.co_name == "_wrapped_call_impl"
+            if sys.version_info < (3, 11) and calls_locals(frame.f_code):
+                continue  # each event would write all of its variables into that dict
             if is_users(frame.f_code.co_filename):
                 if in_module and self._files == [None]:  # the line that is calling the model
                     self._files, self._lines = [frame.f_code.co_filename], [frame.f_lineno]
