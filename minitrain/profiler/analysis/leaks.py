@@ -92,8 +92,16 @@ def _suspects(growth: TensorGrowth, kept: Sequence[Kept]) -> list[Kept]:
     """Those of `kept` that can account for the growth, the likeliest first."""
     # A list of losses must not hide a `torch.cat`, nor take the blame for it.
     rise = (growth.bytes_per_step or 0) * growth.timing.interval
-    explained = sum(item.bytes for item in kept if not item.unsure)
-    found = [item for item in kept if not item.unsure or 2 * explained < rise <= 2 * item.bytes]
+    sure = [item for item in kept if not item.unsure]
+    explained = sum(item.bytes for item in sure)
+    more_blocks = growth.blocks_per_step * growth.timing.interval - sum(k.blocks for k in sure)
+
+    def fits(item: Kept) -> bool:
+        if item.holder is None:
+            return more_blocks > 0.5 and item.bytes > explained
+        return 8 * explained < rise <= 2 * item.bytes  # the traced batch may have been short
+
+    found = [item for item in kept if not item.unsure or fits(item)]
     if growth.in_jumps and sum(item.bytes for item in found) < rise / 100:
         return []  # the trace fell between two jumps
     # A variable may only hold the step's batch, which cannot be said of what no variable holds.

@@ -58,6 +58,10 @@ def gathers(script):
     script.all = torch.cat([script.all, script.output.detach()])
 
 
+def stacks(script):
+    script.all = torch.vstack([script.all, script.output.detach()])
+
+
 def keeps_beside_a_window(script):
     script.window = [*script.window[-2:], torch.ones(1024, 64)]
     script.kept.append(torch.ones(64, 64))
@@ -69,12 +73,92 @@ def keeps_beside_a_window(script):
         (adds_a_metric, "held by Script.total. Each entry keeps its autograd graph"),
         (adds_a_metric_in_place, "held by Script.total. Each entry keeps its autograd graph"),
         (gathers, "held by Script.all"),
+        (stacks, "held by Script.all"),
         (keeps_beside_a_window, "held by the list Script.kept"),
     ],
 )
 def test_the_holder_that_grows_is_named(after, words):
     (finding,) = Script(after).findings
     assert words in finding["message"] and finding["bytes"] == 64 * ROW + 4
+
+
+@pytest.mark.parametrize("weight", [None, 64])
+@pytest.mark.parametrize("most", [None, 1000])
+def test_a_sum_of_used_losses_is_not_blamed_for_other_graphs(weight, most):
+    outputs = collections.deque(maxlen=most)
+
+    def sums_and_keeps(script):
+        script.total += script.recent[-1] * weight if weight else script.recent[-1]
+        outputs.append(script.model(torch.ones(64, 64)))
+
+    found = ["the deque outputs" in f["message"] for f in Script(sums_and_keeps).findings]
+    assert found == [True] * (most is None)
+
+
+def test_retained_losses_are_named_and_not_a_metric():
+    gc.collect()
+    model, losses = mlp(), []
+    with MemProfiler(model) as profiler:
+        for _ in range(12):
+            output = model(torch.ones(64, 64))
+            losses.append(output.sum())
+            losses[-1].backward(retain_graph=True)
+            _confidence = output.softmax(-1).max()
+            profiler.step()
+    assert "held by the list losses" in report(profiler)["findings"][0]["message"]
+
+
+def keeps_an_array(script):
+    script.kept.append(script.output.argmax(1).numpy())
+
+
+def keeps_an_activation(script):
+    if not script.step:
+        script.model[1].register_forward_hook(
+            lambda *io: script.kept.append(io[2].numpy(force=True))
+        )
+
+
+@pytest.mark.parametrize("after", [keeps_an_array, keeps_an_activation])
+@pytest.mark.parametrize("shortest", [64, 8])
+def test_what_numpy_holds_is_not_charged_to_a_graph(after, shortest):
+    draw = random.Random(0)
+    (finding,) = Script(after, lambda step: draw.randint(shortest, 64)).findings
+    assert finding["source"] and "held by" not in finding["message"]
+
+
+@pytest.mark.parametrize("shortest", [64, 16])
+def test_a_variable_is_not_blamed_for_an_array_of_its_size(shortest):
+    model, arrays, draw = mlp(), [], random.Random(0)
+
+    def loss_of(model):
+        model.output = model(torch.ones(draw.randint(shortest, 64), 64))
+        arrays.append((model.output.detach() * 2).numpy())
+        return model.output.sum()
+
+    (finding,) = loop(model, torch.optim.SGD(model.parameters()), loss_of, steps=12)["findings"]
+    assert finding["kind"] == "leak" and "held by" not in finding["message"]
+
+
+def test_a_trace_of_a_short_batch_still_names_the_list():
+    def keeps_beside_a_pair(script):
+        script.kept.append(script.output.detach().clone())
+        script.all = torch.cat([script.output, script.output]).detach()
+
+    script = Script(keeps_beside_a_pair, lambda step: 20 if step % 10 == 9 else 64, steps=45)
+    assert "the list Script.kept" in script.findings[0]["message"]
+
+
+def test_the_result_of_a_short_batch_is_no_leak():
+    gc.collect()
+    model, window = nn.Linear(64, 4096), collections.deque(maxlen=1000)
+    with MemProfiler(model, trace=[5]) as profiler:
+        for step in range(200):
+            output = model(torch.ones(4 if step == 5 else 64, 64))
+            output.sum().backward()
+            window.append(output[:, :256].detach().clone())
+            profiler.step()
+    assert "leak" not in kinds(report(profiler))  # the heap may well fragment and grow
 
 
 def test_a_short_last_batch_does_not_hide_a_concatenation():

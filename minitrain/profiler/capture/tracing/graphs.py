@@ -3,6 +3,7 @@
 Its saved tensors are never read: that would run the user's unpack hooks, or a recomputation.
 """
 
+from collections import Counter
 from collections.abc import Container
 from typing import NamedTuple
 
@@ -13,13 +14,13 @@ from minitrain.engine import autograd
 
 class Graph(NamedTuple):
     number: int  # of its last node
-    used: bool  # backward has run it, which usually frees what it saved
+    holding: int  # how many of this step's nodes in it still have saved tensors
     chained: bool  # it leads into an earlier step, so it grows with each one
 
 
 class StepGraphs:
-    def __init__(self, first_node: int, used_nodes: Container[int]) -> None:
-        self._first, self._used = first_node, used_nodes
+    def __init__(self, first_node: int, freed_nodes: Container[int]) -> None:
+        self._first, self._freed = first_node, freed_nodes
 
     def made(self, tensor: Tensor) -> bool:
         """Whether this step made the tensor's last node."""
@@ -33,9 +34,20 @@ class StepGraphs:
             return None
         if last is None:
             return None
-        number, pending, seen = autograd.node_number(last), [last], {last}
-        while pending and autograd.node_number(pending[-1]) >= self._first:
-            earlier = {node for node, _ in pending.pop().next_functions if node is not None}
+        pending, seen, chained = [last], {last}, False
+        kinds: Counter[type] = Counter()
+        while pending:
+            node = pending.pop()
+            if (number := autograd.node_number(node)) < self._first:
+                chained = True
+                continue
+            kinds[type(node)] += number not in self._freed
+            earlier = {before for before, _ in node.next_functions if before is not None}
             pending += earlier - seen
             seen |= earlier
-        return Graph(number, number in self._used, bool(pending))
+        holding = sum(count for kind, count in kinds.items() if _saves_tensors(kind))
+        return Graph(autograd.node_number(last), holding, chained)
+
+
+def _saves_tensors(kind: type) -> bool:
+    return any(name.startswith("_raw_saved_") for name in dir(kind))

@@ -13,6 +13,7 @@ from minitrain.profiler.capture.tracing.holders import Referrers, variable_names
 from minitrain.profiler.run.records import Block, Kept
 
 _PROBES = 12  # tensors whose holders are looked up
+_JOINS = ("cat", "concatenate", "stack")  # how the ops end that make a tensor grow
 
 
 class _Probe(NamedTuple):
@@ -35,13 +36,17 @@ def find_kept(
 ) -> list[Kept]:
     """Group `survivors` by holder, without those that only replace one of `freed`."""
     older = {b.bytes: a for a, b in live.items() if not b.start and b.category == "retained"}
-    surplus = Counter(b.bytes for b in survivors.values()) - Counter(b.bytes for b in freed)
+    came, went = Counter(b.bytes for b in survivors.values()), Counter(b.bytes for b in freed)
+    surplus, resized = came - went, bool(went - came)
     gained = {address: block for address, block in survivors.items() if surplus[block.bytes]}
     probes, visible = _probe(census, survivors, older, graphs) if survivors else ([], set())
-    culprits = [probe for probe in probes if probe.address in gained or probe.how == "cycle"]
-    sure = [probe for probe in culprits if probe.entries or probe.how == "cycle"]
     # Blocks with no tensor that Python can see are held by the autograd graph of one that it can.
     saved = [block for address, block in gained.items() if address not in visible]
+    sure = [p for p in probes if (p.entries and p.address in gained) or p.how == "cycle"]
+    surplus -= Counter(block.bytes for block in saved)  # or a variable of their size is blamed
+    culprits = [
+        p for p in probes if p in sure or (p.address in gained and surplus[gained[p.address].bytes])
+    ]
     root = _root(probes, saved)
     if root is not None:
         culprits.append(root)
@@ -56,6 +61,9 @@ def find_kept(
         if root is not None and root in own:
             first, blocks, saved = root._replace(how="graph"), blocks + saved, []
             via = survivors[root.address].source if root.address in survivors else None
+        joined = any((block.op or "").endswith(_JOINS) for block in blocks)
+        if resized and first not in sure and not joined and (unsure or saved):
+            continue  # most likely the result of a batch of another size
         kept.append(_kept(blocks, holder, first.entries, first.bounded, first.how, via, unsure))
     if saved:
         kept.append(_kept(saved, unsure=bool(sure)))
@@ -70,13 +78,15 @@ def find_kept(
 def _root(probes: list[_Probe], saved: list[Block]) -> _Probe | None:
     """The tensor whose graph is the likeliest to hold `saved`."""
     activations = any(block.category == "activations" for block in saved)
+    graphs = {probe: probe.graph for probe in probes if saved and probe.graph}
+    # A chain is carried by its earliest tensor: a hidden state, and not its loss.
+    carrier = min((own for own in graphs.values() if own.chained and own.holding), default=None)
     ranks = {}
-    for probe in probes if saved else ():
+    for probe, graph in graphs.items():
+        grows = graph == carrier if graph.chained else bool(probe.entries)
         # What is not an activation may be held by NumPy, say, instead.
-        if (graph := probe.graph) and (activations or probe.entries or graph.chained):
-            # A chain is carried by its earliest tensor: a hidden state, and not its loss.
-            order = -graph.number if graph.chained else graph.number
-            ranks[probe] = graph.chained, not graph.used, bool(probe.entries), order
+        if graph.holding and (grows or activations):
+            ranks[probe] = grows, graph.holding, graph.number
     return max(ranks, key=ranks.__getitem__, default=None)
 
 

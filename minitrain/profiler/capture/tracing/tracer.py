@@ -61,15 +61,17 @@ class Tracer:
         ophook.start(census.names, self._on_module)
         self._first_node = autograd.next_node_number()
         self._graph_passes: list[int] = []
-        self._unpatch = patch(torch.autograd, "_engine_run_backward", self._time_graph_passes)
+        self._retained = False  # whether the latest backward left its graph whole
+        self._unpatch = patch(torch.autograd, "_engine_run_backward", self._follow_passes)
         self._lines = LineLog(self._check_size)
         self._recording = True
 
-    def _time_graph_passes(self, run: Callable[..., Any]) -> Callable[..., Any]:
-        """Their events look just like those of a checkpoint's recomputation."""
+    def _follow_passes(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        """Events do not show `retain_graph`, and `create_graph` looks like a recomputation."""
 
         @functools.partial(never_compiled, callees=False)
-        def timed(*args: Any, **kwargs: Any) -> Any:
+        def followed(*args: Any, **kwargs: Any) -> Any:
+            self._retained = bool(args[2] if len(args) > 2 else kwargs.get("keep_graph"))
             if not (args[3] if len(args) > 3 else kwargs.get("create_graph")):
                 return run(*args, **kwargs)
             self._graph_passes.append(time.time_ns())
@@ -78,7 +80,7 @@ class Tracer:
             finally:
                 self._graph_passes.append(time.time_ns())
 
-        return timed
+        return followed
 
     def phase(self, name: str) -> None:
         if self._recording:
@@ -143,7 +145,7 @@ class Tracer:
             freed = [b for b in blocks if not b.start and b.end and b.category in _LOOSE]
             if inspect(len(survivors) - len(freed)):
                 lasting = {address: blocks[index] for address, index in live.items()}
-                graphs = StepGraphs(self._first_node, self.nodes)
+                graphs = StepGraphs(self._first_node, () if self._retained else self.nodes)
                 trace.kept.extend(find_kept(self._census, survivors, freed, lasting, graphs))
         compiled = [name or "the model" for m, name in self._census.names.items() if is_compiled(m)]
         if compiled or events.compiled:
