@@ -3,6 +3,7 @@
 import ctypes
 import dis
 import functools
+import itertools
 import os
 import sys
 import sysconfig
@@ -21,6 +22,7 @@ _ZOO = f"{_PACKAGE / 'zoo'}{os.sep}"
 _FRAMEWORKS = tuple(f"{path}{os.sep}" for path in (_PACKAGE, Path(torch.__file__).parent))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _INSTALLED = f"-packages{os.sep}"
+_LOCALS = frozenset({"locals", "vars"})
 
 
 @functools.cache
@@ -62,19 +64,24 @@ def calling_line() -> str | None:
     return next((source(frame.f_code.co_filename, frame.f_lineno) for frame in users), None)
 
 
-def calls_locals(code: CodeType) -> bool:
-    steps = dis.get_instructions(code) if "locals" in code.co_names else ()
-    return any(step.opname == "LOAD_GLOBAL" and step.argval == "locals" for step in steps)
+def shares_variables(code: CodeType) -> bool:
+    """Before Python 3.13, reading a function's variables writes into the dict of its `locals()`."""
+    if sys.version_info >= (3, 13) or _LOCALS.isdisjoint(code.co_names):
+        return False
+    return any(
+        load.opname == "LOAD_GLOBAL" and load.argval in _LOCALS and "CALL" in call.opname
+        for load, call in itertools.pairwise(dis.get_instructions(code))
+    )
 
 
 def variables(frame: FrameType) -> dict[str, Any]:
     """A frame's variables. Before Python 3.13 the frame caches them, which would keep tensors."""
+    if shares_variables(frame.f_code):
+        return {}
     cached = sys.version_info < (3, 13) and frame.f_code.co_flags & CO_OPTIMIZED
-    if cached and calls_locals(frame.f_code):
-        return {}  # the cache is the dict of a `config = locals()`, and reading would change it
     snapshot = frame.f_locals
     found = dict(snapshot)
-    if cached and sys.getrefcount(snapshot) <= 3:  # nobody else has it, as from a bare `vars()`
+    if cached and sys.getrefcount(snapshot) <= 3:  # nobody else has it, as through `inspect`
         snapshot.clear()
         # With nothing to write back, this only stops a later trace from filling the cache again.
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)

@@ -173,6 +173,37 @@ def test_the_search_for_a_holder_leaves_a_config_made_of_locals_alone():
     assert sys.version_info < (3, 11) or source.endswith(line_of(train, "losses.append"))
 
 
+def test_a_leak_is_no_cycle_just_because_its_variable_cannot_be_read():
+    def train(scale=2):
+        config = vars()
+        model, log = mlp(), {"outputs": []}
+        log["self"] = log
+        with MemProfiler(model) as profiler:
+            for _ in range(12):
+                log["outputs"].append(model(torch.ones(512, 64)).detach())
+                profiler.step()
+        return config, report(profiler)
+
+    gc.collect()
+    config, result = train()
+    assert config == {"scale": 2}
+    assert only(result, "leak")["bytes"] == 512 * 64 * 4
+
+
+def test_a_forward_may_pass_on_its_locals():
+    class Forwards(torch.nn.Linear):
+        def forward(self, input):
+            arguments = locals()
+            del arguments["self"]
+            return torch.nn.functional.linear(**arguments, weight=self.weight)
+
+    model = Forwards(4, 4)
+    with MemProfiler(model) as profiler:
+        model(torch.ones(4)).sum().backward()
+        profiler.step()
+    assert report(profiler)["traced"] == [{"step": 0, "mode": "train"}]
+
+
 @pytest.mark.parametrize("window", [0, 5])
 def test_a_running_total_without_backward_is_named(window):
     gc.collect()

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from minitrain.engine.nested import tensors_in
-from minitrain.profiler.capture.source import is_users, stack, variables
+from minitrain.profiler.capture.source import is_users, shares_variables, stack, variables
 
 _DEPTH = 6  # each level is one pass over the heap
 _WIDTH = 32  # objects followed at each level; a pass takes longer with each
@@ -60,6 +60,7 @@ class Referrers:
         self._parents: dict[int, list[int]] = {}
         self._variables = variable_names()
         self._running = {id(frame) for frame in stack()}
+        self._all_variables_seen = not any(shares_variables(frame.f_code) for frame in stack())
         level = list(tensors)
         for _ in range(_DEPTH):
             level = self._climb(level[:_WIDTH]) if level else []
@@ -84,7 +85,8 @@ class Referrers:
         edges = list(self._edges_above(tensor))
         above = {tensor, *(parent for _, parent in edges)}
         # All that refers to it is in sight, none of it is a variable, and it refers to itself.
-        if all(self._parents.get(key) and key not in self._variables for key in above):
+        cycle = all(self._parents.get(key) and key not in self._variables for key in above)
+        if cycle and self._all_variables_seen:
             return Holder(self._name(tensor), cycle=True)
         for child, own in itertools.groupby(edges, key=itemgetter(0)):
             filling = [
@@ -92,7 +94,7 @@ class Referrers:
             ]
             if filling:  # the longest: a minibatch drawn from a replay buffer has old entries too
                 return max(filling, key=lambda holder: (holder.entries, holder.bounded))
-        return Holder(self._name(tensor))
+        return Holder(self._name(tensor), cycle=cycle)
 
     def _fills(self, key: int, child: int, is_old: Callable[[Tensor], bool]) -> bool:
         collection, own = self._objects[key], self._objects[child]

@@ -14,9 +14,14 @@ from typing import Any
 from torch._dynamo.callback import callback_handler
 
 from minitrain.engine.intercept import never_compiled
-from minitrain.profiler.capture.source import calls_locals, is_users, source, stack, variables
+from minitrain.profiler.capture.source import is_users, shares_variables, source, stack, variables
 
 _CHECK_EVERY = 4096
+
+
+def _can_follow(frame: FrameType) -> bool:
+    """Python 3.10 reads a frame's variables at each event."""
+    return sys.version_info >= (3, 11) or not shares_variables(frame.f_code)
 
 
 class _Both:
@@ -52,9 +57,7 @@ class LineLog:
         in_module = False
         for frame in stack():  # a plain loop is running already
             in_module |= frame.f_code.co_name == "_wrapped_call_impl"
-            if sys.version_info < (3, 11) and calls_locals(frame.f_code):
-                continue  # each event would write all of its variables into that dict
-            if is_users(frame.f_code.co_filename):
+            if is_users(frame.f_code.co_filename) and _can_follow(frame):
                 if in_module and self._files == [None]:  # the line that is calling the model
                     self._files, self._lines = [frame.f_code.co_filename], [frame.f_lineno]
                 theirs = frame.f_trace
@@ -105,7 +108,7 @@ class LineLog:
         ours: Any = None
         if not self._importing:
             filename = frame.f_code.co_filename
-            if is_users(filename):
+            if is_users(filename) and _can_follow(frame):
                 self._callers.append(len(self._times) - 1)
                 ours = self._on_line
             elif filename == "<frozen importlib._bootstrap>":
