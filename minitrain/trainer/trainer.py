@@ -59,6 +59,7 @@ class Trainer:
         self._resumed = False
         self._group: Group | None = None
         self._memory: MemTraceHook | None = None
+        self._profiler_mode = "train"
 
     @property
     def log_dir(self) -> Path | None:
@@ -153,7 +154,7 @@ class Trainer:
             self._dispatcher.call("after_test", self)
 
     def _step(self, mode: str, batches: Iterator[Any]) -> bool:
-        if self.states["mode"] != mode:  # a hook caught the error of its own `evaluate`
+        if self._profiler_mode != mode:  # a hook caught the error of its own `evaluate`
             self._set_mode(mode)
         group = self._group = self.engine._next_group(batches)
         if group is None:
@@ -179,7 +180,7 @@ class Trainer:
         self._dispatcher.call("after_batch", self, output, label, loss)
 
     def _set_mode(self, mode: str) -> None:
-        self.states["mode"] = mode
+        self.states["mode"] = self._profiler_mode = mode
         if self._memory is not None:
             self._memory.set_mode(mode)
 
@@ -221,12 +222,12 @@ class Trainer:
     ) -> Iterator[None]:
         """Attach hooks for one call. A hook may call `evaluate`, which then uses the same ones."""
         if self._dispatcher.hooks:
-            group, memory = self._group, self._memory
+            group, memory, mode = self._group, self._memory, self.states["mode"]
             self._memory = None if group else memory  # inside a step, it is that hook's phase
             try:
                 yield
             finally:
-                self._group, self._memory = group, memory
+                self._group, self._memory, self.states["mode"] = group, memory, mode
             return
         self._attach([*self._own_hooks, *extra], display_progress)
         error = None

@@ -180,17 +180,18 @@ def test_an_evaluation_inside_a_step_is_that_hooks_phase():
     assert {"backward", "Inside"} <= set(steps[0]["phases"])
 
 
-def test_steps_after_a_hooks_failed_evaluation_are_train_steps():
+@pytest.mark.parametrize("event", ["before_train_epoch", "before_train_iter"])
+def test_steps_after_a_hooks_failed_evaluation_are_train_steps(event):
     modes = []
 
-    class Tries(BaseHook):
-        def before_train_epoch(self, trainer):
-            with pytest.raises(RuntimeError):
-                trainer.evaluate([(torch.ones(2, 3), torch.zeros(2).long())])
+    def tries(self, trainer):
+        with pytest.raises(RuntimeError):
+            trainer.evaluate([(torch.ones(2, 3), torch.zeros(2).long())])
 
-        def before_train_iter(self, trainer):
-            modes.append(trainer.states["mode"])
+    def looks(self, trainer, *result):
+        modes.append(trainer.states["mode"])
 
+    hook = type("Tries", (BaseHook,), {event: tries, "after_train_iter": looks})(priority=-1)
     memory = MemTraceHook()
-    trainer_of(mlp(8)).fit([blobs(8)[:]] * 3, hooks=[memory, Tries()])
+    trainer_of(mlp(8)).fit([blobs(8)[:]] * 3, hooks=[memory, hook])
     assert modes == [step["mode"] for step in report(memory.profiler)["steps"]] == ["train"] * 3
