@@ -1,5 +1,6 @@
 """Ways to run the product, shared by the tests."""
 
+import gc
 import inspect
 import json
 import os
@@ -104,6 +105,7 @@ def mlp(width=64, layers=2):
 
 def loop(model, optimizer, loss_of, steps=4, each=None, **options):
     """A plain loop under the profiler. Returns its report."""
+    gc.collect()  # earlier tests' garbage would count, until it is freed in some step
     with MemProfiler(model, optimizer, **options) as profiler:
         for step in range(steps):
             loss_of(model).backward()

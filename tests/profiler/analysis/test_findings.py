@@ -317,7 +317,6 @@ def test_an_upcast_in_an_occasional_hook_is_traced_and_named():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_logits_cast_to_fp32_at_the_peak(dtype):
-    gc.collect()
     model, labels = nn.Linear(4, 4096).bfloat16(), torch.randint(4096, (256,))
 
     def loss_of(model):
@@ -379,7 +378,6 @@ def test_training_in_eval_mode_is_not_evaluation():
 
 @pytest.mark.parametrize("foreach", [True, False])
 def test_adams_foreach_temporaries_set_the_peak(foreach):
-    gc.collect()
     model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(16)))
     optimizer = torch.optim.Adam(model.parameters(), foreach=foreach)
     findings = loop(model, optimizer, lambda m: m(torch.ones(1, 256)).sum())["findings"]

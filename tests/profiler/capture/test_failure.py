@@ -1,4 +1,3 @@
-import gc
 import signal
 import subprocess
 import sys
@@ -16,7 +15,6 @@ from tests.helpers import MIB, environment, line_of, loop, report
 @pytest.mark.parametrize("name", ["gpt", "conv", "lstm"])
 def test_a_limit_at_the_peak_passes_and_one_byte_less_fails(name):
     def run(limit):
-        gc.collect()
         model, loss_of = getattr(models, name)()
         return loop(model, torch.optim.AdamW(model.parameters()), loss_of, limit=limit)
 

@@ -215,7 +215,6 @@ def test_an_undetached_hidden_state_is_named_and_not_its_loss():
 
 @pytest.mark.parametrize("momentum", [0.9, 0])
 def test_sparse_momentum_grows_without_end(momentum):
-    gc.collect()
     model = nn.Embedding(1000, 64, sparse=True)
     optimizer = torch.optim.SGD(model.parameters(), momentum=momentum)
     result = loop(model, optimizer, lambda m: m(torch.randint(1000, (8,))).sum(), steps=12)
