@@ -85,17 +85,21 @@ class Dashboard:
         plotted = "(chart) => chart.data.map(({ name, x, y }) => [name, { x, y }])"
         return dict(self.root.get_by_role("figure").evaluate(plotted))
 
-    def point_at(self, share):
-        """Move the mouse to that share of the chart's width."""
+    def point_at(self, share, steps=1):
+        """Move the mouse to that share of the chart's width.
+
+        Plotly delays a second move's hover by 50 ms, and can lose a click that this falls into.
+        """
         area = self.root.locator(".nsewdrag").first
         area.scroll_into_view_if_needed()
         box = area.bounding_box()
-        self.page.mouse.move(box["x"] + share * box["width"], box["y"] + box["height"] / 2, steps=2)
+        x, y = box["x"] + share * box["width"], box["y"] + box["height"] / 2
+        self.page.mouse.move(x, y, steps=steps)
 
     def zoom(self, start, end):
         self.point_at(start)
         self.page.mouse.down()
-        self.point_at(end)
+        self.point_at(end, steps=2)
         self.page.mouse.up()
         expect(self.root.get_by_role("button", name="Reset zoom")).to_be_visible()
 
