@@ -1,6 +1,7 @@
 """A checkpoint on disk, where it appears whole or not at all. See docs/run-format.md."""
 
 import contextlib
+import errno
 import json
 import os
 import pickle
@@ -15,6 +16,7 @@ import torch
 
 from minitrain.engine import parallel
 from minitrain.errors import UsageError, check_format
+from minitrain.profiler.capture.failure import is_out_of_memory
 
 FORMAT = 1
 _FOLDER = "checkpoints"
@@ -35,11 +37,20 @@ def reading(path: Path) -> Iterator[Any]:
     with _dcp() as dcp:
         try:
             yield dcp
-        except (OSError, EOFError, json.JSONDecodeError, dcp.CheckpointException):
-            raise _damaged(path) from None
+        except (OSError, EOFError, json.JSONDecodeError) as error:
+            raise _unread(path, error) from None
+        except dcp.CheckpointException as error:
+            cause, _stack = next(iter(error.failures.values()))
+            raise _unread(path, cause) from None
 
 
-def _damaged(path: Path) -> UsageError:
+def _unread(path: Path, cause: BaseException) -> BaseException:
+    """The error to raise. Only damage may lead to advice to remove a checkpoint."""
+    if is_out_of_memory(cause) or not isinstance(cause, Exception):
+        return cause
+    # EINVAL is a seek to before the start of a file that is cut short.
+    if isinstance(cause, OSError) and cause.errno not in (None, errno.ENOENT, errno.EINVAL):
+        return UsageError(f"Cannot read {cause.filename or path}: {cause.strerror}.")
     return UsageError(f"{path} is damaged. Remove it to use the one before it.")
 
 
@@ -88,8 +99,8 @@ def read_rest(path: Path, rank: int) -> dict[str, Any]:
     try:
         with torch.serialization.safe_globals([defaultdict, dict, list, int, float]):
             return torch.load(path / f"rank-{rank}.pt", map_location="cpu", weights_only=True)
-    except (OSError, EOFError, RuntimeError):  # the last, for a zip file that is cut short
-        raise _damaged(path) from None
+    except (OSError, EOFError, RuntimeError) as error:  # the last, for a zip file that is cut short
+        raise _unread(path, error) from None
     except pickle.UnpicklingError as error:
         reason = next((line for line in str(error).splitlines() if "Unsupported" in line), "")
         raise UsageError(

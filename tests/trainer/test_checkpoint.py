@@ -1,3 +1,4 @@
+import errno
 import gc
 import json
 import os
@@ -9,10 +10,12 @@ from pathlib import Path
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
 from torch.utils.data import DataLoader
 
 from minitrain.cli import main
 from minitrain.engine import Engine
+from minitrain.profiler import MemProfiler
 from minitrain.trainer import Trainer, load_weights
 from minitrain.trainer.hooks import BaseHook, CheckpointHook
 from tests.helpers import environment, python, report, same_weights, train_steps, write
@@ -130,6 +133,27 @@ def test_a_damaged_file_of_a_rank_is_named(share, capsys):
         os.truncate(file, int(share * file.stat().st_size))
     assert train("--resume", "run") == main(["export", "run", "-o", "weights.pt"]) == 2
     assert capsys.readouterr().err.count("step-000001 is damaged") == 2
+
+
+@pytest.mark.parametrize("name", ["rank-0.pt", "checkpoint.json", "__0_0.distcp"])
+def test_a_file_that_the_system_will_not_open_is_not_called_damaged(name, capsys):
+    train("log_dir=run", "trainer.max_steps=1")
+    file = Path("run/checkpoints/step-000001", name)
+    file.unlink()
+    file.symlink_to(name)  # a loop, since root may read a file of any mode
+    assert train("--resume", "run") == 2
+    assert f"{file}: {os.strerror(errno.ELOOP)}." in capsys.readouterr().err
+
+
+def test_a_checkpoint_that_does_not_fit_is_not_called_damaged():
+    wide = ["model={type: Linear, in_features: 8, out_features: 1000000}", "data.batch_size=1"]
+    train(*wide, "log_dir=run", "trainer.max_steps=1")
+    gc.collect()
+    with MemProfiler(nn.Identity(), trace=[]) as profiler:
+        profiler.step()
+    room = report(profiler)["peak_bytes"] + 40_000_000  # for 36 MB of weights, but no second copy
+    with pytest.raises(torch.OutOfMemoryError), MemProfiler(nn.Identity(), trace=[], limit=room):
+        load_weights("run")
 
 
 def test_a_hooks_state_that_could_not_be_loaded_is_refused_at_the_first_save():
