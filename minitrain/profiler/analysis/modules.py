@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from minitrain.profiler.analysis.peak import Peak
@@ -30,6 +31,17 @@ def lineage(module: str | None) -> tuple[str, ...]:
 def fold(module: str) -> str:
     """`h.3.mlp` becomes `h.*.mlp`. A bare `3` stays: a Sequential's layers are not alike."""
     return re.sub(r"(?<![^.])\d+(?=\.)|(?<=\.)\d+$", "*", module, count=1)
+
+
+def layer_kinds(peak: Peak, figures: dict[str, ModuleFigures]) -> dict[str, Hashable]:
+    """Equal for modules that look like copies: by their parameters or, with none, by their ops."""
+    traits: dict[str, set[Hashable]] = {name: set() for name in figures}
+    for block in peak.trace.blocks:
+        if block.module in traits and block.category == "parameters":
+            traits[block.module].add(tuple(block.shape or ()))
+        elif block.module in traits and not figures[block.module].parameters_bytes:
+            traits[block.module].add(block.op if "::" in (block.op or "") else None)
+    return {n: (figures[n].parameters_bytes, frozenset(own - {None})) for n, own in traits.items()}
 
 
 def module_figures(peak: Peak) -> dict[str, ModuleFigures]:

@@ -1,7 +1,8 @@
 """The parts that terminal reports are made of, for 80 columns."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, TextIO
 
 from rich.console import Console
@@ -10,7 +11,7 @@ from rich.text import Text
 
 from minitrain.errors import plain
 from minitrain.profiler.analysis.finding import Finding
-from minitrain.profiler.analysis.modules import ModuleFigures, fold, module_figures
+from minitrain.profiler.analysis.modules import ModuleFigures, fold, layer_kinds, module_figures
 from minitrain.profiler.analysis.peak import NO_MODULE, Peak, module_label
 from minitrain.profiler.run.records import Block, Failure, Step
 from minitrain.profiler.views import text
@@ -138,11 +139,12 @@ def _module_rows(peak: Peak) -> list[tuple[str, ...]]:
     """Repeated blocks are folded: sizes are added up, and peaks are the highest among them."""
     figures = module_figures(peak)
     names = {module_label(name): name for name in figures}
-    groups: dict[str, list[str]] = {}
-    for label in peak.modules:
-        groups.setdefault(fold(label), []).append(label)
-    own, rows = peak.modules, []
-    for folded, labels in groups.items():
+    own, kinds = peak.modules, layer_kinds(peak, figures)
+    groups: dict[tuple[str, Hashable], list[str]] = {}
+    for label in own:
+        groups.setdefault((fold(label), kinds.get(label)), []).append(label)
+    patterns, rows = Counter(folded for folded, _ in groups), []
+    for (folded, _), labels in groups.items():
         members: list[ModuleFigures] = [figures[names[n]] for n in labels if n != NO_MODULE]
         sizes = [
             sum(own[label] for label in labels),
@@ -152,6 +154,16 @@ def _module_rows(peak: Peak) -> list[tuple[str, ...]]:
                 for field in ("forward_peak_bytes", "backward_peak_bytes")
             ),
         ]
-        rows.append((f"{folded} ({len(labels)})" if len(labels) > 1 else labels[0], sizes))
+        name = folded if patterns[folded] == 1 else _numbered(folded, labels)
+        rows.append((f"{name} ({len(labels)})" if len(labels) > 1 else labels[0], sizes))
     rows.sort(key=lambda row: -(row[1][0] or 0))
     return [(name, *("-" if s is None else format_size(s) for s in sizes)) for name, sizes in rows]
+
+
+def _numbered(folded: str, labels: list[str]) -> str:
+    """`net.{0,2,4}`, where `net.*` would also cover layers of another kind."""
+    before, _, after = folded.partition("*")
+    numbers = [label.removeprefix(before).removesuffix(after) for label in labels]
+    numbers.sort(key=lambda number: (len(number), number))
+    shown = numbers if len(numbers) <= 4 else [*numbers[:2], "...", numbers[-1]]
+    return f"{before}{{{','.join(shown)}}}{after}"

@@ -30,3 +30,25 @@ def test_the_report_leads_with_the_verdict_and_folds_blocks(capsys):
     printed = capsys.readouterr().out
     order = ["Peak ", "made of", "h.*.mlp", "Largest tensors", "over the steps", "as top shows"]
     assert sorted(order, key=printed.index) == order
+
+
+def test_layers_of_another_kind_are_not_folded_together(capsys):
+    square = [layer for _ in range(2) for layer in (nn.Linear(256, 256, False), nn.Tanh())]
+    ends = nn.Linear(64, 256, False), nn.Sigmoid(), nn.Linear(256, 64, False)
+    model = nn.Sequential()
+    model.add_module("net", nn.Sequential(*ends[:2], *square, ends[2]))
+    with MemProfiler(model) as profiler:
+        output = model(torch.ones(1024, 64))
+        torch.empty(MIB)  # the peak, while every activation is live
+        profiler.step()
+    profiler.show()
+    table = capsys.readouterr().out.partition("bwd peak")[2].partition("Largest")[0]
+    rows = [" ".join(line.split()) for line in table.splitlines()]
+    for start in (
+        "net.{3,5} (2) 2.0 MiB",  # 1024 x 256 floats from each
+        "net.1 1.0 MiB",
+        "net.{2,4} (2) 512.0 KiB",  # 256 x 256 weights in each
+        f"net.6 {(256 * 64 * 4 + output.nbytes) / 1024} KiB",
+        "net.0 64.0 KiB",
+    ):
+        assert any(row.startswith(start) for row in rows), rows
