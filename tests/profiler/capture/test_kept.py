@@ -1,6 +1,7 @@
 """Plain loops in which the true holder has a likely-looking rival."""
 
 import collections
+import functools
 import gc
 import random
 
@@ -194,7 +195,13 @@ def samples_a_replay_buffer(script):
     script.window = list(script.replay)[-2:]
 
 
-@pytest.mark.parametrize("after", [replaces_a_metric, samples_a_replay_buffer])
+def fills_a_bounded_cache(script):
+    fills_a_cache(script, most=1000)
+
+
+@pytest.mark.parametrize(
+    "after", [replaces_a_metric, samples_a_replay_buffer, fills_a_bounded_cache]
+)
 @pytest.mark.parametrize("seed", range(3))
 def test_what_is_replaced_or_bounded_is_no_leak(after, seed):
     draw = random.Random(seed)
@@ -220,3 +227,85 @@ def test_sparse_momentum_grows_without_end(momentum):
     result = loop(model, optimizer, lambda m: m(torch.randint(1000, (8,))).sum(), steps=12)
     assert kinds(result) == ["leak"] * bool(momentum)
     assert all("SparseAdam" in finding["message"] for finding in result["findings"])
+
+
+def hooks_a_layer(script):
+    target = torch.ones(64, 64)
+    script.model[0].register_forward_hook(lambda *io: io[2] + 0 * target)
+
+
+def hooks_a_weight(script):
+    target = torch.ones(64, 64)
+    script.model[0].weight.register_hook(lambda gradient: gradient + 0 * target)
+
+
+def keeps_an_error(script):
+    def check(values):
+        raise ValueError
+
+    try:
+        check(torch.ones(64, 64))
+    except ValueError as error:
+        script.kept.append(error)
+
+
+def keys_a_dict(script):
+    vars(script).setdefault("seen", {})[torch.ones(64, 64)] = script.step
+
+
+def fills_a_cache(script, most=None):
+    def mask(length):
+        return torch.ones(64, 64)
+
+    vars(script).setdefault("mask", functools.lru_cache(most)(mask))(script.step)
+
+
+def fills_a_default_argument(script):
+    def log(value, seen=[], scale=1):  # noqa: B006
+        seen.append(value * scale)
+
+    vars(script).setdefault("log", log)(torch.ones(64, 64))
+
+
+def fills_a_closure(script):
+    def log(value):
+        seen.append(value)
+
+    seen = []
+    vars(script).setdefault("log", log)(torch.ones(64, 64))
+
+
+def replaces_a_buffer(script):
+    if not script.step:
+        script.model.register_buffer("count", torch.ones(1))
+        script.model.register_buffer("bank", torch.ones(64, 64))
+    script.model.bank = script.model.bank * 0.9
+
+
+def grows_a_buffer(script):
+    replaces_a_buffer(script)
+    script.model.bank = torch.cat([script.model.bank, torch.ones(64, 64)])
+
+
+def keeps_beside_a_buffer(script):
+    replaces_a_buffer(script)
+    script.kept.append(torch.ones(64, 64))
+
+
+@pytest.mark.parametrize(
+    ("after", "holder"),
+    [
+        (hooks_a_layer, "the OrderedDict Linear._forward_hooks"),
+        (hooks_a_weight, "the OrderedDict Parameter._backward_hooks"),
+        (keeps_an_error, "the list Script.kept"),
+        (keys_a_dict, "the dict Script.seen"),
+        (fills_a_cache, "the dict @lru_cache in mask()"),
+        (fills_a_default_argument, "the list seen in log()"),
+        (fills_a_closure, "the list seen in log()"),
+        (grows_a_buffer, "Sequential.bank"),
+        (keeps_beside_a_buffer, "the list Script.kept"),
+    ],
+)
+def test_a_holder_that_is_no_plain_variable_is_named(after, holder):
+    (finding,) = Script(after).findings
+    assert f"held by {holder}." in finding["message"] and finding["bytes"] == 64 * ROW + 4

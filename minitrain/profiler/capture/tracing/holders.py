@@ -1,5 +1,6 @@
 """Name the variable that keeps a tensor alive, by walking the references to it backwards."""
 
+import functools
 import gc
 import itertools
 import types
@@ -11,12 +12,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from minitrain.engine.nested import tensors_in
 from minitrain.profiler.capture.source import is_users, shares_variables, stack, variables
 
 _DEPTH = 6  # each level is one pass over the heap
 _WIDTH = 32  # objects followed at each level; a pass takes longer with each
-_COLLECTIONS = (list, dict, deque, set)
+_ENTRY_WIDTH = 1000  # objects looked into at each level of a collection's entry
+_CACHE = type(
+    functools.cache(print)
+)  # with a `maxsize` it holds its entries itself, else in a dict
+_COLLECTIONS = (list, dict, deque, set, _CACHE)
 _ROOTS = (types.ModuleType, type, nn.Module, types.GeneratorType)
 
 
@@ -29,6 +33,18 @@ class Holder(NamedTuple):
 
 def _is_globals(value: Any) -> bool:
     return type(value) is dict and "__builtins__" in value and "__name__" in value
+
+
+def _is_root(value: Any) -> bool:
+    return issubclass(type(value), _ROOTS) or _is_globals(value)
+
+
+def _tensors_below(entry: Any, depth: int) -> Iterator[Tensor]:
+    level = [entry]
+    for _ in range(depth + 1):
+        yield from (item for item in level if issubclass(type(item), Tensor))
+        inner = (item for item in level if not (issubclass(type(item), Tensor) or _is_root(item)))
+        level = gc.get_referents(*itertools.islice(inner, _ENTRY_WIDTH))
 
 
 def _is_running(value: Any, running: set[int]) -> bool:
@@ -76,37 +92,47 @@ class Referrers:
                 self._parents[key].append(id(parent))
             if id(parent) not in self._objects:
                 self._objects[id(parent)] = parent
-                if not (issubclass(type(parent), _ROOTS) or _is_globals(parent)):
+                if not _is_root(parent):
                     above.append(id(parent))
         return above
 
     def holder(self, tensor: int, is_old: Callable[[Tensor], bool]) -> Holder:
         """Prefers the nearest collection that also has a tensor from an earlier step."""
-        edges = list(self._edges_above(tensor))
-        above = {tensor, *(parent for _, parent in edges)}
+        edges, above = list(self._edges_above(tensor)), {tensor: 0}  # with the distance of each
+        for child, parent in edges:
+            above[parent] = above[child] + 1
         # All that refers to it is in sight, none of it is a variable, and it refers to itself.
         cycle = all(self._parents.get(key) and key not in self._variables for key in above)
         if cycle and self._all_variables_seen:
             return Holder(self._name(tensor), cycle=True)
         for child, own in itertools.groupby(edges, key=itemgetter(0)):
+            depth = above[child] + 1  # one spare, for a `__dict__` that was made on demand
             filling = [
-                self._collection(parent) for _, parent in own if self._fills(parent, child, is_old)
+                self._collection(parent)
+                for _, parent in own
+                if any(map(is_old, _tensors_below(self._oldest_entry(parent, child), depth)))
             ]
             if filling:  # the longest: a minibatch drawn from a replay buffer has old entries too
                 return max(filling, key=lambda holder: (holder.entries, holder.bounded))
         return Holder(self._name(tensor), cycle=cycle)
 
-    def _fills(self, key: int, child: int, is_old: Callable[[Tensor], bool]) -> bool:
+    def _oldest_entry(self, key: int, child: int) -> Any:
+        """If `key` is a collection, its first entry that is like `child`."""
         collection, own = self._objects[key], self._objects[child]
         if not issubclass(type(collection), _COLLECTIONS) or _is_globals(collection):
-            return False
-        entries = collection.values() if isinstance(collection, dict) else collection
-        oldest = next((e for e in entries if type(e) is type(own) and e is not own), None)
-        inside = tensors_in(oldest) or tensors_in(getattr(oldest, "__dict__", None))
-        return self._owner_of_attributes(key) is None and any(map(is_old, inside))
+            return None
+        if self._owner_of_attributes(key) is not None:
+            return None
+        entries = gc.get_referents(collection) if type(collection) is _CACHE else collection
+        if isinstance(collection, dict) and any(value is own for value in collection.values()):
+            entries = collection.values()
+        return next((e for e in entries if type(e) is type(own) and e is not own), None)
 
     def _collection(self, key: int) -> Holder:
         collection = self._objects[key]
+        if type(collection) is _CACHE:
+            size = collection.cache_info()
+            return Holder(_cache_name(collection), size.currsize, size.maxsize is not None)
         name = f"the {type(collection).__name__} {self._name(key) or 'of unknown name'}"
         return Holder(name, len(collection), getattr(collection, "maxlen", None) is not None)
 
@@ -121,11 +147,17 @@ class Referrers:
                     yield child, parent
 
     def _owner_of_attributes(self, key: int) -> Any:
-        """The instance or class whose `__dict__` this is."""
-        for parent in self._parents.get(key, ()) if type(self._objects[key]) is dict else ():
+        """The instance or class whose `__dict__` this is, or the module whose buffers."""
+        value = self._objects[key]
+        for parent in self._parents.get(key, ()) if type(value) is dict else ():
             owner = self._objects[parent]
-            if isinstance(owner, type) or getattr(owner, "__dict__", None) is self._objects[key]:
+            if isinstance(owner, type) or getattr(owner, "__dict__", None) is value:
                 return owner
+            # From Python 3.13, an instance refers to its attributes with no dict between.
+            if issubclass(type(owner), nn.Module) and vars(owner).get("_buffers") is value:
+                return owner
+            if type(owner) is dict and owner.get("_buffers") is value:
+                return self._owner_of_attributes(parent)
         return None
 
     def _name(self, key: int, depth: int = 0) -> str | None:
@@ -137,6 +169,8 @@ class Referrers:
             if (owner := self._owner_of_attributes(parent)) is not None:
                 name = (owner if isinstance(owner, type) else type(owner)).__name__
                 return f"{name}.{_key_of(value, holder)}"
+            if type(holder) is _CACHE:
+                return _cache_name(holder)
             if issubclass(type(holder), (*_COLLECTIONS, tuple)):
                 index = repr(_key_of(value, holder)) if isinstance(holder, dict) else "..."
                 inside.append((parent, f"[{index}]"))
@@ -146,16 +180,36 @@ class Referrers:
                 return f"{type(holder).__name__}.{attribute}"
         if key in self._variables:
             return self._variables[key]
+        if in_function := self._name_in_function(key):
+            return in_function
         for parent, suffix in inside if depth < _DEPTH else ():
             if outer := self._name(parent, depth + 1):
                 variable, space, function = outer.partition(" in ")
                 return f"{variable}{suffix}{space}{function}"
         return None
 
+    def _name_in_function(self, key: int) -> str | None:
+        """A closure's variable or a default argument, which a function holds in a tuple."""
+        value = self._objects[key]
+        for group in self._parents.get(key, ()):
+            for parent in self._parents.get(group, ()):
+                if type(function := self._objects[parent]) is types.FunctionType:
+                    code = function.__code__
+                    arguments = code.co_varnames[: code.co_argcount][::-1]
+                    held = dict(zip(arguments, (function.__defaults__ or ())[::-1], strict=False))
+                    held |= zip(code.co_freevars, function.__closure__ or (), strict=True)
+                    if (name := _key_of(value, held)) != "...":
+                        return f"{name} in {code.co_name}()"
+        return None
+
+
+def _cache_name(cache: Any) -> str:
+    return f"@lru_cache in {getattr(cache, '__name__', 'a function')}()"
+
 
 def _attribute(owner: Any, value: Any) -> str | None:
-    if isinstance(owner, types.FunctionType):  # a default argument, or a closure's variable
-        return None
+    if issubclass(type(owner), Tensor) and owner._backward_hooks is value:
+        return "_backward_hooks"
     slots = {name: getattr(owner, name, None) for name in getattr(type(owner), "__slots__", ())}
     name = _key_of(value, {**getattr(owner, "__dict__", {}), **slots})
     return None if name == "..." else str(name)

@@ -24,7 +24,7 @@ from minitrain.profiler.run.records import Block, Trace, gc_paused
 MAX_ALLOCATIONS = 200_000
 MAX_LINES = 2_000_000
 _CHECK_EVERY = 64  # module calls
-_LOOSE = ("inputs", "activations", "temporaries", "retained")  # not the model's or the optimizer's
+_LOOSE = ("inputs", "activations", "temporaries", "retained", "buffers")  # a step may add to these
 
 
 class Tracer:
