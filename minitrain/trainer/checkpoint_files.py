@@ -37,7 +37,13 @@ def reading(path: Path) -> Iterator[Any]:
     with _dcp() as dcp:
         try:
             yield dcp
-        except (OSError, EOFError, json.JSONDecodeError) as error:
+        except (
+            OSError,
+            EOFError,
+            UnicodeError,
+            json.JSONDecodeError,
+            pickle.UnpicklingError,
+        ) as error:
             raise _unread(path, error) from None
         except dcp.CheckpointException as error:
             cause, _stack = next(iter(error.failures.values()))

@@ -123,10 +123,11 @@ def test_ctrl_c_in_the_last_evaluation_is_not_swallowed():
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-000002"]
 
 
+@pytest.mark.parametrize("name", ["rank-0.pt", ".metadata"])
 @pytest.mark.parametrize("share", [None, 0, 0.5], ids=["missing", "empty", "cut short"])
-def test_a_damaged_file_of_a_rank_is_named(share, capsys):
+def test_a_damaged_checkpoint_is_named(name, share, capsys):
     train("log_dir=run", "trainer.max_steps=1")
-    file = Path("run/checkpoints/step-000001/rank-0.pt")
+    file = Path("run/checkpoints/step-000001", name)
     if share is None:
         file.unlink()
     else:
