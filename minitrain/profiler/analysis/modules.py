@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from minitrain.profiler.analysis.peak import Peak
-from minitrain.profiler.run.records import Span
+from minitrain.profiler.run.records import Span, Trace
 
 
 @dataclass(slots=True)
@@ -33,15 +33,17 @@ def fold(module: str) -> str:
     return re.sub(r"(?<![^.])\d+(?=\.)|(?<=\.)\d+$", "*", module, count=1)
 
 
-def layer_kinds(peak: Peak, figures: dict[str, ModuleFigures]) -> dict[str, Hashable]:
-    """Equal for modules that look like copies: by their parameters or, with none, by their ops."""
-    traits: dict[str, set[Hashable]] = {name: set() for name in figures}
-    for block in peak.trace.blocks:
-        if block.module in traits and block.category == "parameters":
-            traits[block.module].add(tuple(block.shape or ()))
-        elif block.module in traits and not figures[block.module].parameters_bytes:
-            traits[block.module].add(block.op if "::" in (block.op or "") else None)
-    return {n: (figures[n].parameters_bytes, frozenset(own - {None})) for n, own in traits.items()}
+def layer_kinds(trace: Trace) -> dict[str, frozenset[Hashable]]:
+    """The parameter shapes and forward ops of each bare layer in a list, such as `net.0`."""
+    modules = {block.module for block in trace.blocks if block.module}
+    parents = {name for module in modules for name in lineage(module)[:-1]}
+    kinds: dict[str, set[Hashable]] = {m: set() for m in modules - parents if fold(m)[-1] == "*"}
+    for block in trace.blocks:
+        if block.module in kinds and block.category == "parameters":
+            kinds[block.module].add(tuple(block.shape or ()))
+        elif block.module in kinds and "::" in (block.op or ""):
+            kinds[block.module].add(block.op)
+    return {module: frozenset(kind) for module, kind in kinds.items()}
 
 
 def module_figures(peak: Peak) -> dict[str, ModuleFigures]:

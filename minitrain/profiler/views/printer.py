@@ -139,7 +139,7 @@ def _module_rows(peak: Peak) -> list[tuple[str, ...]]:
     """Repeated blocks are folded: sizes are added up, and peaks are the highest among them."""
     figures = module_figures(peak)
     names = {module_label(name): name for name in figures}
-    own, kinds = peak.modules, layer_kinds(peak, figures)
+    own, kinds = peak.modules, layer_kinds(peak.trace)
     groups: dict[tuple[str, Hashable], list[str]] = {}
     for label in own:
         groups.setdefault((fold(label), kinds.get(label)), []).append(label)
@@ -165,5 +165,5 @@ def _numbered(folded: str, labels: list[str]) -> str:
     before, _, after = folded.partition("*")
     numbers = [label.removeprefix(before).removesuffix(after) for label in labels]
     numbers.sort(key=lambda number: (len(number), number))
-    shown = numbers if len(numbers) <= 4 else [*numbers[:2], "...", numbers[-1]]
+    shown = numbers[:4] + ["..."] * (len(numbers) > 4)
     return f"{before}{{{','.join(shown)}}}{after}"

@@ -52,3 +52,14 @@ def test_layers_of_another_kind_are_not_folded_together(capsys):
         "net.0 64.0 KiB",
     ):
         assert any(row.startswith(start) for row in rows), rows
+
+
+def test_blocks_of_growing_width_stay_folded(capsys):
+    model = nn.Sequential()
+    blocks = (nn.Sequential(nn.Linear(64 * n, 64 * (n + 1))) for n in range(1, 13))
+    model.add_module("blocks", nn.Sequential(*blocks))
+    with MemProfiler(model) as profiler:
+        model(torch.ones(64)).sum().backward()
+        profiler.step()
+    profiler.show()
+    assert "blocks.*.0 (12)" in capsys.readouterr().out
