@@ -4,6 +4,7 @@ import collections
 import functools
 import gc
 import random
+import types
 
 import pytest
 import torch
@@ -195,13 +196,7 @@ def samples_a_replay_buffer(script):
     script.window = list(script.replay)[-2:]
 
 
-def fills_a_bounded_cache(script):
-    fills_a_cache(script, most=1000)
-
-
-@pytest.mark.parametrize(
-    "after", [replaces_a_metric, samples_a_replay_buffer, fills_a_bounded_cache]
-)
+@pytest.mark.parametrize("after", [replaces_a_metric, samples_a_replay_buffer])
 @pytest.mark.parametrize("seed", range(3))
 def test_what_is_replaced_or_bounded_is_no_leak(after, seed):
     draw = random.Random(seed)
@@ -253,11 +248,11 @@ def keys_a_dict(script):
     vars(script).setdefault("seen", {})[torch.ones(64, 64)] = script.step
 
 
-def fills_a_cache(script, most=None):
+def fills_a_cache(script):
     def mask(length):
         return torch.ones(64, 64)
 
-    vars(script).setdefault("mask", functools.lru_cache(most)(mask))(script.step)
+    vars(script).setdefault("mask", functools.cache(mask))(script.step)
 
 
 def fills_a_default_argument(script):
@@ -309,3 +304,29 @@ def keeps_beside_a_buffer(script):
 def test_a_holder_that_is_no_plain_variable_is_named(after, holder):
     (finding,) = Script(after).findings
     assert f"held by {holder}." in finding["message"] and finding["bytes"] == 64 * ROW + 4
+
+
+def test_entries_that_point_to_their_owner_are_not_a_filling_list():
+    owner, draw = types.SimpleNamespace(weights=torch.ones(64)), random.Random(0)
+
+    def gathers_beside_two_metrics(script):
+        gathers(script)
+        lasts = (script.output.detach() * owner.weights for _ in range(2))
+        owner.metrics = [types.SimpleNamespace(owner=owner, last=last) for last in lasts]
+
+    (finding,) = Script(gathers_beside_two_metrics, lambda _: draw.randint(32, 64), 60).findings
+    assert "held by Script.all" in finding["message"]
+
+
+def test_a_table_that_is_rebuilt_for_each_length_is_not_blamed_for_arrays():
+    model, arrays, draw = mlp(), [], random.Random(0)
+    model.register_buffer("table", None)
+
+    def loss_of(model):
+        rows = torch.ones(draw.randint(32, 64), 64)
+        model.table = torch.cat([rows, rows], 1)
+        arrays.append((rows * 2).numpy())
+        return model(rows).sum()
+
+    (finding,) = loop(model, torch.optim.SGD(model.parameters()), loss_of, steps=12)["findings"]
+    assert finding["kind"] == "leak" and "held by" not in finding["message"]

@@ -5,7 +5,7 @@ import gc
 import itertools
 import types
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from inspect import CO_OPTIMIZED
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -17,10 +17,8 @@ from minitrain.profiler.capture.source import is_users, shares_variables, stack,
 _DEPTH = 6  # each level is one pass over the heap
 _WIDTH = 32  # objects followed at each level; a pass takes longer with each
 _ENTRY_WIDTH = 1000  # objects looked into at each level of a collection's entry
-_CACHE = type(
-    functools.cache(print)
-)  # with a `maxsize` it holds its entries itself, else in a dict
-_COLLECTIONS = (list, dict, deque, set, _CACHE)
+_CACHE = type(functools.cache(print))
+_COLLECTIONS = (list, dict, deque, set)
 _ROOTS = (types.ModuleType, type, nn.Module, types.GeneratorType)
 
 
@@ -39,12 +37,20 @@ def _is_root(value: Any) -> bool:
     return issubclass(type(value), _ROOTS) or _is_globals(value)
 
 
-def _tensors_below(entry: Any, depth: int) -> Iterator[Tensor]:
-    level = [entry]
-    for _ in range(depth + 1):
+def _inside(objects: list[Any]) -> list[Any]:
+    inner = (item for item in objects if not (issubclass(type(item), Tensor) or _is_root(item)))
+    return gc.get_referents(*itertools.islice(inner, _ENTRY_WIDTH))
+
+
+def _own_tensors(entry: Any, other: Any, depth: int) -> Iterator[Tensor]:
+    """Those in `entry`, apart from what it shares with `other`, such as their owner."""
+    level, others, shared = [entry], [other], set[int]()
+    for _ in range(depth + 2):  # one spare, for a `__dict__` that was made on demand
+        others = _inside(others)
+        shared.update(map(id, others))
+        level = [item for item in level if id(item) not in shared]
         yield from (item for item in level if issubclass(type(item), Tensor))
-        inner = (item for item in level if not (issubclass(type(item), Tensor) or _is_root(item)))
-        level = gc.get_referents(*itertools.islice(inner, _ENTRY_WIDTH))
+        level = _inside(level)
 
 
 def _is_running(value: Any, running: set[int]) -> bool:
@@ -106,33 +112,30 @@ class Referrers:
         if cycle and self._all_variables_seen:
             return Holder(self._name(tensor), cycle=True)
         for child, own in itertools.groupby(edges, key=itemgetter(0)):
-            depth = above[child] + 1  # one spare, for a `__dict__` that was made on demand
             filling = [
                 self._collection(parent)
                 for _, parent in own
-                if any(map(is_old, _tensors_below(self._oldest_entry(parent, child), depth)))
+                if any(map(is_old, self._oldest_tensors(parent, child, above[child])))
             ]
             if filling:  # the longest: a minibatch drawn from a replay buffer has old entries too
                 return max(filling, key=lambda holder: (holder.entries, holder.bounded))
         return Holder(self._name(tensor), cycle=cycle)
 
-    def _oldest_entry(self, key: int, child: int) -> Any:
-        """If `key` is a collection, its first entry that is like `child`."""
+    def _oldest_tensors(self, key: int, child: int, depth: int) -> Iterable[Tensor]:
+        """If `key` is a collection, the tensors of its first entry that is like `child`."""
         collection, own = self._objects[key], self._objects[child]
         if not issubclass(type(collection), _COLLECTIONS) or _is_globals(collection):
-            return None
+            return ()
         if self._owner_of_attributes(key) is not None:
-            return None
-        entries = gc.get_referents(collection) if type(collection) is _CACHE else collection
+            return ()
+        entries = collection
         if isinstance(collection, dict) and any(value is own for value in collection.values()):
             entries = collection.values()
-        return next((e for e in entries if type(e) is type(own) and e is not own), None)
+        oldest = next((e for e in entries if type(e) is type(own) and e is not own), None)
+        return _own_tensors(oldest, own, depth)
 
     def _collection(self, key: int) -> Holder:
         collection = self._objects[key]
-        if type(collection) is _CACHE:
-            size = collection.cache_info()
-            return Holder(_cache_name(collection), size.currsize, size.maxsize is not None)
         name = f"the {type(collection).__name__} {self._name(key) or 'of unknown name'}"
         return Holder(name, len(collection), getattr(collection, "maxlen", None) is not None)
 
@@ -170,7 +173,7 @@ class Referrers:
                 name = (owner if isinstance(owner, type) else type(owner)).__name__
                 return f"{name}.{_key_of(value, holder)}"
             if type(holder) is _CACHE:
-                return _cache_name(holder)
+                return f"@lru_cache in {getattr(holder, '__name__', 'a function')}()"
             if issubclass(type(holder), (*_COLLECTIONS, tuple)):
                 index = repr(_key_of(value, holder)) if isinstance(holder, dict) else "..."
                 inside.append((parent, f"[{index}]"))
@@ -189,7 +192,7 @@ class Referrers:
         return None
 
     def _name_in_function(self, key: int) -> str | None:
-        """A closure's variable or a default argument, which a function holds in a tuple."""
+        """A closure's variable or a default argument, which is two levels below its function."""
         value = self._objects[key]
         for group in self._parents.get(key, ()):
             for parent in self._parents.get(group, ()):
@@ -197,14 +200,11 @@ class Referrers:
                     code = function.__code__
                     arguments = code.co_varnames[: code.co_argcount][::-1]
                     held = dict(zip(arguments, (function.__defaults__ or ())[::-1], strict=False))
+                    held |= function.__kwdefaults__ or {}
                     held |= zip(code.co_freevars, function.__closure__ or (), strict=True)
                     if (name := _key_of(value, held)) != "...":
                         return f"{name} in {code.co_name}()"
         return None
-
-
-def _cache_name(cache: Any) -> str:
-    return f"@lru_cache in {getattr(cache, '__name__', 'a function')}()"
 
 
 def _attribute(owner: Any, value: Any) -> str | None:
