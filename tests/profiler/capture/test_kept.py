@@ -330,3 +330,34 @@ def test_a_table_that_is_rebuilt_for_each_length_is_not_blamed_for_arrays():
 
     (finding,) = loop(model, torch.optim.SGD(model.parameters()), loss_of, steps=12)["findings"]
     assert finding["kind"] == "leak" and "held by" not in finding["message"]
+
+
+@pytest.mark.parametrize("most", [2, 20])
+@pytest.mark.parametrize(
+    ("after", "words"), [(gathers, "held by Script.all"), (keeps_an_array, "allocated at")]
+)
+def test_a_window_that_is_full_does_not_excuse_a_leak(most, after, words, capsys):
+    window = collections.deque(maxlen=most)
+
+    def leaks_beside_a_window(script):
+        script.recent.clear()
+        window.append(torch.ones(64, 64 if after is gathers else 2))
+        after(script)
+
+    (finding,) = Script(leaks_beside_a_window, steps=100).findings
+    assert words in finding["message"] and "window" not in finding["message"]
+    assert "Leak" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("every", "steps"), [(1, 14), (1, 60), (5, 66)])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_window_that_fills_and_stops_is_never_announced(every, steps, seed, capsys):
+    window, draw = collections.deque(maxlen=12), random.Random(seed)
+
+    def fills_a_window(script):
+        script.recent.clear()
+        if not script.step % every:
+            window.append(script.output.detach() * 2)
+
+    assert Script(fills_a_window, lambda _: draw.randint(16, 128), steps).findings == []
+    assert "Leak" not in capsys.readouterr().err

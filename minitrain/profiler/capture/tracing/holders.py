@@ -25,7 +25,7 @@ _ROOTS = (types.ModuleType, type, nn.Module, types.GeneratorType)
 class Holder(NamedTuple):
     name: str | None
     entries: int | None = None
-    bounded: bool = False
+    room: int | None = None  # if it has a maximum length
     cycle: bool = False
 
 
@@ -118,7 +118,7 @@ class Referrers:
                 if any(map(is_old, self._oldest_tensors(parent, child, above[child])))
             ]
             if filling:  # the longest: a minibatch drawn from a replay buffer has old entries too
-                return max(filling, key=lambda holder: (holder.entries, holder.bounded))
+                return max(filling, key=lambda holder: (holder.entries, holder.room is not None))
         return Holder(self._name(tensor), cycle=cycle)
 
     def _oldest_tensors(self, key: int, child: int, depth: int) -> Iterable[Tensor]:
@@ -137,7 +137,8 @@ class Referrers:
     def _collection(self, key: int) -> Holder:
         collection = self._objects[key]
         name = f"the {type(collection).__name__} {self._name(key) or 'of unknown name'}"
-        return Holder(name, len(collection), getattr(collection, "maxlen", None) is not None)
+        entries, most = len(collection), getattr(collection, "maxlen", None)
+        return Holder(name, entries, None if most is None else most - entries)
 
     def _edges_above(self, start: int) -> Iterator[tuple[int, int]]:
         pending, seen = deque([start]), {start}
