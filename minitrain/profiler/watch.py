@@ -1,12 +1,11 @@
 """Watch the steps as they finish: choose which to trace, and announce a leak."""
 
-import dataclasses
 import time
 from typing import Literal
 
 from minitrain.profiler.analysis.growth import TensorTrend
 from minitrain.profiler.analysis.leaks import best_evidence, leak
-from minitrain.profiler.run.records import Step, Trace
+from minitrain.profiler.run.records import Kept, Step, Trace
 
 MAX_TRACES = 16
 _FREE_TRACES = 2  # for each reason; more come out of the time budget
@@ -24,7 +23,7 @@ class Watch:
         self._planned = {("train", step) for step in steps}
         self._evaluations_due = 2 * self._auto  # a plain loop may show its first one too late
         self._trends = {"train": TensorTrend(), "test": TensorTrend()}
-        self._evidence: list[Trace] = []  # the latest traces, with only what they kept
+        self._kept: list[list[Kept]] = []  # by each trace, newest first
         self._reasons: dict[str, int] = {}
         self._began, self._traces, self._traced_seconds = time.monotonic(), 0, 0.0
         self._largest_batch = self._traced_rise = self._collections = 0
@@ -48,8 +47,7 @@ class Watch:
         self._traces += 1
         self._traced_seconds += seconds
         self._traced_rise = max(self._traced_rise, _rise(step))
-        slim = dataclasses.replace(trace, blocks=[], phases=[], spans=[])
-        self._evidence = [*self._evidence[-MAX_TRACES:], slim]
+        self._kept = [trace.kept, *self._kept[:MAX_TRACES]]
         self._evaluations_due *= trace.mode == "train"
 
     def finished(self, step: Step) -> str | None:
@@ -62,7 +60,7 @@ class Watch:
             self._look_for_recurring_peak(step)
         if step.collected_bytes:
             self._collections += 1
-            if self._collections <= _FREE_TRACES and not any(t.kept for t in self._evidence):
+            if self._collections <= _FREE_TRACES and not any(self._kept):
                 self._plan("cycle", step.mode, step.step + 1)
         trend = self._trends[step.mode]
         trend.add(step)
@@ -85,7 +83,7 @@ class Watch:
             return f"That growth had stopped by step {step.step}: it may have been a cache filling."
         if growth is None or self._announced:
             return None
-        timing, kept = growth.timing, best_evidence(growth, step.mode, self._evidence)
+        timing, kept = growth.timing, best_evidence(growth, self._kept)
         explained = any(item.entries or item.how == "cycle" for item in kept)
         next_rise = step.step + timing.interval - (step.step - timing.latest) % timing.interval
         waiting = any(mode == step.mode for mode, _ in self._planned)

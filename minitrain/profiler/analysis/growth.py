@@ -48,6 +48,10 @@ class Floor:
         self._high = max(self._high, value)
         self.deepest_fall = max(self.deepest_fall, self._high - value)
 
+    @property
+    def last_rise(self) -> int:
+        return self._levels[-1].step
+
     def growth(self, now: int, least_rises: int) -> Growth | None:
         """The run of regular rises that reaches the present, if there is one."""
         levels = self._levels[-_REMEMBERED:]
@@ -84,6 +88,7 @@ class TensorGrowth:
     bytes_per_step: float | None  # None while batches of varying size hide it
     blocks_per_step: float
     in_jumps: bool = False  # `timing` is that of the notable rises, with small ones between them
+    same_blocks: bool = False  # their number has long been level, so no collection is filling
 
 
 class TensorTrend:
@@ -118,7 +123,10 @@ class TensorTrend:
         jumps = self._jumps.growth(self._now, least_rises)
         if jumps and jumps.interval > timing.interval:
             return TensorGrowth(jumps, jumps.per_step, blocks_per_step, in_jumps=True)
-        return TensorGrowth(timing, size.per_step, blocks_per_step)
+        # Varying batches make a few more rises after a collection is full.
+        filled = self._blocks.last_rise
+        level = size.latest - filled > max(16 * size.interval, filled - size.since)
+        return TensorGrowth(timing, size.per_step, blocks_per_step, same_blocks=level)
 
     def _batches_explain(self, size: Growth) -> bool:
         """Whether batches that grow or vary could have made these rises."""

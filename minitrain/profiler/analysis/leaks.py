@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 from minitrain.profiler.analysis.finding import (
     NOTABLE_BYTES,
@@ -13,7 +13,7 @@ from minitrain.profiler.analysis.finding import (
     short_source,
 )
 from minitrain.profiler.analysis.growth import TensorGrowth, TensorTrend, process_growth
-from minitrain.profiler.run.records import Kept, Rank, Step, Trace
+from minitrain.profiler.run.records import Kept, Rank, Step
 from minitrain.sizes import format_size
 
 
@@ -28,14 +28,15 @@ def find_growth(rank: Rank) -> Iterator[Finding]:
     growing, mode = _lasting(rank, train), "train"
     if growing is None and rank.steps and rank.steps[-1].mode == "test":
         growing, mode = _lasting(rank, steady_steps(rank.steps, "test")), "test"
-    cycles = (item for trace in reversed(rank.traces) for item in trace.kept if item.how == "cycle")
+    kept = [trace.kept for trace in reversed(rank.traces)]
+    cycles = (item for items in kept for item in items if item.how == "cycle")
     cycle = next((item for item in cycles if item.bytes >= NOTABLE_BYTES), None)
     collected = [step.collected_bytes for step in train if step.collected_bytes]
     if cycle or len(collected) > 1:
         size = cycle.bytes if cycle else sum(collected) // len(train)
         if size >= NOTABLE_BYTES:
             yield _cycle(cycle, size, max(collected, default=0))
-    culprits, leaked = best_evidence(growing, mode, rank.traces) if growing else [], None
+    culprits, leaked = best_evidence(growing, kept) if growing else [], None
     if growing and (any(item.entries for item in culprits) or not (cycle and collected)):
         traced = {trace.step for trace in rank.traces if trace.mode == mode}
         leaked = leak(growing, mode, culprits, traced)
@@ -58,30 +59,10 @@ def find_growth(rank: Rank) -> Iterator[Finding]:
         )
 
 
-def best_evidence(growth: TensorGrowth, mode: str, traces: Sequence[Trace]) -> list[Kept]:
+def best_evidence(growth: TensorGrowth, newest_first: Iterable[list[Kept]]) -> list[Kept]:
     """The newest trace's suspects, unless an older one found a collection that is filling."""
-    found, full = [], set()
-    for trace in traces:
-        outgrown = _outgrown(trace, growth) if trace.mode == mode else []
-        full |= {(item.holder, 0) for item in outgrown}
-        rest = [k for k in trace.kept if k not in outgrown and (k.holder, k.room) not in full]
-        found.append(_suspects(growth, rest))
-    return max(found[::-1], key=lambda kept: (any(k.entries for k in kept), bool(kept)), default=[])
-
-
-def _outgrown(trace: Trace, growth: TensorGrowth) -> list[Kept]:
-    """The bounded holders that cannot explain the growth since their trace."""
-    timing, steps = growth.timing, growth.timing.latest - trace.step
-    late, blocks, size = [], 0, 0
-    for item in trace.kept:
-        if item.room is not None and item.entries:
-            spacing = max(timing.interval, (trace.step - timing.since) / item.entries)
-            # Varying batches make a few more rises after it is full.
-            late += [item] * (steps > 2 * (item.room * spacing + 4 * timing.interval))
-            blocks, size = blocks + item.room * item.blocks, size + item.room * item.bytes
-    # Steps alone would misjudge a holder that skips some, and bytes alone, a short traced batch.
-    more = steps * growth.blocks_per_step > 2 * blocks
-    return late if more or steps * (growth.bytes_per_step or 0) > 2 * size else []
+    found = (_suspects(growth, kept) for kept in newest_first)
+    return max(found, key=lambda kept: (any(k.entries for k in kept), bool(kept)), default=[])
 
 
 def _lasting(rank: Rank, steps: list[Step]) -> TensorGrowth | None:
@@ -112,7 +93,7 @@ def _suspects(growth: TensorGrowth, kept: Sequence[Kept]) -> list[Kept]:
     # A list of losses must not hide a `torch.cat`, nor take the blame for it.
     rise = (growth.bytes_per_step or 0) * growth.timing.interval
     sure = [item for item in kept if not item.unsure]
-    explained = sum(item.bytes for item in sure)
+    explained = sum(item.bytes for item in sure if not (item.bounded and growth.same_blocks))
     more_blocks = growth.blocks_per_step * growth.timing.interval - sum(k.blocks for k in sure)
 
     def fits(item: Kept) -> bool:

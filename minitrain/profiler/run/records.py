@@ -100,7 +100,6 @@ class Kept:
     how: str | None = None  # view, graph, cycle or sparse
     via: str | None = None  # the line that made the tensor whose graph holds the rest
     unsure: bool = False  # it may only replace a tensor of another size, and another is sure
-    room: int | None = None  # the entries that a bounded holder can still take
 
 
 @dataclass(frozen=True, slots=True)

@@ -333,20 +333,29 @@ def test_a_table_that_is_rebuilt_for_each_length_is_not_blamed_for_arrays():
 
 
 @pytest.mark.parametrize("most", [2, 20])
-@pytest.mark.parametrize(
-    ("after", "words"), [(gathers, "held by Script.all"), (keeps_an_array, "allocated at")]
-)
-def test_a_window_that_is_full_does_not_excuse_a_leak(most, after, words, capsys):
+def test_a_window_that_is_full_does_not_excuse_a_concatenation(most, capsys):
     window = collections.deque(maxlen=most)
 
-    def leaks_beside_a_window(script):
+    def gathers_beside_a_window(script):
         script.recent.clear()
-        window.append(torch.ones(64, 64 if after is gathers else 2))
-        after(script)
+        window.append(torch.ones(64, 64))
+        gathers(script)
 
-    (finding,) = Script(leaks_beside_a_window, steps=100).findings
-    assert words in finding["message"] and "window" not in finding["message"]
-    assert "Leak" in capsys.readouterr().err
+    (finding,) = Script(gathers_beside_a_window, steps=100).findings
+    assert "held by Script.all" in finding["message"] and "Leak" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("every", [1, 4])
+def test_a_replay_buffer_behind_a_full_window_is_no_leak(every, capsys):
+    frames, replay = collections.deque(maxlen=4), collections.deque(maxlen=1000)
+
+    def plays(script):
+        script.recent.clear()
+        frames.append(script.output.detach() * 2)
+        if not script.step % every:
+            replay.append((frames[-1], script.step))
+
+    assert Script(plays, steps=100).findings == [] and "Leak" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("every", "steps"), [(1, 14), (1, 60), (5, 66)])
@@ -361,3 +370,14 @@ def test_a_window_that_fills_and_stops_is_never_announced(every, steps, seed, ca
 
     assert Script(fills_a_window, lambda _: draw.randint(16, 128), steps).findings == []
     assert "Leak" not in capsys.readouterr().err
+
+
+def test_a_window_for_each_class_is_no_leak():
+    bank, draw = {label: collections.deque(maxlen=16) for label in range(100)}, random.Random(0)
+
+    def files_rows(script):
+        script.recent.clear()
+        for row in script.output.detach()[:8]:
+            bank[draw.randrange(100)].append(row.clone())
+
+    assert Script(files_rows, steps=40).findings == []

@@ -25,7 +25,7 @@ _ROOTS = (types.ModuleType, type, nn.Module, types.GeneratorType)
 class Holder(NamedTuple):
     name: str | None
     entries: int | None = None
-    room: int | None = None  # if it has a maximum length
+    bounded: bool = False
     cycle: bool = False
 
 
@@ -38,7 +38,13 @@ def _is_root(value: Any) -> bool:
 
 
 def _inside(objects: list[Any]) -> list[Any]:
-    inner = (item for item in objects if not (issubclass(type(item), Tensor) or _is_root(item)))
+    """Not into a bounded deque, or a dict of them would count as a collection that grows."""
+    inner = (
+        item
+        for item in objects
+        if not (issubclass(type(item), Tensor) or _is_root(item))
+        and not (type(item) is deque and item.maxlen is not None)
+    )
     return gc.get_referents(*itertools.islice(inner, _ENTRY_WIDTH))
 
 
@@ -118,7 +124,7 @@ class Referrers:
                 if any(map(is_old, self._oldest_tensors(parent, child, above[child])))
             ]
             if filling:  # the longest: a minibatch drawn from a replay buffer has old entries too
-                return max(filling, key=lambda holder: (holder.entries, holder.room is not None))
+                return max(filling, key=lambda holder: (holder.entries, holder.bounded))
         return Holder(self._name(tensor), cycle=cycle)
 
     def _oldest_tensors(self, key: int, child: int, depth: int) -> Iterable[Tensor]:
@@ -137,8 +143,7 @@ class Referrers:
     def _collection(self, key: int) -> Holder:
         collection = self._objects[key]
         name = f"the {type(collection).__name__} {self._name(key) or 'of unknown name'}"
-        entries, most = len(collection), getattr(collection, "maxlen", None)
-        return Holder(name, entries, None if most is None else most - entries)
+        return Holder(name, len(collection), getattr(collection, "maxlen", None) is not None)
 
     def _edges_above(self, start: int) -> Iterator[tuple[int, int]]:
         pending, seen = deque([start]), {start}

@@ -2,7 +2,7 @@
 
 import gc
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -22,7 +22,7 @@ class _Probe(NamedTuple):
     address: int
     holder: str | None
     entries: int | None  # set only if the holder has entries from earlier steps too
-    room: int | None
+    bounded: bool
     how: str | None
     graph: Graph | None  # a view may have one too
 
@@ -64,15 +64,14 @@ def find_kept(
         joined = any((block.op or "").endswith(_JOINS) for block in blocks)
         if resized and first not in sure and not joined and (unsure or saved):
             continue  # most likely the result of a batch of another size
-        facts = {"entries": first.entries, "room": first.room, "bounded": first.room is not None}
-        kept.append(_kept(blocks, holder=holder, how=first.how, via=via, unsure=unsure, **facts))
+        kept.append(_kept(blocks, holder, first.entries, first.bounded, first.how, via, unsure))
     if saved:
         kept.append(_kept(saved, unsure=bool(sure)))
     if state := [b for b in live.values() if b.start and b.category == "optimizer_state"]:
         # State fills up and stops, as L-BFGS's history does, but SGD's sparse momentum never does.
         tensors = tensors_in(census.optimizer.state) if census.optimizer else []
         how = "sparse" if any(tensor.is_sparse for tensor in tensors) else None
-        kept.append(_kept(state, holder="the optimizer", bounded=how is None, how=how))
+        kept.append(_kept(state, "the optimizer", bounded=how is None, how=how))
     return sorted(kept, key=lambda item: -item.bytes)
 
 
@@ -95,12 +94,20 @@ def _line(block: Block) -> tuple[str | None, str | None, int]:
     return block.source, block.op, block.bytes
 
 
-def _kept(blocks: list[Block], **facts: Any) -> Kept:
+def _kept(
+    blocks: list[Block],
+    holder: str | None = None,
+    entries: int | None = None,
+    bounded: bool = False,
+    how: str | None = None,
+    via: str | None = None,
+    unsure: bool = False,
+) -> Kept:
     by_source: Counter[str | None] = Counter()
     for block in blocks:
         by_source[block.source] += block.bytes
     source = next((source for source, _ in by_source.most_common() if source), None)
-    return Kept(source, by_source.total(), len(blocks), **facts)
+    return Kept(source, by_source.total(), len(blocks), holder, entries, bounded, how, via, unsure)
 
 
 def _held_by_python(
@@ -151,5 +158,5 @@ def _probe(
             how, graph = "cycle", None
         elif tensor.nbytes * 2 <= tensor.untyped_storage().nbytes():
             how = "view"
-        probes.append(_Probe(address, holder.name, holder.entries, holder.room, how, graph))
+        probes.append(_Probe(address, holder.name, holder.entries, holder.bounded, how, graph))
     return probes, visible
