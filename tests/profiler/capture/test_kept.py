@@ -69,6 +69,69 @@ def keeps_beside_a_window(script):
     script.kept.append(torch.ones(64, 64))
 
 
+def hooks_a_layer(script):
+    target = torch.ones(64, 64)
+    script.model[0].register_forward_hook(lambda *io: io[2] + 0 * target)
+
+
+def hooks_a_weight(script):
+    target = torch.ones(64, 64)
+    script.model[0].weight.register_hook(lambda gradient: gradient + 0 * target)
+
+
+def keeps_an_error(script):
+    def check(values):
+        raise ValueError
+
+    try:
+        check(torch.ones(64, 64))
+    except ValueError as error:
+        script.kept.append(error)
+
+
+def keys_a_dict(script):
+    vars(script).setdefault("seen", {})[torch.ones(64, 64)] = script.step
+
+
+def fills_a_cache(script):
+    def mask(length):
+        return torch.ones(64, 64)
+
+    vars(script).setdefault("mask", functools.cache(mask))(script.step)
+
+
+def fills_a_default_argument(script):
+    def log(value, seen=[], scale=1):  # noqa: B006
+        seen.append(value * scale)
+
+    vars(script).setdefault("log", log)(torch.ones(64, 64))
+
+
+def fills_a_closure(script):
+    def log(value):
+        seen.append(value)
+
+    seen = []
+    vars(script).setdefault("log", log)(torch.ones(64, 64))
+
+
+def replaces_a_buffer(script):
+    if not script.step:
+        script.model.register_buffer("count", torch.ones(1))
+        script.model.register_buffer("bank", torch.ones(64, 64))
+    script.model.bank = script.model.bank * 0.9
+
+
+def grows_a_buffer(script):
+    replaces_a_buffer(script)
+    script.model.bank = torch.cat([script.model.bank, torch.ones(64, 64)])
+
+
+def keeps_beside_a_buffer(script):
+    replaces_a_buffer(script)
+    script.kept.append(torch.ones(64, 64))
+
+
 @pytest.mark.parametrize(
     ("after", "words"),
     [
@@ -77,6 +140,15 @@ def keeps_beside_a_window(script):
         (gathers, "held by Script.all"),
         (stacks, "held by Script.all"),
         (keeps_beside_a_window, "held by the list Script.kept"),
+        (hooks_a_layer, "held by the OrderedDict Linear._forward_hooks."),
+        (hooks_a_weight, "held by the OrderedDict Parameter._backward_hooks."),
+        (keeps_an_error, "held by the list Script.kept."),
+        (keys_a_dict, "held by the dict Script.seen."),
+        (fills_a_cache, "held by the dict @lru_cache in mask()."),
+        (fills_a_default_argument, "held by the list seen in log()."),
+        (fills_a_closure, "held by the list seen in log()."),
+        (grows_a_buffer, "held by Sequential.bank."),
+        (keeps_beside_a_buffer, "held by the list Script.kept."),
     ],
 )
 def test_the_holder_that_grows_is_named(after, words):
@@ -222,88 +294,6 @@ def test_sparse_momentum_grows_without_end(momentum):
     result = loop(model, optimizer, lambda m: m(torch.randint(1000, (8,))).sum(), steps=12)
     assert kinds(result) == ["leak"] * bool(momentum)
     assert all("SparseAdam" in finding["message"] for finding in result["findings"])
-
-
-def hooks_a_layer(script):
-    target = torch.ones(64, 64)
-    script.model[0].register_forward_hook(lambda *io: io[2] + 0 * target)
-
-
-def hooks_a_weight(script):
-    target = torch.ones(64, 64)
-    script.model[0].weight.register_hook(lambda gradient: gradient + 0 * target)
-
-
-def keeps_an_error(script):
-    def check(values):
-        raise ValueError
-
-    try:
-        check(torch.ones(64, 64))
-    except ValueError as error:
-        script.kept.append(error)
-
-
-def keys_a_dict(script):
-    vars(script).setdefault("seen", {})[torch.ones(64, 64)] = script.step
-
-
-def fills_a_cache(script):
-    def mask(length):
-        return torch.ones(64, 64)
-
-    vars(script).setdefault("mask", functools.cache(mask))(script.step)
-
-
-def fills_a_default_argument(script):
-    def log(value, seen=[], scale=1):  # noqa: B006
-        seen.append(value * scale)
-
-    vars(script).setdefault("log", log)(torch.ones(64, 64))
-
-
-def fills_a_closure(script):
-    def log(value):
-        seen.append(value)
-
-    seen = []
-    vars(script).setdefault("log", log)(torch.ones(64, 64))
-
-
-def replaces_a_buffer(script):
-    if not script.step:
-        script.model.register_buffer("count", torch.ones(1))
-        script.model.register_buffer("bank", torch.ones(64, 64))
-    script.model.bank = script.model.bank * 0.9
-
-
-def grows_a_buffer(script):
-    replaces_a_buffer(script)
-    script.model.bank = torch.cat([script.model.bank, torch.ones(64, 64)])
-
-
-def keeps_beside_a_buffer(script):
-    replaces_a_buffer(script)
-    script.kept.append(torch.ones(64, 64))
-
-
-@pytest.mark.parametrize(
-    ("after", "holder"),
-    [
-        (hooks_a_layer, "the OrderedDict Linear._forward_hooks"),
-        (hooks_a_weight, "the OrderedDict Parameter._backward_hooks"),
-        (keeps_an_error, "the list Script.kept"),
-        (keys_a_dict, "the dict Script.seen"),
-        (fills_a_cache, "the dict @lru_cache in mask()"),
-        (fills_a_default_argument, "the list seen in log()"),
-        (fills_a_closure, "the list seen in log()"),
-        (grows_a_buffer, "Sequential.bank"),
-        (keeps_beside_a_buffer, "the list Script.kept"),
-    ],
-)
-def test_a_holder_that_is_no_plain_variable_is_named(after, holder):
-    (finding,) = Script(after).findings
-    assert f"held by {holder}." in finding["message"] and finding["bytes"] == 64 * ROW + 4
 
 
 def test_entries_that_point_to_their_owner_are_not_a_filling_list():
