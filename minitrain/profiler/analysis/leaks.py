@@ -105,6 +105,7 @@ def _suspects(growth: TensorGrowth, kept: Sequence[Kept]) -> list[Kept]:
     if growth.in_jumps and sum(item.bytes for item in found) < rise / 100:
         return []  # the trace fell between two jumps
     # A variable may only hold the step's batch, which cannot be said of what no variable holds.
+    # The factor allows for a traced batch that was shorter than most.
     unheld = [k for k in found if k.holder is None and (k.unsure or rise <= 4 * k.bytes)]
     return sorted(found, key=lambda item: item not in unheld)
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from minitrain.engine.nested import tensors_in
 from minitrain.profiler.capture.census import Census
 from minitrain.profiler.capture.tracing.graphs import Graph, StepGraphs
-from minitrain.profiler.capture.tracing.holders import Referrers, variable_names
+from minitrain.profiler.capture.tracing.holders import find_holder
+from minitrain.profiler.capture.tracing.referrers import Referrers, variable_names
 from minitrain.profiler.run.records import Block, Kept
 
 _PROBES = 12  # tensors whose holders are looked up
@@ -147,14 +148,14 @@ def _probe(
 
     probes = []
     for address, own in keys.items():
-        holders = {key: referrers.holder(key, is_old) for key in own}
+        holders = {key: find_holder(referrers, key, is_old) for key in own}
         key = max(holders, key=lambda k: (holders[k].entries or 0, bool(holders[k].name)))
         holder, tensor = holders[key], tensors[key]
         graph = graphs.of(tensor)
         how = "graph" if graph else None
         # The newest object of a cycle may still have a name, while the one before it has none.
         twin = None if holder.entries else twin_keys.get(address)
-        if holder.cycle or (twin is not None and referrers.holder(twin, is_old).cycle):
+        if holder.cycle or (twin is not None and find_holder(referrers, twin, is_old).cycle):
             how, graph = "cycle", None
         elif tensor.nbytes * 2 <= tensor.untyped_storage().nbytes():
             how = "view"

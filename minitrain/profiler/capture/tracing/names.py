@@ -1,0 +1,68 @@
+"""Name an object as its user would, such as `KeepOutputs.seen` or `rows[...] in main()`."""
+
+import functools
+import types
+from typing import Any
+
+from torch import Tensor
+
+from minitrain.profiler.capture.tracing.referrers import COLLECTIONS, DEPTH, Referrers, is_globals
+
+_CACHE = type(functools.cache(print))
+
+
+def name_of(referrers: Referrers, key: int, depth: int = 0) -> str | None:
+    value, inside = referrers.objects[key], []
+    for parent in referrers.parents.get(key, ()):
+        holder = referrers.objects[parent]
+        if is_globals(holder):
+            return str(_key_of(value, holder))
+        if (owner := referrers.owner_of_attributes(parent)) is not None:
+            name = (owner if isinstance(owner, type) else type(owner)).__name__
+            return f"{name}.{_key_of(value, holder)}"
+        if type(holder) is _CACHE:
+            return f"@lru_cache in {getattr(holder, '__name__', 'a function')}()"
+        if issubclass(type(holder), (*COLLECTIONS, tuple)):
+            index = repr(_key_of(value, holder)) if isinstance(holder, dict) else "..."
+            inside.append((parent, f"[{index}]"))
+        elif type(holder) is types.CellType:
+            inside.append((parent, ""))
+        elif attribute := _attribute(holder, value):
+            return f"{type(holder).__name__}.{attribute}"
+    if key in referrers.variables:
+        return referrers.variables[key]
+    if in_function := _name_in_function(referrers, key):
+        return in_function
+    for parent, suffix in inside if depth < DEPTH else ():
+        if outer := name_of(referrers, parent, depth + 1):
+            variable, space, function = outer.partition(" in ")
+            return f"{variable}{suffix}{space}{function}"
+    return None
+
+
+def _name_in_function(referrers: Referrers, key: int) -> str | None:
+    """A closure's variable or a default argument, which is two levels below its function."""
+    value = referrers.objects[key]
+    for group in referrers.parents.get(key, ()):
+        for parent in referrers.parents.get(group, ()):
+            if type(function := referrers.objects[parent]) is types.FunctionType:
+                code = function.__code__
+                arguments = code.co_varnames[: code.co_argcount][::-1]
+                held = dict(zip(arguments, (function.__defaults__ or ())[::-1], strict=False))
+                held |= function.__kwdefaults__ or {}
+                held |= zip(code.co_freevars, function.__closure__ or (), strict=True)
+                if (name := _key_of(value, held)) != "...":
+                    return f"{name} in {code.co_name}()"
+    return None
+
+
+def _attribute(owner: Any, value: Any) -> str | None:
+    if issubclass(type(owner), Tensor) and owner._backward_hooks is value:
+        return "_backward_hooks"
+    slots = {name: getattr(owner, name, None) for name in getattr(type(owner), "__slots__", ())}
+    name = _key_of(value, {**getattr(owner, "__dict__", {}), **slots})
+    return None if name == "..." else str(name)
+
+
+def _key_of(value: Any, mapping: dict[Any, Any]) -> Any:
+    return next((key for key, item in mapping.items() if item is value), "...")

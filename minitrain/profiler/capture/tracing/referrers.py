@@ -1,0 +1,99 @@
+"""Walk the garbage collector's references backwards from some tensors."""
+
+import gc
+import types
+from collections import deque
+from collections.abc import Iterator
+from inspect import CO_OPTIMIZED
+from typing import Any
+
+from torch import Tensor, nn
+
+from minitrain.profiler.capture.source import is_users, shares_variables, stack, variables
+
+DEPTH = 6  # each level is one pass over the heap
+COLLECTIONS = (list, dict, deque, set)
+_WIDTH = 32  # objects followed at each level; a pass takes longer with each
+_ROOTS = (types.ModuleType, type, nn.Module, types.GeneratorType)
+
+
+def is_globals(value: Any) -> bool:
+    return type(value) is dict and "__builtins__" in value and "__name__" in value
+
+
+def is_root(value: Any) -> bool:
+    return issubclass(type(value), _ROOTS) or is_globals(value)
+
+
+def _is_running(value: Any, running: set[int]) -> bool:
+    """Python 3.10 lists running frames as referrers. A finished one may be kept by a traceback."""
+    own = type(value) is types.FrameType and value.f_code.co_filename == __file__
+    return own or id(value) in running
+
+
+def variable_names() -> dict[int, str]:
+    """By id, the values in the user's running functions, which the collector cannot see."""
+    return {
+        id(value): f"{name} in {frame.f_code.co_name}()"
+        for frame in reversed(list(stack()))
+        if is_users(frame.f_code.co_filename) and frame.f_code.co_flags & CO_OPTIMIZED
+        for name, value in variables(frame).items()
+    }
+
+
+class Referrers:
+    """Everything that refers to some tensors, a few levels up. Holds them while it lives.
+
+    Objects go by their ids, since any other reference to one would be found as a referrer.
+    """
+
+    def __init__(self, tensors: dict[int, Tensor]) -> None:
+        """`tensors`, by id, must be the caller's only reference to them."""
+        self.objects: dict[int, Any] = tensors
+        self.parents: dict[int, list[int]] = {}  # of the objects that were followed
+        self.variables = variable_names()
+        self.all_variables_seen = not any(shares_variables(frame.f_code) for frame in stack())
+        self._running = {id(frame) for frame in stack()}
+        level = list(tensors)
+        for _ in range(DEPTH):
+            level = self._climb(level[:_WIDTH]) if level else []
+
+    def _climb(self, level: list[int]) -> list[int]:
+        self.parents |= {key: [] for key in level}
+        above = []
+        sought = tuple(self.objects[key] for key in level)  # a referrer itself, from Python 3.13
+        for parent in gc.get_referrers(*sought):
+            if parent is sought or parent is self.objects or _is_running(parent, self._running):
+                continue
+            for key in set(map(id, gc.get_referents(parent))).intersection(level):
+                self.parents[key].append(id(parent))
+            if id(parent) not in self.objects:
+                self.objects[id(parent)] = parent
+                if not is_root(parent):
+                    above.append(id(parent))
+        return above
+
+    def edges_above(self, start: int) -> Iterator[tuple[int, int]]:
+        """Pairs of child and parent, the nearest first."""
+        pending, seen = deque([start]), {start}
+        while pending:
+            child = pending.popleft()
+            for parent in self.parents.get(child, ()):
+                if parent not in seen:
+                    seen.add(parent)
+                    pending.append(parent)
+                    yield child, parent
+
+    def owner_of_attributes(self, key: int) -> Any:
+        """The instance or class whose `__dict__` this is, or the module whose buffers."""
+        value = self.objects[key]
+        for parent in self.parents.get(key, ()) if type(value) is dict else ():
+            owner = self.objects[parent]
+            if isinstance(owner, type) or getattr(owner, "__dict__", None) is value:
+                return owner
+            # From Python 3.13, an instance refers to its attributes with no dict between.
+            if issubclass(type(owner), nn.Module) and vars(owner).get("_buffers") is value:
+                return owner
+            if type(owner) is dict and owner.get("_buffers") is value:
+                return self.owner_of_attributes(parent)
+        return None
