@@ -182,32 +182,65 @@ def test_retained_losses_are_named_and_not_a_metric():
     assert "held by the list losses" in report(profiler)["findings"][0]["message"]
 
 
-def keeps_an_array(script):
-    script.kept.append(script.output.argmax(1).numpy())
+ARRAYS = {
+    "array": lambda kept, output: kept.append(output.numpy()),
+    "rows": lambda kept, output: kept.extend(output.numpy()),
+    "pair": lambda kept, output: kept.append((len(kept), output.numpy())),
+    "record": lambda kept, output: kept.append({"scores": output.numpy()}),
+}
+
+
+@pytest.mark.parametrize("keep", ARRAYS)
+@pytest.mark.parametrize("shortest", [64, 16])
+def test_a_list_of_numpy_arrays_is_named_and_not_the_variable_they_came_from(keep, shortest):
+    draw = random.Random(0)
+
+    def after(script):
+        ARRAYS[keep](script.kept, script.output.detach())
+
+    (finding,) = Script(after, lambda _: draw.randint(shortest, 64)).findings
+    assert "held by the list Script.kept" in finding["message"]
+    assert "graph" not in finding["message"]
+
+
+def test_a_dict_of_nothing_but_arrays_is_named():
+    scores = {}
+    script = Script(lambda script: scores.setdefault(script.step, script.output.detach().numpy()))
+    assert "held by the dict scores" in script.findings[0]["message"]
+
+
+@pytest.mark.parametrize("keep", ARRAYS)
+def test_a_bounded_deque_of_numpy_arrays_is_no_leak(keep):
+    window = collections.deque(maxlen=10_000)
+    assert Script(lambda script: ARRAYS[keep](window, script.output.detach())).findings == []
+
+
+def keeps_a_storage(script):
+    script.kept.append(script.output.argmax(1).untyped_storage())
 
 
 def keeps_an_activation(script):
     if not script.step:
         script.model[1].register_forward_hook(
-            lambda *io: script.kept.append(io[2].numpy(force=True))
+            lambda *io: script.kept.append(io[2].untyped_storage())
         )
 
 
-@pytest.mark.parametrize("after", [keeps_an_array, keeps_an_activation])
+@pytest.mark.parametrize("after", [keeps_a_storage, keeps_an_activation])
 @pytest.mark.parametrize("shortest", [64, 8])
-def test_what_numpy_holds_is_not_charged_to_a_graph(after, shortest):
+def test_what_no_tensor_holds_is_not_charged_to_a_graph(after, shortest):
     draw = random.Random(0)
     (finding,) = Script(after, lambda step: draw.randint(shortest, 64)).findings
     assert finding["source"] and "held by" not in finding["message"]
 
 
 @pytest.mark.parametrize("shortest", [64, 16])
-def test_a_variable_is_not_blamed_for_an_array_of_its_size(shortest):
-    model, arrays, draw = mlp(), [], random.Random(0)
+def test_a_variable_is_not_blamed_for_a_storage_of_its_size(shortest):
+    model, storages, draw = mlp(), [], random.Random(0)
 
     def loss_of(model):
         model.output = model(torch.ones(draw.randint(shortest, 64), 64))
-        arrays.append((model.output.detach() * 2).numpy())
+        storages.append((model.output.detach() * 2).untyped_storage())
         return model.output.sum()
 
     (finding,) = loop(model, torch.optim.SGD(model.parameters()), loss_of, steps=12)["findings"]
@@ -308,14 +341,14 @@ def test_entries_that_point_to_their_owner_are_not_a_filling_list():
     assert "held by Script.all" in finding["message"]
 
 
-def test_a_table_that_is_rebuilt_for_each_length_is_not_blamed_for_arrays():
-    model, arrays, draw = mlp(), [], random.Random(0)
+def test_a_table_that_is_rebuilt_for_each_length_is_not_blamed_for_storages():
+    model, storages, draw = mlp(), [], random.Random(0)
     model.register_buffer("table", None)
 
     def loss_of(model):
         rows = torch.ones(draw.randint(32, 64), 64)
         model.table = torch.cat([rows, rows], 1)
-        arrays.append((rows * 2).numpy())
+        storages.append((rows * 2).untyped_storage())
         return model(rows).sum()
 
     (finding,) = loop(model, torch.optim.SGD(model.parameters()), loss_of, steps=12)["findings"]

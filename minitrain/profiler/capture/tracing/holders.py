@@ -1,6 +1,5 @@
 """Choose, of all that refers to a tensor, what keeps it: a collection, a cycle or a variable."""
 
-import gc
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -10,7 +9,13 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from minitrain.profiler.capture.tracing.names import name_of
-from minitrain.profiler.capture.tracing.referrers import COLLECTIONS, Referrers, is_globals, is_root
+from minitrain.profiler.capture.tracing.referrers import (
+    COLLECTIONS,
+    Referrers,
+    is_globals,
+    is_root,
+    referents,
+)
 
 _ENTRY_WIDTH = 1000  # objects looked into at each level of a collection's entry
 
@@ -81,4 +86,4 @@ def _inside(objects: list[Any]) -> list[Any]:
         if not (issubclass(type(item), Tensor) or is_root(item))
         and not (type(item) is deque and item.maxlen is not None)
     )
-    return gc.get_referents(*itertools.islice(inner, _ENTRY_WIDTH))
+    return referents(*itertools.islice(inner, _ENTRY_WIDTH))

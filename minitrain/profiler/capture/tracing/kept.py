@@ -2,7 +2,7 @@
 
 import gc
 from collections import Counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -10,7 +10,12 @@ from minitrain.engine.nested import tensors_in
 from minitrain.profiler.capture.census import Census
 from minitrain.profiler.capture.tracing.graphs import Graph, StepGraphs
 from minitrain.profiler.capture.tracing.holders import find_holder
-from minitrain.profiler.capture.tracing.referrers import Referrers, variable_names
+from minitrain.profiler.capture.tracing.referrers import (
+    Referrers,
+    arrays_over,
+    referents,
+    variable_names,
+)
 from minitrain.profiler.run.records import Block, Kept
 
 _PROBES = 12  # tensors whose holders are looked up
@@ -36,8 +41,9 @@ def find_kept(
     graphs: StepGraphs,
 ) -> list[Kept]:
     """Group `survivors` by holder, without those that only replace one of `freed`."""
-    older = {b.bytes: a for a, b in live.items() if not b.start and b.category == "retained"}
     came, went = Counter(b.bytes for b in survivors.values()), Counter(b.bytes for b in freed)
+    alike = {address: block for address, block in live.items() if block.bytes in came}
+    older = {b.bytes: a for a, b in alike.items() if not b.start and b.category == "retained"}
     surplus, resized = came - went, bool(went - came)
     gained = {address: block for address, block in survivors.items() if surplus[block.bytes]}
     probes, visible = _probe(census, survivors, older, graphs) if survivors else ([], set())
@@ -85,7 +91,7 @@ def _root(probes: list[_Probe], saved: list[Block]) -> _Probe | None:
     ranks = {}
     for probe, graph in graphs.items():
         grows = graph == carrier if graph.chained else bool(probe.entries)
-        # What is not an activation may be held by NumPy, say, instead.
+        # What is not an activation may be held by C++ code instead.
         if graph.holding and (grows or activations):
             ranks[probe] = grows, graph.holding, graph.number
     return max(ranks, key=ranks.__getitem__, default=None)
@@ -113,21 +119,26 @@ def _kept(
 
 def _held_by_python(
     census: Census, addresses: set[int], graphs: StepGraphs
-) -> dict[int, list[Tensor]]:
+) -> tuple[dict[int, list[Tensor]], dict[int, Any]]:
     """Tensors saved in an autograd graph may have a Python object too, but nothing refers to it."""
     objects = gc.get_objects()  # before the lists below exist
     found = {a: own for a, own in census.search().items() if a in addresses or graphs.made(own[0])}
     keys = {id(tensor) for tensors in found.values() for tensor in tensors}
     held = keys.intersection(map(id, gc.get_referents(*objects))) | keys & variable_names().keys()
+    # `.numpy()` fixes a storage's size, so most programs are spared the search for arrays.
+    loose = (t for own in found.values() for t in own if id(t) not in held)
+    shared = [id(tensor) for tensor in loose if not tensor.untyped_storage().resizable()]
+    arrays = arrays_over(shared, objects) if shared else {}
+    held |= keys.intersection(map(id, referents(*arrays.values())))
     found = {address: [t for t in own if id(t) in held][:3] for address, own in found.items()}
-    return {address: tensors for address, tensors in found.items() if tensors}
+    return {address: tensors for address, tensors in found.items() if tensors}, arrays
 
 
 def _probe(
     census: Census, survivors: dict[int, Block], older: dict[int, int], graphs: StepGraphs
 ) -> tuple[list[_Probe], set[int]]:
     """`older` has, by size, the address of a block that an earlier step left."""
-    found = _held_by_python(census, {*survivors, *older.values()}, graphs)
+    found, arrays = _held_by_python(census, {*survivors, *older.values()}, graphs)
     visible = found.keys() & survivors.keys()
     largest = sorted(visible, key=lambda a: (-survivors[a].bytes, survivors[a].start))
     by_line = {_line(survivors[a]): a for a in largest}
@@ -141,7 +152,7 @@ def _probe(
     tensors |= {id(tensor): tensor for tensor in twins.values()}
     twin_keys = {address: id(tensor) for address, tensor in twins.items()}
     del found, twins  # or they would be named as the holders
-    referrers = Referrers(tensors)
+    referrers = Referrers(tensors, arrays)
 
     def is_old(tensor: Tensor) -> bool:
         return any(address not in survivors for address, _ in census.adopt(tensor))

@@ -1,12 +1,14 @@
 """Walk the garbage collector's references backwards from some tensors."""
 
 import gc
+import itertools
 import types
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from inspect import CO_OPTIMIZED
 from typing import Any
 
+import numpy
 from torch import Tensor, nn
 
 from minitrain.profiler.capture.source import is_users, shares_variables, stack, variables
@@ -15,6 +17,7 @@ DEPTH = 6  # each level is one pass over the heap
 COLLECTIONS = (list, dict, deque, set)
 _WIDTH = 32  # objects followed at each level; a pass takes longer with each
 _ROOTS = (types.ModuleType, type, nn.Module, types.GeneratorType)
+_UNLISTED = {numpy.ndarray, tuple, dict}
 
 
 def is_globals(value: Any) -> bool:
@@ -23,6 +26,27 @@ def is_globals(value: Any) -> bool:
 
 def is_root(value: Any) -> bool:
     return issubclass(type(value), _ROOTS) or is_globals(value)
+
+
+def referents(*objects: Any) -> list[Any]:
+    """With the base of each NumPy array, which the collector does not see."""
+    return gc.get_referents(*objects) + [o.base for o in objects if type(o) is numpy.ndarray]
+
+
+def arrays_over(tensors: Iterable[int], heap: list[Any]) -> dict[int, Any]:
+    """By id, the NumPy arrays made from `tensors`, and the tuples and dicts of them.
+
+    The collector lists none of these as referrers, so they are found from the `heap` down.
+    """
+    levels = [heap]
+    for _ in range(DEPTH - 1):
+        below = itertools.filterfalse(gc.is_tracked, referents(*levels[-1]))
+        levels.append([*{id(o): o for o in below if type(o) in _UNLISTED}.values()])
+    wanted, found = set(tensors), dict[int, Any]()
+    for level in reversed(levels[1:]):
+        found |= {id(o): o for o in level if not wanted.isdisjoint(map(id, referents(o)))}
+        wanted.update(found)
+    return found
 
 
 def _is_running(value: Any, running: set[int]) -> bool:
@@ -47,8 +71,9 @@ class Referrers:
     Objects go by their ids, since any other reference to one would be found as a referrer.
     """
 
-    def __init__(self, tensors: dict[int, Tensor]) -> None:
-        """`tensors`, by id, must be the caller's only reference to them."""
+    def __init__(self, tensors: dict[int, Tensor], arrays: dict[int, Any]) -> None:
+        """`tensors` and the `arrays_over` them must be the caller's only references to those."""
+        self._arrays = arrays
         self.objects: dict[int, Any] = tensors
         self.parents: dict[int, list[int]] = {}  # of the objects that were followed
         self.variables = variable_names()
@@ -60,18 +85,21 @@ class Referrers:
 
     def _climb(self, level: list[int]) -> list[int]:
         self.parents |= {key: [] for key in level}
-        above = []
+        above = {}
         sought = tuple(self.objects[key] for key in level)  # a referrer itself, from Python 3.13
-        for parent in gc.get_referrers(*sought):
-            if parent is sought or parent is self.objects or _is_running(parent, self._running):
+        own = {id(sought), id(self.objects), id(self._arrays)}
+        for parent in (*gc.get_referrers(*sought), *self._arrays.values()):
+            if id(parent) in own or _is_running(parent, self._running):
                 continue
-            for key in set(map(id, gc.get_referents(parent))).intersection(level):
+            children = set(map(id, referents(parent))).intersection(level)
+            for key in children:
                 self.parents[key].append(id(parent))
-            if id(parent) not in self.objects:
+            if children and id(parent) not in self.objects:
                 self.objects[id(parent)] = parent
                 if not is_root(parent):
-                    above.append(id(parent))
-        return above
+                    above[id(parent)] = min(len(self.parents[key]) for key in children)
+        # Each object's first referrer comes first, or one array's rows would take the whole width.
+        return sorted(above, key=above.__getitem__)
 
     def edges_above(self, start: int) -> Iterator[tuple[int, int]]:
         """Pairs of child and parent, the nearest first."""
