@@ -56,6 +56,10 @@ def adds_a_metric_in_place(script):
     script.total += (script.output - 1).abs().mean()
 
 
+def adds_a_metric_that_saves_the_output(script):
+    script.total = script.total + script.output.square().mean()
+
+
 def gathers(script):
     script.all = torch.cat([script.all, script.output.detach()])
 
@@ -137,6 +141,7 @@ def keeps_beside_a_buffer(script):
     [
         (adds_a_metric, "held by Script.total. Each entry keeps its autograd graph"),
         (adds_a_metric_in_place, "held by Script.total. Each entry keeps its autograd graph"),
+        (adds_a_metric_that_saves_the_output, "held by Script.total, through the result of"),
         (gathers, "held by Script.all"),
         (stacks, "held by Script.all"),
         (keeps_beside_a_window, "held by the list Script.kept"),
@@ -226,7 +231,11 @@ def keeps_an_activation(script):
         )
 
 
-@pytest.mark.parametrize("after", [keeps_a_storage, keeps_an_activation])
+def keeps_the_outputs_storage(script):
+    script.kept.append(script.output.untyped_storage())
+
+
+@pytest.mark.parametrize("after", [keeps_a_storage, keeps_an_activation, keeps_the_outputs_storage])
 @pytest.mark.parametrize("shortest", [64, 8])
 def test_what_no_tensor_holds_is_not_charged_to_a_graph(after, shortest):
     draw = random.Random(0)

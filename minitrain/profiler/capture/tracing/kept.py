@@ -47,13 +47,14 @@ def find_kept(
     surplus, resized = came - went, bool(went - came)
     gained = {address: block for address, block in survivors.items() if surplus[block.bytes]}
     probes, visible = _probe(census, survivors, older, graphs) if survivors else ([], set())
+    if not resized:
+        visible -= _passing(probes, {a: b for a, b in survivors.items() if not went[b.bytes]})
     # Blocks with no tensor that Python can see are held by the autograd graph of one that it can.
     saved = [block for address, block in gained.items() if address not in visible]
     sure = [p for p in probes if (p.entries and p.address in gained) or p.how == "cycle"]
     surplus -= Counter(block.bytes for block in saved)  # or a variable of their size is blamed
-    culprits = [
-        p for p in probes if p in sure or (p.address in gained and surplus[gained[p.address].bytes])
-    ]
+    extra = {a for a in visible & gained.keys() if surplus[gained[a].bytes]}
+    culprits = [p for p in probes if p in sure or p.address in extra]
     root = _root(probes, saved)
     if root is not None:
         culprits.append(root)
@@ -68,8 +69,7 @@ def find_kept(
         if root is not None and root in own:
             first, blocks, saved = root._replace(how="graph"), blocks + saved, []
             via = survivors[root.address].source if root.address in survivors else None
-        joined = any((block.op or "").endswith(_JOINS) for block in blocks)
-        if resized and first not in sure and not joined and (unsure or saved):
+        if resized and first not in sure and not any(map(_joined, blocks)) and (unsure or saved):
             continue  # most likely the result of a batch of another size
         kept.append(_kept(blocks, holder, first.entries, first.bounded, first.how, via, unsure))
     if saved:
@@ -80,6 +80,19 @@ def find_kept(
         how = "sparse" if any(tensor.is_sparse for tensor in tensors) else None
         kept.append(_kept(state, "the optimizer", bounded=how is None, how=how))
     return sorted(kept, key=lambda item: -item.bytes)
+
+
+def _passing(probes: list[_Probe], added: dict[int, Block]) -> set[int]:
+    """Those of `added` that only a variable shows, as `output` does in a training loop.
+
+    It let go of the step before's result, yet that was not freed: so something else holds both.
+    """
+    named = {p.address for p in probes if p.graph and not p.graph.chained and not p.entries}
+    return {address for address in named & added.keys() if not _joined(added[address])}
+
+
+def _joined(block: Block) -> bool:
+    return (block.op or "").endswith(_JOINS)
 
 
 def _root(probes: list[_Probe], saved: list[Block]) -> _Probe | None:
