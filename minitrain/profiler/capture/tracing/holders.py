@@ -18,6 +18,7 @@ from minitrain.profiler.capture.tracing.referrers import (
 )
 
 _ENTRY_WIDTH = 1000  # objects looked into at each level of a collection's entry
+_SEEDS = 16  # first entries that may have no tensor, as the zeros that a frame stack starts with
 
 
 class Holder(NamedTuple):
@@ -54,7 +55,7 @@ def _collection(referrers: Referrers, key: int) -> Holder:
 
 
 def _oldest_tensors(referrers: Referrers, key: int, child: int, depth: int) -> Iterable[Tensor]:
-    """If `key` is a collection, the tensors of its first entry that is like `child`."""
+    """If `key` is a collection, the tensors of its first entry that is like `child` and has any."""
     collection, own = referrers.objects[key], referrers.objects[child]
     if not issubclass(type(collection), COLLECTIONS) or is_globals(collection):
         return ()
@@ -63,8 +64,9 @@ def _oldest_tensors(referrers: Referrers, key: int, child: int, depth: int) -> I
     entries = collection
     if isinstance(collection, dict) and any(value is own for value in collection.values()):
         entries = collection.values()
-    oldest = next((e for e in entries if type(e) is type(own) and e is not own), None)
-    return () if oldest is None else _own_tensors(oldest, own, depth)
+    alike = (entry for entry in entries if type(entry) is type(own) and entry is not own)
+    found = ([*_own_tensors(entry, own, depth)] for entry in itertools.islice(alike, _SEEDS))
+    return next(filter(None, found), ())
 
 
 def _own_tensors(entry: Any, other: Any, depth: int) -> Iterator[Tensor]:

@@ -26,7 +26,7 @@ def name_of(referrers: Referrers, key: int, depth: int = 0) -> str | None:
         if issubclass(type(holder), (*COLLECTIONS, tuple)):
             index = repr(_key_of(value, holder)) if isinstance(holder, dict) else "..."
             inside.append((parent, f"[{index}]"))
-        elif type(holder) in (types.CellType, numpy.ndarray):
+        elif issubclass(type(holder), (types.CellType, numpy.ndarray)):
             inside.append((parent, ""))
         elif attribute := _attribute(holder, value):
             return f"{type(holder).__name__}.{attribute}"

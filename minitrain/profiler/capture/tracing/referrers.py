@@ -28,9 +28,13 @@ def is_root(value: Any) -> bool:
     return issubclass(type(value), _ROOTS) or is_globals(value)
 
 
+def _arrays_in(objects: Iterable[Any]) -> list[Any]:
+    return [o for o in objects if issubclass(type(o), numpy.ndarray)]
+
+
 def referents(*objects: Any) -> list[Any]:
     """With the base of each NumPy array, which the collector does not see."""
-    return gc.get_referents(*objects) + [o.base for o in objects if type(o) is numpy.ndarray]
+    return gc.get_referents(*objects) + [array.base for array in _arrays_in(objects)]
 
 
 def arrays_over(tensors: Iterable[int], heap: list[Any]) -> dict[int, Any]:
@@ -43,7 +47,8 @@ def arrays_over(tensors: Iterable[int], heap: list[Any]) -> dict[int, Any]:
         below = itertools.filterfalse(gc.is_tracked, referents(*levels[-1]))
         levels.append([*{id(o): o for o in below if type(o) in _UNLISTED}.values()])
     wanted, found = set(tensors), dict[int, Any]()
-    for level in reversed(levels[1:]):
+    levels[0] = _arrays_in(heap)  # of subclasses, such as masked arrays
+    for level in reversed(levels):
         found |= {id(o): o for o in level if not wanted.isdisjoint(map(id, referents(o)))}
         wanted.update(found)
     return found
