@@ -27,3 +27,8 @@ def running_backward() -> int | None:
 
 def after_this_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def is_shared(tensor: torch.Tensor) -> bool:
+    """Whether more than its Python object refers to it: a graph that saved it, or a view."""
+    return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]

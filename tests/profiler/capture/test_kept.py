@@ -6,6 +6,7 @@ import gc
 import random
 import types
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -174,6 +175,49 @@ def test_a_sum_of_used_losses_is_not_blamed_for_other_graphs(weight, most):
     assert found == [True] * (most is None)
 
 
+def regression(after, shortest):
+    """Findings of a loop whose inputs, targets and outputs are variables of one size."""
+    gc.collect()
+    model, draw = mlp(), random.Random(0)
+    with MemProfiler(model) as profiler:
+        for _ in range(24):
+            inputs = torch.ones(draw.randint(shortest, 64), 64)
+            targets, outputs = inputs * 2, model(inputs)
+            loss = outputs.sum()
+            loss.backward()
+            after(nn.functional.mse_loss(outputs, targets), loss)
+            profiler.step()
+    return report(profiler)["findings"]
+
+
+@pytest.mark.parametrize("shortest", [64, 24])
+def test_a_summed_metric_is_named_and_not_the_variables_that_it_saves(shortest):
+    meter = types.SimpleNamespace(error=0)
+
+    def after(error, loss):
+        meter.error = meter.error + error
+
+    (finding,) = regression(after, shortest)
+    assert "held by SimpleNamespace.error" in finding["message"] and "graph" in finding["message"]
+
+
+@pytest.mark.parametrize("shortest", [64, 24])
+def test_a_list_of_metrics_is_named_and_not_a_weighted_sum_of_losses(shortest):
+    meter = types.SimpleNamespace(loss=0, errors=[])
+
+    def after(error, loss):
+        meter.errors.append(error)
+        meter.loss = meter.loss + loss * 64
+
+    (finding,) = regression(after, shortest)
+    assert "held by the list SimpleNamespace.errors" in finding["message"]
+
+
+def test_a_window_of_metrics_that_save_variables_is_no_leak():
+    window = collections.deque(maxlen=1000)
+    assert regression(lambda error, loss: window.append(error), 64) == []
+
+
 def test_retained_losses_are_named_and_not_a_metric():
     gc.collect()
     model, losses = mlp(), []
@@ -192,6 +236,8 @@ ARRAYS = {
     "rows": lambda kept, output: kept.extend(output.numpy()),
     "pair": lambda kept, output: kept.append((len(kept), output.numpy())),
     "record": lambda kept, output: kept.append({"scores": output.numpy()}),
+    "masked": lambda kept, output: kept.append(numpy.ma.masked_array(output.numpy())),
+    "seeded": lambda kept, output: kept.extend([output.numpy()] if kept else numpy.zeros((4, 1))),
 }
 
 

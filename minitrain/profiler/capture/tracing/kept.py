@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from minitrain.engine import autograd
 from minitrain.engine.nested import tensors_in
 from minitrain.profiler.capture.census import Census
 from minitrain.profiler.capture.tracing.graphs import Graph, StepGraphs
@@ -31,6 +32,7 @@ class _Probe(NamedTuple):
     bounded: bool
     how: str | None
     graph: Graph | None  # a view may have one too
+    saved: bool  # by a graph, as far as can be told
 
 
 def find_kept(
@@ -47,8 +49,8 @@ def find_kept(
     surplus, resized = came - went, bool(went - came)
     gained = {address: block for address, block in survivors.items() if surplus[block.bytes]}
     probes, visible = _probe(census, survivors, older, graphs) if survivors else ([], set())
-    if not resized:
-        visible -= _passing(probes, {a: b for a, b in survivors.items() if not went[b.bytes]})
+    added = {a: b for a, b in survivors.items() if not resized and not went[b.bytes]}
+    visible -= _passing(probes, added)
     # Blocks with no tensor that Python can see are held by the autograd graph of one that it can.
     saved = [block for address, block in gained.items() if address not in visible]
     sure = [p for p in probes if (p.entries and p.address in gained) or p.how == "cycle"]
@@ -83,12 +85,15 @@ def find_kept(
 
 
 def _passing(probes: list[_Probe], added: dict[int, Block]) -> set[int]:
-    """Those of `added` that only a variable shows, as `output` does in a training loop.
+    """The blocks that a variable shows for one step while something else keeps them.
 
-    It let go of the step before's result, yet that was not freed: so something else holds both.
+    Either graphs that pile up have saved them, or they are among those `added` in place of nothing.
     """
-    named = {p.address for p in probes if p.graph and not p.graph.chained and not p.entries}
-    return {address for address in named & added.keys() if not _joined(added[address])}
+    growing = any(p.graph and p.graph.holding and (p.graph.chained or p.entries) for p in probes)
+    single = [p for p in probes if not p.entries and not (p.graph and p.graph.chained)]
+    results = {p.address for p in single if p.graph} & added.keys()
+    saved = {p.address for p in single if growing and p.saved}
+    return saved | {address for address in results if not _joined(added[address])}
 
 
 def _joined(block: Block) -> bool:
@@ -106,7 +111,7 @@ def _root(probes: list[_Probe], saved: list[Block]) -> _Probe | None:
         grows = graph == carrier if graph.chained else bool(probe.entries)
         # What is not an activation may be held by C++ code instead.
         if graph.holding and (grows or activations):
-            ranks[probe] = grows, graph.holding, graph.number
+            ranks[probe] = grows, graph.holding, bool(probe.entries), graph.number
     return max(ranks, key=ranks.__getitem__, default=None)
 
 
@@ -183,5 +188,6 @@ def _probe(
             how, graph = "cycle", None
         elif tensor.nbytes * 2 <= tensor.untyped_storage().nbytes():
             how = "view"
-        probes.append(_Probe(address, holder.name, holder.entries, holder.bounded, how, graph))
+        saved = len(own) == 1 and autograd.is_shared(tensor)
+        probes.append(_Probe(address, *holder[:3], how, graph, saved))
     return probes, visible
