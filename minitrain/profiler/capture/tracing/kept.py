@@ -189,5 +189,7 @@ def _probe(
         elif tensor.nbytes * 2 <= tensor.untyped_storage().nbytes():
             how = "view"
         saved = len(own) == 1 and autograd.is_shared(tensor)
-        probes.append(_Probe(address, *holder[:3], how, graph, saved))
+        probes.append(
+            _Probe(address, holder.name, holder.entries, holder.bounded, how, graph, saved)
+        )
     return probes, visible
