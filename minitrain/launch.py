@@ -85,7 +85,10 @@ class Job:
         seed_everything(self.config.seed)
         return self._one("model")
 
-    def engine(self, model: nn.Module) -> Engine:
+    def criterion(self) -> Any:
+        return self._one("criterion")
+
+    def engine(self, model: nn.Module, criterion: Any = None) -> Engine:
         settings = self.config.engine
         if settings.parallel == "fsdp" and parallel.world_size() > 1:
             try:
@@ -99,7 +102,7 @@ class Job:
         return Engine(
             model,
             self._one("optimizer", params=list(model.parameters()), model=model),
-            self._one("criterion"),
+            self.criterion() if criterion is None else criterion,
             schedule=self._one("engine", "schedule"),
             ophooks=self._all("engine", "ophooks"),
             **settings.model_dump(exclude={"parallel", "schedule", "ophooks"}),

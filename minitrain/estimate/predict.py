@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from minitrain.config import load_config
 from minitrain.engine import Engine, parallel
 from minitrain.engine.group import Group, MicroBatch
 from minitrain.errors import UsageError
 from minitrain.estimate.sample import batch_maker, find_largest
+from minitrain.estimate.weightless import make_fake, without_weights
 from minitrain.launch import Job
 from minitrain.profiler.analysis.peak import Peak, find_peak
 from minitrain.profiler.capture.census import Census
@@ -70,14 +71,16 @@ class Predictor:
         return self._peaks[extra]
 
     def _trace(self, job: Job) -> Trace:
-        model = _without_weights(job)
-        if any(map(nn.parameter.is_lazy, model.parameters())):
+        model, criterion = without_weights(job.model), without_weights(job.criterion)
+        modules = [part for part in (model, criterion) if isinstance(part, nn.Module)]
+        if any(nn.parameter.is_lazy(p) for module in modules for p in module.parameters()):
             raise NeedsValues(f"A lazy module {_NO_VALUES}")
-        with FakeFloats():
-            _make_fake(model, job.device)
+        with FakeFloats() as mode:
+            for module in modules:
+                make_fake(module, mode, job.device)
             gc.collect()  # the previous estimate's tensors, and any real weights
             meter = FakeMeter(job.device)
-            engine = job.engine(model)
+            engine = job.engine(model, criterion)
             self._adapt(engine)
             self._step(engine, job.config.data.batch_size, None)  # makes the optimizer's state
             census = Census(meter, model, engine.optimizer)
@@ -116,28 +119,6 @@ class Predictor:
 
 def _raise(error: Exception) -> None:
     raise error
-
-
-def _without_weights(job: Job) -> nn.Module:
-    try:
-        with torch.device("meta"):
-            return job.model()
-    except Exception:  # it loads its weights, or computes with them; a real bug comes back below
-        return job.model()
-
-
-def _make_fake(model: nn.Module, device: torch.device) -> None:
-    fakes: dict[Tensor, Tensor] = {}  # so that tied weights stay tied
-    for module in model.modules():
-        for name, old in {**vars(module), **module._buffers, **module._parameters}.items():
-            if isinstance(old, Tensor):
-                if old not in fakes:
-                    new = torch.empty_strided(
-                        old.shape, old.stride(), dtype=old.dtype, device=device
-                    )
-                    is_weight = isinstance(old, nn.Parameter)
-                    fakes[old] = nn.Parameter(new, old.requires_grad) if is_weight else new
-                setattr(module, name, fakes[old])
 
 
 def _explain(error: BaseException) -> str:

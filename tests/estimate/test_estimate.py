@@ -3,6 +3,7 @@ import json
 import random
 import shlex
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,8 +12,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from minitrain.cli import main
 from minitrain.estimate.search import largest_fitting
+from minitrain.estimate.weightless import make_fake, without_weights
+from minitrain.profiler.capture.tracing.fake import FakeFloats
 from tests.helpers import MIB, ROOT, TOY, line_of, python, report, write
 
+HERE = "tests.estimate.test_estimate"
 GPT = [str(ROOT / "configs/gpt.yaml"), "model.layers=2", "data.test=null", "trainer.max_steps=3"]
 DIGITS = [str(ROOT / "configs/digits.yaml"), "trainer.max_steps=3"]
 
@@ -75,6 +79,92 @@ def test_frozen_weights_have_no_optimizer_state(capsys):
     model = "model={type: tests.estimate.test_estimate.half_frozen}"
     guess = estimate(capsys, write("c.yaml", TOY), model, "engine.precision=fp16", "device=cpu")
     assert guess["trace"]["categories"]["optimizer_state"] == 2 * (1024 * 2 + 2) * 4 + 2 * 4
+
+
+class Tables(nn.Linear):
+    """Holds 1 MiB of floats, in one of the ways that models do."""
+
+    def __init__(self, how):
+        super().__init__(8, 2)
+        table = torch.ones(MIB // 8, 2)
+        if how == "tuple":  # half of it is never used
+            self.pair = tuple(half.clone() for half in table.chunk(2))
+            self.row = lambda: self.pair[0][0]
+        elif how == "object":
+            self.schedule = SimpleNamespace(table=table)
+            self.row = lambda: self.schedule.table[0]
+        elif how == "closure":
+            self.row = lambda: table[0]
+        else:
+            self.register_buffer("first", table[0])
+            self.register_buffer("again", self.first if how == "slice" else table)
+            self.row = lambda: self.first
+
+    def forward(self, x):
+        return super().forward(x) + self.row()
+
+
+def toy_peak(capsys, *overrides):
+    return estimate(capsys, write("c.yaml", TOY), *overrides, "device=cpu", "--no-what-if")
+
+
+@pytest.mark.parametrize("how", ["tuple", "object", "closure", "views", "slice"])
+def test_a_table_is_counted_once_and_whole_however_the_model_holds_it(how, capsys):
+    plain = toy_peak(capsys)["peak_bytes"]
+    guess = toy_peak(capsys, f"model={{type: {HERE}.Tables, how: {how}}}")
+    assert guess["peak_bytes"] - plain == pytest.approx(MIB, abs=1024)
+
+
+class Perceptual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.features = nn.Linear(2, MIB // 8, bias=False).requires_grad_(False)
+
+    def forward(self, output, label):
+        return output.sum() + self.features.weight[0].sum()
+
+
+def test_a_criterion_with_weights_of_its_own_is_counted(capsys):
+    plain = toy_peak(capsys)["peak_bytes"]
+    guess = toy_peak(capsys, f"criterion={HERE}.Perceptual")
+    assert guess["peak_bytes"] - plain == pytest.approx(MIB, abs=1024)
+
+
+class Graph(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 2)
+        self.register_buffer("near", torch.eye(8).to_sparse())
+        self.far = torch.eye(8).to_sparse()
+
+    def forward(self, x):
+        return super().forward(torch.sparse.mm(self.near, torch.sparse.mm(self.far, x)))
+
+
+def test_a_model_with_sparse_matrices_is_estimated(capsys):
+    guess = toy_peak(capsys, f"model={HERE}.Graph")
+    assert guess["trace"]["categories"]["parameters"] == (8 * 2 + 2) * 4
+
+
+def test_a_move_to_a_gpu_copies_each_buffer_alone_and_leaves_other_tensors():
+    model = without_weights(lambda: Tables("slice"))
+    model.plain = torch.ones(3, device="meta")
+    with FakeFloats() as mode:
+        make_fake(model, mode, torch.device("cuda", 0))
+        assert model.first is model.again and model.first.is_cuda
+        assert model.first.untyped_storage().nbytes() == 2 * 4
+        assert model.plain.device.type == "cpu"
+
+
+class AsksForItsDevice(Tables):
+    def forward(self, x):
+        return super().forward(x) + torch.zeros(2, device=self.schedule.table.device)
+
+
+def test_a_model_that_asks_a_helpers_tensor_for_its_device_is_told_to_measure(capsys):
+    model = f"model={{type: {HERE}.AsksForItsDevice, how: object}}"
+    assert main(["estimate", write("c.yaml", TOY), model, "device=cpu"]) == 2
+    message = capsys.readouterr().err
+    assert line_of(AsksForItsDevice.forward, "zeros") in message and "--measure" in message
 
 
 def test_each_what_if_row_is_the_estimate_of_its_overrides(capsys):
@@ -142,8 +232,7 @@ def pad(samples):
 
 
 def test_variable_lengths_are_taken_at_their_longest(capsys):
-    here = "tests.estimate.test_estimate"
-    overrides = [f"data.train={here}.ragged", f"data.collate_fn={here}.pad", "criterion=MSELoss"]
+    overrides = [f"data.train={HERE}.ragged", f"data.collate_fn={HERE}.pad", "criterion=MSELoss"]
     guess = estimate(capsys, write("c.yaml", TOY), *overrides, "--no-what-if")
     assert [3, 500, 8] in [
         t["shape"] for t in guess["trace"]["tensors"] if t["category"] == "inputs"

@@ -1,6 +1,7 @@
 """A meter and a recorder for fake tensors, which have shapes and lifetimes but no memory."""
 
 import contextlib
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -15,10 +16,11 @@ from torch._subclasses.fake_tensor import (
     UnsupportedOperatorException,
 )
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from minitrain.engine import autograd
 from minitrain.engine.gradients import HALF
-from minitrain.engine.nested import tensors_in
+from minitrain.engine.nested import map_tensors, tensors_in
 from minitrain.profiler.capture.census import dtype_name, instances_of
 from minitrain.profiler.capture.meters import Meter
 from minitrain.profiler.capture.tracing.events import Events, Op, Use
@@ -39,8 +41,20 @@ class FakeFloats(FakeTensorMode):
 
     def __init__(self) -> None:
         super().__init__(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self._stand_ins = WeakIdKeyDictionary()
+
+    def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A fake tensor that lives as long as `tensor`, and shares a storage where that does."""
+        if tensor not in self._stand_ins:
+            fake = self._stand_ins[tensor] = self.from_tensor(tensor)
+            if tensor.is_meta:
+                fake.fake_device = torch.device("cpu")  # where it would have been built
+        return self._stand_ins[tensor]
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(_left_on_meta, tensors_in(args))):  # in a list, a helper object or a closure
+            args = map_tensors(lambda t: self.stand_in(t) if _left_on_meta(t) else t, args)
+            types = (FakeTensor,)
         unknown = types or "empty" in func.__name__
         if unknown or not all(map(_is_index, tensors_in((args, kwargs)))):
             return super().dispatch(func, types, args, kwargs or {})
@@ -51,13 +65,18 @@ class FakeFloats(FakeTensorMode):
         return func(*args, **(kwargs or {}))
 
 
+def _left_on_meta(tensor: torch.Tensor) -> bool:
+    return not isinstance(tensor, FakeTensor) and tensor.is_meta
+
+
 def _is_index(tensor: torch.Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel() <= _MOST_REAL
 
 
 def needs_values(error: BaseException) -> bool:
     words = ("tensor subclasses", "FakeTensor", "meta tensor")
-    return isinstance(error, _NEEDS_VALUES) or any(word in str(error) for word in words)
+    on_meta = re.search(r"device.*\bmeta\b", str(error))  # code asked such a tensor for its device
+    return bool(isinstance(error, _NEEDS_VALUES) or on_meta) or any(w in str(error) for w in words)
 
 
 class FakeMeter(Meter):

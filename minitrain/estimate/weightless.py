@@ -1,0 +1,47 @@
+"""A model or a criterion whose tensors take no memory."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from minitrain.profiler.capture.tracing.fake import FakeFloats
+
+
+def without_weights(build: Callable[[], Any]) -> Any:
+    try:
+        with torch.device("meta"):
+            return build()
+    except Exception:  # it loads its weights, or computes with them; a real bug comes back below
+        return build()
+
+
+def make_fake(root: nn.Module, mode: FakeFloats, device: torch.device) -> None:
+    """Do on fake tensors what `root.to(device)` does: it moves parameters and buffers alone."""
+    moved: dict[Tensor, Tensor] = {}  # so that tied weights stay tied
+    for module in root.modules():
+        for name, old in {**module._buffers, **module._parameters}.items():
+            if old is not None:
+                if old not in moved:
+                    new = _fake(old, mode, device)
+                    is_weight = isinstance(old, nn.Parameter)
+                    moved[old] = nn.Parameter(new, old.requires_grad) if is_weight else new
+                setattr(module, name, moved[old])
+        for name, value in list(vars(module).items()):
+            if isinstance(value, Tensor):
+                if value.is_meta or value.layout != torch.strided:
+                    setattr(module, name, _fake(value, mode, None))
+            elif isinstance(value, (list, tuple, dict)):
+                for item in value.values() if isinstance(value, dict) else value:
+                    if isinstance(item, Tensor) and item.is_meta:
+                        mode.stand_in(item)  # so that it counts, even if the step does not use it
+    # The engine calls it, and torch cannot move a fake weight, even to where it is.
+    vars(root)["to"] = lambda *_: root
+
+
+def _fake(old: Tensor, mode: FakeFloats, device: torch.device | None) -> Tensor:
+    new = mode.stand_in(old)
+    if old.layout != torch.strided:  # few sparse ops have fake kernels, so it passes for dense
+        return torch.empty((), dtype=old.dtype, device=device or new.device).expand(old.shape)
+    return new.detach().to(device)
