@@ -78,13 +78,18 @@ def answer_for(
         start = config.data.batch_size
         if answer.config_bytes is not None:
             answer.fit = _fit(
-                predictor, lambda b, n: predictor.peak(*changed(at_least(b), n)).bytes, size, start
+                predictor,
+                lambda *shape: predictor.peak(*changed(*shape)).bytes,
+                at_least,
+                size,
+                start,
             )
         if measured:
             first = answer.fit.batch_size if answer.fit else None
             answer.fit = _fit(
                 predictor,
-                lambda b, n: getattr(run(at_least(b), n), "peak_bytes", None),
+                lambda *shape: getattr(run(*shape), "peak_bytes", None),
+                at_least,
                 size,
                 first or start,
             )
@@ -104,15 +109,19 @@ def answer_for(
 
 
 def _fit(
-    predictor: Predictor, peak_of: Callable[[int, int], int | None], limit: int, start: int
+    predictor: Predictor,
+    peak_of: Callable[[int, int], int | None],
+    at_least: Callable[[int], int],
+    limit: int,
+    start: int,
 ) -> Fit:
     config, most = predictor.job.config, predictor.largest.size or _LARGEST_BATCH
     accumulation = config.engine.gradient_accumulation
-    batch = largest_fitting(lambda size: peak_of(size, accumulation), limit, start, most)
+    batch = largest_fitting(lambda size: peak_of(at_least(size), accumulation), limit, start, most)
     # Accumulating keeps the gradients through each forward, so each split is checked on its own.
     effective = config.data.batch_size * accumulation
     sizes = (size for size in range(min(batch, effective), 0, -1) if not effective % size)
-    splits = ((size, effective // size) for size in sizes)
+    splits = ((size, effective // size) for size in sizes if at_least(size) == size)
     split = next((own for own in splits if (peak_of(*own) or limit + 1) <= limit), None)
     return Fit(limit, batch, batch == predictor.largest.size, effective, split)
 

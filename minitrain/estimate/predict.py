@@ -1,5 +1,6 @@
 """One estimate: the real engine, run on fake tensors, giving the same trace as a real step."""
 
+import dataclasses
 import gc
 import logging
 import traceback
@@ -46,9 +47,10 @@ class Predictor:
         self.path, self.overrides = path, tuple(overrides)
         self.job = self._job(())
         self.compiles = load_config(path, overrides)[0].engine.compile
-        self.largest = find_largest(self.job.dataset("train"), self.job.collate())
+        largest = find_largest(self.job.dataset("train"), self.job.collate())
         self._test_data = self.job.dataset("test")  # on the CPU, its tensors count
-        self._make_batch = batch_maker(self.largest, self.job.collate())
+        self._make_batch = batch_maker(largest, self.job.collate())
+        self.largest = dataclasses.replace(largest, sample=None)  # or it would count
         self._peaks: dict[tuple[str, ...], Peak] = {}
         self.block_classes: list[str] = []
         self.optimizer_options: dict[str, Any] = {}

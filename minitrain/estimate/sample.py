@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import IterableDataset, Subset
 
 from minitrain.engine.nested import map_tensors, tensors_in
+from minitrain.errors import UsageError
 
 SCANNED = 1000  # samples
 
@@ -19,11 +20,12 @@ class Largest:
     index: int
     size: int | None  # of the data set; None for a stream
     varies: bool
+    sample: Any  # of a stream, which may not be read twice
 
     def repeated(self, count: int) -> Any:
         if self.size is not None:
             return Subset(self.dataset, [self.index] * count)
-        return [next(itertools.islice(self.dataset, self.index, None))] * count
+        return [self.sample] * count
 
 
 def find_largest(dataset: Any, collate: Callable[[list[Any]], Any]) -> Largest:
@@ -33,8 +35,15 @@ def find_largest(dataset: Any, collate: Callable[[list[Any]], Any]) -> Largest:
         size, indexed = len(dataset), dataset
         spread = {n * (size - 1) // (SCANNED - 1) for n in range(SCANNED)}
         samples = ((index, indexed[index]) for index in sorted(spread))  # type: ignore[index]
-    sizes = {n: sum(t.nbytes for t in tensors_in(collate([sample]))) for n, sample in samples}
-    return Largest(dataset, max(sizes, key=sizes.__getitem__), size, len(set(sizes.values())) > 1)
+    sizes: set[int] = set()
+    for index, sample in samples:
+        own = sum(tensor.nbytes for tensor in tensors_in(collate([sample])))
+        if own > max(sizes, default=-1):
+            largest = index, sample
+        sizes.add(own)
+    if not sizes:
+        raise UsageError("The data set gave no sample: it is empty, or was used up.")
+    return Largest(dataset, largest[0], size, len(sizes) > 1, None if size else largest[1])
 
 
 def batch_maker(largest: Largest, collate: Callable[[list[Any]], Any]) -> Callable[[int], Any]:

@@ -105,7 +105,8 @@ class Tables(nn.Linear):
 
 
 def toy_peak(capsys, *overrides):
-    return estimate(capsys, write("c.yaml", TOY), *overrides, "device=cpu", "--no-what-if")
+    settings = ["device=cpu", "engine.gradient_accumulation=1", "--no-what-if"]
+    return estimate(capsys, write("c.yaml", TOY), *overrides, *settings)
 
 
 @pytest.mark.parametrize("how", ["tuple", "object", "closure", "views", "slice"])
@@ -282,6 +283,37 @@ def test_a_mask_that_the_real_model_skips_is_skipped_and_a_small_data_set_caps_t
 def test_a_batch_norm_is_never_tried_on_one_sample(capsys):
     model = "model={type: Sequential, args: [{type: BatchNorm1d, num_features: 8}]}"
     assert estimate(capsys, write("c.yaml", TOY), model, "--fit", "100")["batch_size"] == 0
+
+
+def normed():
+    return nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 2), nn.AdaptiveAvgPool1d(MIB // 4))
+
+
+def test_a_split_never_gives_a_batch_norm_one_sample(capsys):
+    found = toy_peak(capsys, f"model={HERE}.normed", "data.batch_size=7", "--fit", "16MiB")
+    assert 2 <= found["batch_size"] < 7  # and 7 has no other divisor than 1
+    assert found["same_effective_batch"] is None
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, lengths):
+        self.samples = ((torch.ones(n, 8), torch.zeros(n, 2)) for n in lengths)
+
+    def __iter__(self):
+        return self.samples
+
+
+@pytest.mark.parametrize("flags", [[], ["--measure"]])
+def test_a_stream_that_can_be_read_only_once_is_taken_at_its_longest(flags, capsys):
+    data = f"data.train={{type: {HERE}.Stream, lengths: [3, 500, 7]}}"
+    guess = toy_peak(capsys, data, f"data.collate_fn={HERE}.pad", "criterion=MSELoss", *flags)
+    assert guess["trace"]["categories"]["inputs"] == 8 * 500 * (8 + 2) * 4
+
+
+def test_an_empty_stream_is_refused(capsys):
+    data = f"data.train={{type: {HERE}.Stream, lengths: []}}"
+    assert main(["estimate", write("c.yaml", TOY), data]) == 2
+    assert "it is empty" in capsys.readouterr().err
 
 
 def test_fake_tensors_that_torch_compile_keeps_are_not_counted(capsys):
