@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import warnings
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +16,7 @@ from minitrain.engine.intercept import unwrap
 from minitrain.errors import UsageError
 from minitrain.profiler.run.folder import RunFolder, resolve_run
 from minitrain.trainer import checkpoint_files as files
+from minitrain.trainer.changed_settings import carry_over, schedule_setup
 from minitrain.trainer.data import Position
 from minitrain.trainer.randomness import random_state
 
@@ -57,7 +57,7 @@ def save(trainer: Trainer, run: Path, keep: int) -> None:
     for index, state in optimizer["state"].items():
         optimizer_rest[index] = {k: v for k, v in state.items() if not isinstance(v, Tensor)}
         tensors |= {f"optimizer/{index}/{k}": v for k, v in state.items() if isinstance(v, Tensor)}
-    position = trainer._position
+    position, hooks = trainer._position, _hooks_with_state(trainer)
     rest = {
         "epoch": states["epoch"],
         "metrics": {
@@ -69,8 +69,9 @@ def save(trainer: Trainer, run: Path, keep: int) -> None:
         "model": model_rest,
         "optimizer": {"state": optimizer_rest, "param_groups": optimizer["param_groups"]},
         "optimizer_setup": (_optimizer_kind(engine), engine.optimizer.defaults),
+        "schedule_setup": schedule_setup(hooks),
         "scaler": engine.scaler.state_dict(),
-        "hooks": {name: hook.state_dict() for name, hook in _hooks_with_state(trainer).items()},
+        "hooks": {name: hook.state_dict() for name, hook in hooks.items()},
     }
     files.write(run, states["step"], tensors, rest, keep, engine.device)
 
@@ -87,7 +88,7 @@ def restore(trainer: Trainer, resume: str | os.PathLike[str]) -> dict[str, Any]:
         return {}
     manifest = files.manifest(path)
     rest = files.read_rest(path, rank if rank < manifest["world_size"] else 0)
-    _carry_over_settings(engine, rest)
+    carry_over(engine.optimizer, _hooks_with_state(trainer), rest, manifest["step"])
     _restore_tensors(engine, path, rest)
     if rest["scaler"]:
         engine.scaler.load_state_dict(rest["scaler"])
@@ -97,20 +98,6 @@ def restore(trainer: Trainer, resume: str | os.PathLike[str]) -> dict[str, Any]:
     own_random = rest["random"] if rank < manifest["world_size"] else None
     trainer._position = Position(batches, samples, first_state, own_random)
     return rest["hooks"]
-
-
-def _carry_over_settings(engine: Engine, rest: dict[str, Any]) -> None:
-    """Keep the optimizer's settings that the user has changed since the checkpoint."""
-    _, defaults = rest["optimizer_setup"]
-    for name, value in engine.optimizer.defaults.items():
-        if name in defaults and str(value) != str(defaults[name]):
-            for group in rest["optimizer"]["param_groups"]:
-                if name == "lr" and "initial_lr" in group:
-                    warnings.warn(
-                        "The new lr is ignored: the saved schedule sets it.", stacklevel=1
-                    )
-                else:
-                    group[name] = value
 
 
 def _restore_tensors(engine: Engine, path: Path, rest: dict[str, Any]) -> None:

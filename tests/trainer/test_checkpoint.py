@@ -192,6 +192,69 @@ def test_a_changed_optimizer_setting_applies_and_another_optimizer_is_refused(ca
     assert "is damaged" in capsys.readouterr().err
 
 
+def rates(run):
+    return [event.value for event in EventAccumulator(run).Reload().Scalars("train/lr")]
+
+
+def cosine(length):
+    return f"{{type: CosineAnnealingLR, T_max: {length}}}"
+
+
+def one_cycle(length, top=0.1):
+    return f"{{type: OneCycleLR, max_lr: {top}, total_steps: {length}}}"
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (cosine(6), cosine(12)),
+        (one_cycle(6), one_cycle(12)),
+        (one_cycle(12), one_cycle(12, top=0.2)),
+        (cosine(6), one_cycle(12)),
+        (one_cycle(6), "{type: MultiStepLR, milestones: [2, 9]}"),
+    ],
+)
+def test_a_changed_schedule_applies_as_if_from_the_start(old, new):
+    train("log_dir=whole", f"lr_scheduler={new}", "trainer.max_steps=12")
+    train("log_dir=parts", f"lr_scheduler={old}", "trainer.max_steps=6")
+    with pytest.warns(UserWarning, match="schedule differs"):
+        train("--resume", "parts", f"lr_scheduler={new}", "trainer.max_steps=12")
+    assert rates("parts")[-6:] == rates("whole")[6:]
+
+
+def saved_rate(run):
+    newest = max(Path(run, "checkpoints").glob("step-*"))
+    return torch.load(newest / "rank-0.pt")["optimizer"]["param_groups"][0]["lr"]
+
+
+PLATEAU = "{type: ReduceLROnPlateau, mode: max, factor: 0.5, threshold: 10, patience: %d}"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        (cosine(12), "null", 0.01),
+        (cosine(12), PLATEAU % 9, 0.01),
+        (PLATEAU % 0, PLATEAU % 9, 0.01 / 2),  # epochs have 5 steps, and the second was no better
+        ("null", "{type: LinearLR, start_factor: 0.5, total_iters: 4}", 0.01 * (0.5 + 2 / 8)),
+    ],
+    ids=["removed", "to plateau", "more patient", "added"],
+)
+def test_the_rate_two_steps_after_a_schedule_that_cannot_be_replayed(old, new, expected):
+    train("log_dir=run", f"lr_scheduler={old}", "trainer.max_steps=12")
+    with pytest.warns(UserWarning, match="schedule differs"):
+        train("--resume", "run", f"lr_scheduler={new}", "trainer.max_steps=14")
+    assert saved_rate("run") == pytest.approx(expected)
+    assert ("lr" in ledger("run")["metrics"]["train"]) == (new != "null")
+
+
+def test_a_new_lr_alone_does_not_replace_the_saved_schedule():
+    train("log_dir=run", "trainer.max_steps=4")
+    with pytest.warns(UserWarning, match="new lr is ignored"):
+        train("--resume", "run", "optimizer.lr=1", "trainer.max_steps=6")
+    assert saved_rate("run") == pytest.approx(0.01 * 0.8**2)
+
+
 def test_sigterm_to_the_whole_job_saves_despite_loader_workers():
     long = ["trainer.max_steps=100000", "data.train.size=100000", "data.num_workers=1"]
     command = [sys.executable, "-m", "minitrain", "train", write("c.yaml", CONFIG), *long]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -22,6 +23,7 @@ class LRSchedulerHook(BaseHook):
     """
 
     priority = 1
+    _setup = ""  # as it was built, so that a resume can tell whether the user has changed it
 
     def __init__(
         self, lr_scheduler: LRScheduler, by_epoch: bool = False, priority: float | None = None
@@ -29,6 +31,7 @@ class LRSchedulerHook(BaseHook):
         super().__init__(priority)
         self.lr_scheduler = lr_scheduler
         self.by_epoch = by_epoch or isinstance(lr_scheduler, ReduceLROnPlateau)
+        self._setup = _describe(lr_scheduler, self.by_epoch)
 
     def after_train_iter(self, trainer: Trainer, output: Any, label: Any, loss: Tensor) -> None:
         rate = trainer.engine.optimizer.param_groups[0]["lr"]
@@ -47,3 +50,24 @@ class LRSchedulerHook(BaseHook):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.lr_scheduler.load_state_dict(state)
+
+    def _skip(self, epochs: int, steps: int) -> None:
+        """Bring a new scheduler to where it would be after so much training."""
+        if not isinstance(self.lr_scheduler, ReduceLROnPlateau):
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+                for _ in range(epochs if self.by_epoch else steps):
+                    self.lr_scheduler.step()
+
+
+def _describe(scheduler: Any, by_epoch: bool) -> str:
+    """Its class and settings, but not the optimizer's own rate."""
+
+    def settings(state: dict[str, Any]) -> dict[str, Any]:
+        own = {key: state[key] for key in sorted(state) if key not in ("base_lrs", "_last_lr")}
+        return own | {"_schedulers": [settings(part) for part in state.get("_schedulers", ())]}
+
+    state = scheduler.state_dict() if hasattr(scheduler, "state_dict") else {}
+    groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", ())
+    tops = [group.get("max_lr") for group in groups]  # OneCycleLR keeps it there
+    return f"{type(scheduler).__name__} {by_epoch} {tops} {settings(state)}"

@@ -1,0 +1,59 @@
+"""On resuming, the optimizer settings and the schedule that the user has changed take effect."""
+
+import warnings
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from minitrain.trainer.hooks.lr_scheduler import LRSchedulerHook
+
+# What torch's schedulers write into a parameter group.
+_RATES = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr")
+_SCHEDULED = (*_RATES, "momentum", "betas", "base_momentum", "max_momentum")
+
+
+def schedule_setup(hooks: dict[str, Any]) -> dict[str, str]:
+    return {name: hook._setup for name, hook in hooks.items() if isinstance(hook, LRSchedulerHook)}
+
+
+def carry_over(
+    optimizer: Optimizer, hooks: dict[str, Any], rest: dict[str, Any], step: int
+) -> None:
+    """Edit `rest`, a checkpoint's state, before it is loaded."""
+    new_schedule = _replace_schedule(optimizer, hooks, rest, step)
+    _, defaults = rest["optimizer_setup"]
+    for name, value in optimizer.defaults.items():
+        if name in defaults and str(value) != str(defaults[name]) and name not in new_schedule:
+            for group in rest["optimizer"]["param_groups"]:
+                if name == "lr" and "initial_lr" in group:
+                    warnings.warn(
+                        "The new lr is ignored: the saved schedule sets it.", stacklevel=1
+                    )
+                else:
+                    group[name] = value
+
+
+def _replace_schedule(
+    optimizer: Optimizer, hooks: dict[str, Any], rest: dict[str, Any], step: int
+) -> tuple[str, ...]:
+    """Returns the settings that a new schedule has set."""
+    new = schedule_setup(hooks)
+    old = rest.get("schedule_setup", new)  # a checkpoint without it is taken to have the same
+    started = any(getattr(hooks[name].lr_scheduler, "last_epoch", 0) > 0 for name in new)
+    if old == new or started:  # a scheduler that has run cannot be wound back
+        return ()
+    warnings.warn("The lr schedule differs from the saved one, and replaces it.", stacklevel=1)
+    for name in old:
+        del rest["hooks"][name]
+        rest["metrics"]["train"].pop("lr", None)  # or it would be charted for the rest of the run
+    kinds = {setup.partition(" ")[0] for setup in (*old.values(), *new.values())}
+    if old and new and kinds == {ReduceLROnPlateau.__name__}:
+        return ()  # the losses are gone, so it goes on from the rate that it had reached
+    for name in new if old else ():
+        hooks[name]._skip(rest["epoch"], step)
+    for saved, own in zip(rest["optimizer"]["param_groups"], optimizer.param_groups, strict=False):
+        for key in _SCHEDULED:
+            saved.pop(key, None)
+        saved |= {key: own[key] for key in _SCHEDULED if key in own}
+    return _SCHEDULED
