@@ -98,6 +98,11 @@ class Trainer:
             self.engine.train()
             self._set_mode("train")
             self._dispatcher.call("before_train", self)
+            if resume is not None and states["step"] and done():  # saved before the last evaluation
+                if self._position.batches:
+                    self._train_epoch(train_dataloader, done)
+                if test_dataloader is not None:
+                    self._test(test_dataloader)
             while not done():
                 self._train_epoch(train_dataloader, done)
                 if test_dataloader is not None and (done() or not states["epoch"] % test_interval):
@@ -207,7 +212,7 @@ class Trainer:
             with contextlib.suppress(TypeError):  # a DataLoader over a stream has no length
                 batches = len(loader)
                 per_epoch = -(-batches // self.engine.gradient_accumulation)
-                done = self._position.batches // self.engine.gradient_accumulation
+                done = -(-self._position.batches // self.engine.gradient_accumulation)
                 totals.append(
                     self.states["step"] + (last_epoch - self.states["epoch"]) * per_epoch - done
                 )

@@ -69,6 +69,31 @@ def test_a_resume_is_exact(overrides, stop):
     assert records("whole") == records("parts")
 
 
+@pytest.mark.parametrize(
+    "limit",
+    [
+        ["trainer.max_steps=4"],
+        ["trainer.max_steps=null", "trainer.epochs=2"],
+        ["trainer.max_steps=null", "data.train={type: tests.trainer.parts.Stream, size: 37}"],
+    ],
+    ids=["steps", "epochs", "stream"],
+)
+def test_resuming_at_the_end_evaluates_again_and_keeps_the_records(limit):
+    train(*RANDOM, *limit, "log_dir=run")
+    before, metrics, weights = records("run"), ledger("run")["metrics"], load_weights("run")
+    train(*RANDOM, *limit, "--resume", "run")
+    assert records("run") == before and before[-1][0] == "test"
+    assert ledger("run")["metrics"]["test"]["loss"] == metrics["test"]["loss"]
+    same_weights(load_weights("run"), weights)
+
+
+def test_the_total_counts_a_short_last_group_that_was_done_before_the_resume(capsys):
+    epochs = [*RANDOM, "trainer.max_steps=null"]  # 5 batches in groups of 2: 3 steps an epoch
+    train(*epochs, "log_dir=run", "trainer.epochs=1")
+    train(*epochs, "--resume", "run", "trainer.epochs=2")
+    assert "step 6/6" in capsys.readouterr().err
+
+
 def test_a_run_killed_at_ten_seeded_moments_resumes_to_the_same_weights():
     script = Path(__file__).with_name("kills.py")
     printed = python(script, "train", write("c.yaml", CONFIG), *RANDOM, "device=cpu").stdout
