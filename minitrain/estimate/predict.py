@@ -86,7 +86,7 @@ class Predictor:
             self._adapt(engine)
             self._step(engine, job.config.data.batch_size, None)  # makes the optimizer's state
             census = Census(meter, model, engine.optimizer)
-            phases = PhaseLog(census, lambda: None, _raise)
+            phases = PhaseLog(census, lambda _: None, _raise)
             tracer = Tracer(census, MemTracerOpHook(), lambda _: DispatchRecorder(meter), "data")
             phases.tracer = tracer
             try:

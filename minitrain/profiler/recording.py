@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import psutil
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from tqdm import tqdm
 
 from minitrain.engine import parallel
@@ -71,7 +71,7 @@ class Recording:
         del found
         self._failures = FailureReporter(census)
         self._monitor = AsyncMemoryMonitor(_SAMPLE_SECONDS, self._heartbeat)
-        self.phases = PhaseLog(census, self._on_evaluation, self.on_error)
+        self.phases = PhaseLog(census, self._on_first_call, self.on_error)
         self._monitor.start()
         self._meter.watch(options.limit, self._failures.on_refusal)
         self.begin(None)
@@ -101,14 +101,23 @@ class Recording:
 
     def _trace_if_planned(self) -> None:
         mode = self.mode or "train"
-        if self._watch.wants(mode, self._counts[mode]):
+        if self._watch.wants(mode, self._counts[mode]) and (self.mode or not self._after_test()):
             self._start_trace()
 
-    def _on_evaluation(self) -> None:
-        """A plain loop's step has begun in eval mode, and may yet turn out to train."""
-        likely = self._guesses < 2 or (self.latest is not None and self.latest.mode == "test")
-        wanted = self.mode is None and self._watch.wants("test", self._counts["test"])
-        if wanted and likely and self.phases.tracer is None:
+    def _after_test(self) -> bool:
+        """If so, a plain loop's next step is likely a test too, and its first call will tell."""
+        return self.latest is not None and self.latest.mode == "test"
+
+    def _on_first_call(self, training: bool) -> None:
+        """A plain loop's step that begins in eval mode may yet turn out to train."""
+        if self.mode is not None or self.phases.tracer is not None:
+            return
+        if self.latest is not None and self._after_test():
+            trains = training or (is_grad_enabled() and not self.latest.eval_graph)
+            if trains and self._watch.wants("train", self._counts["train"]):
+                return self._start_trace()
+        wanted = not training and self._watch.wants("test", self._counts["test"])
+        if wanted and (self._guesses < 2 or self._after_test()):
             self._guesses += 1
             self._start_trace()
 

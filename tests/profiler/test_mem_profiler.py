@@ -122,6 +122,26 @@ def test_a_plain_loops_phases_regions_and_test_steps(device):
     assert result["traced"] == [{"step": 0, "mode": "train"}, {"step": 0, "mode": "test"}]
 
 
+@pytest.mark.parametrize("trains_in_eval_mode", [False, True])
+@pytest.mark.parametrize("gradients", [False, True])
+def test_an_evaluation_before_a_step_that_is_due_a_trace_is_traced_once(
+    trains_in_eval_mode, gradients
+):
+    model, optimizer, loss_of = small()
+    with MemProfiler(model, optimizer, trace=[0]) as profiler:
+        for _ in range(20):
+            with torch.set_grad_enabled(gradients):
+                loss_of(model.eval())
+            profiler.step()
+        loss_of(model.train(not trains_in_eval_mode)).backward()
+        profiler.step()
+    result = report(profiler)
+    alike = trains_in_eval_mode and gradients  # nothing tells the two kinds of step apart in time
+    expected = [{"step": 0, "mode": "test"}] + [{"step": 0, "mode": "train"}] * (not alike)
+    assert result["traced"] == expected
+    assert result["trace"]["peak_bytes"] == result["steps"][0 if alike else -1]["peak_bytes"]
+
+
 def test_storages_from_before_and_from_numpy_count_until_they_die():
     gc.collect()
     model, optimizer, _ = small()
