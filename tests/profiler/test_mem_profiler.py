@@ -236,6 +236,20 @@ def test_enabling_again_goes_on_with_the_same_run():
     assert [step["step"] for step in report(profiler)["steps"]] == [0, 1]
 
 
+def test_a_peak_after_the_last_step_is_kept_when_enabling_again(capsys):
+    model, optimizer, loss_of = small()
+    profiler = MemProfiler(model, optimizer)
+    for size in (64 * MIB, 0):
+        with profiler:
+            loss_of(model).backward()
+            profiler.step()
+            torch.empty(size, dtype=torch.uint8)
+    result = report(profiler)
+    assert result["peak_bytes"] == result["steps"][0]["end_bytes"] + 64 * MIB
+    profiler.show()
+    assert "in data before the profiler was paused" in capsys.readouterr().out
+
+
 def test_the_ophook_gives_each_modules_figures():
     gc.collect()
     model, hook = (

@@ -79,7 +79,8 @@ def find_peak(trace: Trace) -> Peak:
 
 def run_peak(rank: Rank) -> int | None:
     peaks = [step.peak_bytes for step in rank.steps if step.peak_bytes is not None]
-    peaks += [sizes[0] for sizes in rank.end.phases.values() if sizes] if rank.end else []
+    ends = [*rank.earlier_ends, rank.end.phases if rank.end else {}]
+    peaks += [sizes[0] for phases in ends for sizes in phases.values() if sizes]
     return max(peaks, default=None)
 
 

@@ -77,8 +77,9 @@ def _read_rank(number: int, path: Path) -> Rank | None:
         last_seen = Heartbeat(**json.loads(_read(path / folder.HEARTBEAT, run)))
     status = log.end.status if log.end else "running" if _alive(log.start, path) else "cut_off"
     notes = [*dict.fromkeys(log.notes), *damage]
+    ends = [phases for _, phases in log.earlier_ends]
     return Rank(
-        number, log.start, status, log.steps, traces, log.end, last_seen, notes, bool(damage)
+        number, log.start, status, log.steps, traces, log.end, last_seen, notes, bool(damage), ends
     )
 
 
@@ -89,6 +90,7 @@ class _Log:
         self.run = run
         self.start: records.Start | None = None
         self.end: End | None = None
+        self.earlier_ends: list[tuple[int, records.Phases]] = []  # each after so many steps
         self.steps: list[Step] = []
         self.traces: dict[str, int] = {}
         self.notes: list[str] = []
@@ -115,10 +117,13 @@ class _Log:
     def _apply(self, record: dict[str, Any]) -> None:
         if "start" in record:
             _check_format(record, self.run)
+            if self.end is not None:
+                self.earlier_ends.append((len(self.steps), self.end.phases))
             self.start, self.end = records.Start(**record["start"]), None
             if (cut := self.start.resumed_at) is not None:
                 self.steps = [s for s in self.steps if position(s) < cut]
                 self.traces = {name: at for name, at in self.traces.items() if at < cut}
+                self.earlier_ends = [e for e in self.earlier_ends if e[0] < len(self.steps)]
         elif "step" in record:  # with a file name that is not Unicode, which msgspec refuses
             self.steps.append(msgspec.convert(record, Step))
         elif "trace" in record:

@@ -159,6 +159,7 @@ class Rank:
     last_seen: Heartbeat | None = None
     notes: list[str] = field(default_factory=list)
     incomplete: bool = False
+    earlier_ends: list[Phases] = field(default_factory=list)  # of a profiler that was enabled again
 
 
 @contextmanager

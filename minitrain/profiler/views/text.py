@@ -28,11 +28,18 @@ def verdict(summary: Summary) -> str:
     if step is not None:
         where = f"{peak_phase(step)} of {step_name(step.step, step.mode)}"
     else:
-        phases = rank.end.phases.items() if rank.end else ()
-        where = next(name for name, sizes in phases if sizes and sizes[0] == summary.peak_bytes)
-        failure = rank.end and rank.end.failure
-        where += (
-            f" of {step_name(failure.step, failure.mode)}" if failure else " after the last step"
+        ends = [(phases, "before the profiler was paused") for phases in rank.earlier_ends]
+        if rank.end is not None:
+            failure = rank.end.failure
+            when = (
+                f"of {step_name(failure.step, failure.mode)}" if failure else "after the last step"
+            )
+            ends.insert(0, (rank.end.phases, when))
+        where = next(
+            f"{name} {when}"
+            for phases, when in ends
+            for name, sizes in phases.items()
+            if sizes and sizes[0] == summary.peak_bytes
         )
     limit = rank.start.limit_bytes
     share = f", {summary.peak_bytes / limit:.0%} of the {format_size(limit)} limit" if limit else ""
