@@ -80,7 +80,10 @@ def _spike(rank: Rank, peaks: list[Peak]) -> Iterator[Finding]:
     # Measured over a step's start and end, so that neither a leak nor a late free is a spike.
     ends = [step.end_bytes or 0 for step in (steps[0], *steps)]
     sizes = [step.peak_bytes or 0 for step in steps]
-    rises = list(map(operator.sub, sizes, map(max, ends, ends[1:])))
+    # An evaluation may still hold its outputs when the train step after it begins.
+    tested = {s.after_steps: s.end_bytes or 0 for s in rank.steps if s.mode == "test"}
+    starts = (tested.get(step.step, 0) for step in steps)
+    rises = list(map(operator.sub, sizes, map(max, ends, ends[1:], starts)))
     usual, top = sorted(rises)[int(0.75 * (len(rises) - 1))], max(rises)
     worst = steps[rises.index(top)]
     usual_peak = statistics.median_low(sizes)

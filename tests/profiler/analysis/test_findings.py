@@ -329,6 +329,22 @@ def test_logits_cast_to_fp32_at_the_peak(dtype):
     assert [(f["kind"], f["bytes"], f["source"].endswith(line)) for f in findings] == expected
 
 
+def test_outputs_that_an_evaluation_gathered_are_no_spike_in_the_step_after_it():
+    model = nn.Linear(256, 256)
+    with MemProfiler(model) as profiler:
+        for step in range(8):
+            if step == 5:
+                outputs = []
+                for _ in range(8):
+                    with torch.no_grad():
+                        outputs.append(model.eval()(torch.ones(4096, 256)))
+                    profiler.step()
+                del outputs
+            model.train()(torch.ones(8, 256)).sum().backward()
+            profiler.step()
+    assert "spike" not in kinds(report(profiler))
+
+
 def test_one_long_batch_is_a_spike_and_gets_traced(device):
     result = fit(lengths=[64] * 9 + [4096] + [64] * 3, device=device)
     message = only(result, "spike")["message"]
