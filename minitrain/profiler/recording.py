@@ -53,6 +53,7 @@ class Recording:
         self.latest: Step | None = None
         self._errors: set[str] = set()
         self._trace_began, self._guesses = 0.0, 0
+        self._tests = self._tests_before = 0  # steps of this evaluation, and of the one before
         resumed_at = counts["train"] if resumed else None
         start = Start(
             *(str(self._meter.device), parallel.world_size(), socket.gethostname(), os.getpid()),
@@ -101,23 +102,21 @@ class Recording:
 
     def _trace_if_planned(self) -> None:
         mode = self.mode or "train"
-        if self._watch.wants(mode, self._counts[mode]) and (self.mode or not self._after_test()):
+        # In the middle of a plain loop's evaluation, the next step's first call has to tell.
+        likely = self.mode or self._tests in (0, self._tests_before)
+        if likely and self._watch.wants(mode, self._counts[mode]):
             self._start_trace()
-
-    def _after_test(self) -> bool:
-        """If so, a plain loop's next step is likely a test too, and its first call will tell."""
-        return self.latest is not None and self.latest.mode == "test"
 
     def _on_first_call(self, training: bool) -> None:
         """A plain loop's step that begins in eval mode may yet turn out to train."""
         if self.mode is not None or self.phases.tracer is not None:
             return
-        if self.latest is not None and self._after_test():
+        if self._tests and self.latest is not None:
             trains = training or (is_grad_enabled() and not self.latest.eval_graph)
             if trains and self._watch.wants("train", self._counts["train"]):
                 return self._start_trace()
         wanted = not training and self._watch.wants("test", self._counts["test"])
-        if wanted and (self._guesses < 2 or self._after_test()):
+        if wanted and (self._guesses < 2 or self._tests):
             self._guesses += 1
             self._start_trace()
 
@@ -171,6 +170,10 @@ class Recording:
         seen, reading = self.phases.end_step()
         mode = self._mode_of(seen)
         number, trained = self._counts[mode], self._counts["train"]
+        if mode == "test":
+            self._tests += 1
+        elif self._tests:
+            self._tests, self._tests_before = 0, self._tests
         batch_bytes, batch_shape = seen.batch(mode)
         step = self.latest = Step(
             number,

@@ -142,6 +142,21 @@ def test_an_evaluation_before_a_step_that_is_due_a_trace_is_traced_once(
     assert result["trace"]["peak_bytes"] == result["steps"][0 if alike else -1]["peak_bytes"]
 
 
+def test_the_step_after_an_evaluation_of_the_usual_length_is_traced_from_its_start():
+    model, optimizer, loss_of = small()
+    with MemProfiler(model, optimizer, trace=[2]) as profiler:
+        for _ in range(3):
+            torch.empty(64 * MIB, dtype=torch.uint8)
+            loss_of(model.train()).backward()
+            profiler.step()
+            for _ in range(5):
+                with torch.no_grad():
+                    loss_of(model.eval())
+                profiler.step()
+    result = report(profiler, step=2)
+    assert len(result["traced"]) == 2 and result["trace"]["phase"] == "data"
+
+
 def test_storages_from_before_and_from_numpy_count_until_they_die():
     gc.collect()
     model, optimizer, _ = small()
