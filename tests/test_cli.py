@@ -53,6 +53,8 @@ def test_scalars_in_the_event_file_match_the_run_folder():
         ("export runs/toy -o w.pt", "no checkpoint"),
         ("train gone.yaml", "Cannot read"),
         ("train toy.yaml --resume empty", "holds no run"),
+        ("train toy.yaml --resume runs/toy/rank-0", "own folder: runs/toy"),
+        ("report runs/toy -o empty", "Cannot write empty"),
         ("", "COMMAND"),
     ],
 )
@@ -63,6 +65,35 @@ def test_a_mistake_gets_one_message_and_exit_2(command, words, capsys):
     assert main(command.split()) == 2
     printed = capsys.readouterr()
     assert words in printed.err and len(printed.err.splitlines()) == 1 and not printed.out
+
+
+SMALL_DISK = """
+import resource, sys
+from minitrain.cli import main
+resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+@pytest.mark.parametrize("command", ["report", "export"])
+def test_an_output_that_cannot_be_written_whole_leaves_the_old_one(command):
+    train("trainer.hooks=[CheckpointHook]", "model.out_features=4096")
+    Path("out").mkdir()
+    write("out/old", "precious")
+    failed = python("-c", SMALL_DISK, command, "runs", "-o", "out/old", check=False)
+    assert failed.returncode == 2 and "Cannot write out/old: File too large." in failed.stderr
+    assert "The newest run in runs is runs/toy." in failed.stderr
+    assert os.listdir("out") == ["old"] and Path("out/old").read_text() == "precious"
+
+
+def test_an_output_goes_through_a_link_keeps_its_mode_and_may_be_a_pipe():
+    train()
+    Path(write("old.html", "")).chmod(0o600)
+    Path("link.html").symlink_to("old.html")
+    assert main(["report", "runs/toy", "-o", "link.html"]) == 0
+    assert Path("link.html").is_symlink() and Path("old.html").stat().st_mode & 0o777 == 0o600
+    piped = python("-m", "minitrain", "report", "runs/toy", "-o", "/dev/stdout").stdout
+    assert piped.startswith(Path("old.html").read_text())
 
 
 def test_with_the_profiler_off_there_is_training_and_no_report(capsys):

@@ -113,5 +113,7 @@ def resolve_run(path: str | os.PathLike[str]) -> Path:
         raise UsageError(f"{root} is not a folder. Give a run's folder, or one above runs.")
     runs = [root] if (root / MARKER).exists() else find_runs(root)
     if not runs:
+        if run := next((p for p in root.parents if (p / MARKER).exists()), None):
+            raise UsageError(f"{root} is inside a run. Give the run's own folder: {run}")
         raise UsageError(f"{root} holds no run. Make one with: minitrain train CONFIG")
     return runs[0]
