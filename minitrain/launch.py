@@ -4,6 +4,7 @@ import contextlib
 import os
 import warnings
 from collections.abc import Callable, Sized
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from minitrain.errors import UsageError
 from minitrain.profiler.capture.meters import meter_for
 from minitrain.profiler.run.folder import RunFolder, claim, resolve_run
 from minitrain.registry import DATASETS, HOOKS, MODELS, OPHOOKS, SCHEDULES, Registry
-from minitrain.trainer import Trainer
+from minitrain.trainer import Trainer, checkpoint_files
 from minitrain.trainer.data import Loader
 from minitrain.trainer.hooks import BaseHook, LRSchedulerHook, MemTraceHook, TensorBoardHook
 from minitrain.trainer.randomness import seed_everything
@@ -198,9 +199,10 @@ def _folder(config: Config, document: Document, resume: str | None) -> RunFolder
     if parallel.rank() == 0:
         try:
             log_dir = config.log_dir or f"runs/{document.path.stem}"
-            outcome = (
-                resolve_run(resume) if resume else claim(log_dir, 0, parallel.world_size()).path
-            )
+            if resume:
+                outcome = _run_to_resume(resume, document)
+            else:
+                outcome = claim(log_dir, 0, parallel.world_size()).path
         except UsageError as error:
             outcome = error  # or the other ranks would wait for ever
     outcome = parallel.from_rank(0, outcome)
@@ -212,3 +214,19 @@ def _folder(config: Config, document: Document, resume: str | None) -> RunFolder
         with folder.writing(), contextlib.suppress(FileExistsError), copy.open("x") as file:
             yaml.safe_dump(document.values, file, sort_keys=False)
     return folder
+
+
+def _run_to_resume(path: str, document: Document) -> Path:
+    """Starting again at step 0 voids a run's profile, which must not happen on a guess."""
+    run = resolve_run(path)
+    if run != Path(path).expanduser() and not checkpoint_files.saved(run):
+        with contextlib.suppress(OSError, UnicodeError, yaml.YAMLError, LookupError, TypeError):
+            if (
+                yaml.safe_load((run / "config.yaml").read_text())["model"]
+                != document.values["model"]
+            ):
+                raise UsageError(
+                    f"The newest run in {path} is {run}, which has another model and no "
+                    "checkpoint. Give --resume the run's own folder."
+                )
+    return run

@@ -204,6 +204,14 @@ def test_another_model_or_a_newer_format_is_refused_and_loses_nothing(capsys):
     assert "format 2" in capsys.readouterr().err and report("run") == before
 
 
+def test_the_newest_run_is_not_started_again_if_it_is_of_another_model(capsys):
+    train("log_dir=runs/other", "model.width=16", "trainer.hooks=[]", "trainer.max_steps=2")
+    before = report("runs/other")
+    assert train("--resume", "runs") == 2
+    assert "another model" in capsys.readouterr().err and report("runs/other") == before
+    assert train("--resume", "runs", "model.width=16") == 0
+
+
 def test_a_changed_optimizer_setting_applies_and_another_optimizer_is_refused(capsys):
     lazy = ["model={type: LazyLinear, out_features: 2}", "lr_scheduler=null"]
     train(*lazy, "log_dir=run", "trainer.max_steps=3")
