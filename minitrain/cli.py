@@ -5,11 +5,9 @@ import contextlib
 import json
 import os
 import shlex
-import shutil
 import sys
-import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -120,10 +118,11 @@ def _show(args: argparse.Namespace) -> None:
 
 
 def _report(args: argparse.Namespace) -> None:
+    from minitrain.output_file import create
     from minitrain.profiler.views.dashboard.report import render_report
 
     page = render_report(_resolve(args.run))
-    with _create(args.output) as file:
+    with create(args.output) as file:
         file.write(page.encode())
     print(plain(f"Wrote {args.output}"))
 
@@ -164,38 +163,15 @@ def _estimate(args: argparse.Namespace) -> None:
 def _export(args: argparse.Namespace) -> None:
     import torch
 
+    from minitrain.output_file import create
     from minitrain.trainer import load_weights
     from minitrain.trainer.checkpoint_files import MANIFEST
 
     run = Path(args.run).expanduser()
     weights = load_weights(run if (run / MANIFEST).exists() else _resolve(args.run))
-    with _create(args.output) as file:
+    with create(args.output) as file:
         torch.save(weights, file)
     print(plain(f"Wrote {args.output}"))
-
-
-@contextlib.contextmanager
-def _create(path: str) -> Iterator[Any]:
-    """A file that takes the place of the old one only once it is whole."""
-    try:
-        if os.path.exists(path) and not os.path.isfile(path):  # such as /dev/stdout
-            with open(path, "wb") as file:
-                yield file
-            return
-        final = Path(os.path.realpath(path))
-        final.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".minitrain-", dir=final.parent) as folder:
-            draft = Path(folder, final.name)
-            with draft.open("wb") as file:
-                yield file
-            if final.exists():
-                shutil.copymode(final, draft)
-            draft.replace(final)
-    except (OSError, RuntimeError) as error:
-        cause = error if isinstance(error, OSError) else error.__context__  # torch.save wraps it
-        if not isinstance(cause, OSError) or isinstance(cause, BrokenPipeError):
-            raise
-        raise UsageError(f"Cannot write {path}: {cause.strerror}.") from None
 
 
 def _format_warning(message: Any, category: type[Warning], filename: str, *rest: Any) -> str:

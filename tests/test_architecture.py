@@ -14,7 +14,7 @@ LAYERS = [
     ("profiler.analysis",),
     ("profiler.run",),
     ("engine",),
-    ("errors", "sizes", "registry", "__init__"),
+    ("errors", "sizes", "output_file", "registry", "__init__"),
 ]
 FORBIDDEN = {
     "profiler.capture": ("minitrain.profiler.analysis", "minitrain.profiler.views"),
