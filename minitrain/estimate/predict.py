@@ -74,7 +74,9 @@ class Predictor:
 
     def _trace(self, job: Job) -> Trace:
         model, criterion = without_weights(job.model), without_weights(job.criterion)
-        modules = [part for part in (model, criterion) if isinstance(part, nn.Module)]
+        if not isinstance(criterion, nn.Module) or not list(criterion.parameters()):
+            criterion = None  # the job builds it on fake tensors, where its constants keep values
+        modules = [model] if criterion is None else [model, criterion]
         if any(nn.parameter.is_lazy(p) for module in modules for p in module.parameters()):
             raise NeedsValues(f"A lazy module {_NO_VALUES}")
         with FakeFloats() as mode:

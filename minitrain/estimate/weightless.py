@@ -30,8 +30,7 @@ def make_fake(root: nn.Module, mode: FakeFloats, device: torch.device) -> None:
                 setattr(module, name, moved[old])
         for name, value in list(vars(module).items()):
             if isinstance(value, Tensor):
-                if value.is_meta or value.layout != torch.strided:
-                    setattr(module, name, _fake(value, mode, None))
+                setattr(module, name, _fake(value, mode, None))
             elif isinstance(value, (list, tuple, dict)):
                 for item in value.values() if isinstance(value, dict) else value:
                     if isinstance(item, Tensor) and item.is_meta:

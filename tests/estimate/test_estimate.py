@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -93,6 +94,9 @@ class Tables(nn.Linear):
         elif how == "object":
             self.schedule = SimpleNamespace(table=table)
             self.row = lambda: self.schedule.table[0]
+        elif how == "numpy":
+            self.table = torch.from_numpy(numpy.ones((MIB // 8, 2), "float32"))
+            self.row = lambda: self.table[0]
         elif how == "closure":
             self.row = lambda: table[0]
         else:
@@ -101,7 +105,7 @@ class Tables(nn.Linear):
             self.row = lambda: self.first
 
     def forward(self, x):
-        return super().forward(x) + self.row()
+        return super().forward(x) * self.row()  # which keeps the row until backward
 
 
 def toy_peak(capsys, *overrides):
@@ -109,7 +113,7 @@ def toy_peak(capsys, *overrides):
     return estimate(capsys, write("c.yaml", TOY), *overrides, *settings)
 
 
-@pytest.mark.parametrize("how", ["tuple", "object", "closure", "views", "slice"])
+@pytest.mark.parametrize("how", ["tuple", "object", "numpy", "closure", "views", "slice"])
 def test_a_table_is_counted_once_and_whole_however_the_model_holds_it(how, capsys):
     plain = toy_peak(capsys)["peak_bytes"]
     guess = toy_peak(capsys, f"model={{type: {HERE}.Tables, how: {how}}}")
@@ -129,6 +133,20 @@ def test_a_criterion_with_weights_of_its_own_is_counted(capsys):
     plain = toy_peak(capsys)["peak_bytes"]
     guess = toy_peak(capsys, f"criterion={HERE}.Perceptual")
     assert guess["peak_bytes"] - plain == pytest.approx(MIB, abs=1024)
+
+
+class Weighted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.share, self.sizes = torch.tensor(0.5), torch.tensor([1, 1])
+
+    def forward(self, output, label):
+        return self.share.item() * output.split(self.sizes.tolist(), 1)[0].sum()
+
+
+def test_a_criterion_may_read_its_own_constants(capsys):
+    guess = toy_peak(capsys, f"criterion={HERE}.Weighted")
+    assert guess["trace"]["categories"]["parameters"] == (8 * 2 + 2) * 4
 
 
 class Graph(nn.Linear):
