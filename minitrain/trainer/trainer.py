@@ -98,11 +98,8 @@ class Trainer:
             self.engine.train()
             self._set_mode("train")
             self._dispatcher.call("before_train", self)
-            if resume is not None and states["step"] and done():  # saved before the last evaluation
-                if self._position.batches:
-                    self._train_epoch(train_dataloader, done)
-                if test_dataloader is not None:
-                    self._test(test_dataloader)
+            if resume is not None and states["step"] and done() and test_dataloader is not None:
+                self._test(test_dataloader)  # resuming voids the last one, which may have failed
             while not done():
                 self._train_epoch(train_dataloader, done)
                 if test_dataloader is not None and (done() or not states["epoch"] % test_interval):

@@ -87,6 +87,18 @@ def test_resuming_at_the_end_evaluates_again_and_keeps_the_records(limit):
     same_weights(load_weights("run"), weights)
 
 
+def test_resuming_at_the_last_step_gives_hooks_no_empty_epoch():
+    class Epochs(BaseHook):
+        count = 0
+
+        def after_train_epoch(self, trainer):
+            self.count += 1
+
+    fit(2)
+    fit(2, [hook := Epochs()], resume="run")
+    assert hook.count == 0
+
+
 def test_the_total_counts_a_short_last_group_that_was_done_before_the_resume(capsys):
     epochs = [*RANDOM, "trainer.max_steps=null"]  # 5 batches in groups of 2: 3 steps an epoch
     train(*epochs, "log_dir=run", "trainer.epochs=1")
