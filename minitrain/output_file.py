@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import stat
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,12 +16,12 @@ from minitrain.errors import UsageError
 def create(path: str) -> Iterator[BinaryIO]:
     """A file that takes the place of the old one only once it is whole."""
     try:
-        if os.path.exists(path) and not os.path.isfile(path):  # such as /dev/stdout
-            with open(path, "wb") as file:
+        final = Path(path)
+        final.parent.mkdir(parents=True, exist_ok=True)
+        if os.path.lexists(final) and not _replaceable(final):
+            with final.open("wb") as file:
                 yield file
             return
-        final = Path(os.path.realpath(path))
-        final.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".minitrain-", dir=final.parent) as folder:
             draft = Path(folder, final.name)
             with draft.open("wb") as file:
@@ -33,3 +34,10 @@ def create(path: str) -> Iterator[BinaryIO]:
         if not isinstance(cause, OSError) or isinstance(cause, BrokenPipeError):
             raise
         raise UsageError(f"Cannot write {path}: {cause.strerror}.") from None
+
+
+def _replaceable(path: Path) -> bool:
+    """A link, a device such as /dev/stdout, or a protected file has to be opened where it is."""
+    facts = path.lstat()
+    allowed = os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)
+    return allowed and stat.S_ISREG(facts.st_mode) and facts.st_nlink == 1

@@ -90,7 +90,11 @@ def test_an_output_goes_through_a_link_keeps_its_mode_and_may_be_a_pipe():
     train()
     Path(write("old.html", "")).chmod(0o600)
     Path("link.html").symlink_to("old.html")
-    assert main(["report", "runs/toy", "-o", "link.html"]) == 0
+    assert main(["report", "runs/toy", "-o", "old.html"]) == 0
+    os.link(write("twin.html", ""), "hard.html")
+    for name in ("link.html", "hard.html"):
+        assert main(["report", "runs/toy", "-o", name]) == 0
+    assert Path("twin.html").read_text() == Path("old.html").read_text()
     assert Path("link.html").is_symlink() and Path("old.html").stat().st_mode & 0o777 == 0o600
     piped = python("-m", "minitrain", "report", "runs/toy", "-o", "/dev/stdout").stdout
     assert piped.startswith(Path("old.html").read_text())
