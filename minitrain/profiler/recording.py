@@ -72,7 +72,7 @@ class Recording:
         del found
         self._failures = FailureReporter(census)
         self._monitor = AsyncMemoryMonitor(_SAMPLE_SECONDS, self._heartbeat)
-        self.phases = PhaseLog(census, self._on_first_call, self.on_error)
+        self.phases = PhaseLog(census, self._on_call, self.on_error)
         self._monitor.start()
         self._meter.watch(options.limit, self._failures.on_refusal)
         self.begin(None)
@@ -102,12 +102,12 @@ class Recording:
 
     def _trace_if_planned(self) -> None:
         mode = self.mode or "train"
-        # In the middle of a plain loop's evaluation, the next step's first call has to tell.
+        # In the middle of a plain loop's evaluation, the next step's calls have to tell.
         likely = self.mode or self._tests in (0, self._tests_before)
         if likely and self._watch.wants(mode, self._counts[mode]):
             self._start_trace()
 
-    def _on_first_call(self, training: bool) -> None:
+    def _on_call(self, training: bool) -> None:
         """A plain loop's step that begins in eval mode may yet turn out to train."""
         if self.mode is not None or self.phases.tracer is not None:
             return
@@ -173,6 +173,10 @@ class Recording:
         if mode == "test":
             self._tests += 1
         elif self._tests:
+            if self.phases.tracer is None and self._watch.postpone(number):
+                self._writer.note(
+                    f"Step {number} began like a test step, so the next one is traced."
+                )
             self._tests, self._tests_before = 0, self._tests
         batch_bytes, batch_shape = seen.batch(mode)
         step = self.latest = Step(

@@ -35,6 +35,13 @@ class Watch:
     def wants(self, mode: str, step: int) -> bool:
         return (mode, step) in self._planned or (mode == "test" and self._evaluations_due > 0)
 
+    def postpone(self, step: int) -> bool:
+        """If this train step was due a trace, the next one is."""
+        due = self.wants("train", step)
+        if due:
+            self._planned.add(("train", step + 1))
+        return due
+
     def wants_batch(self, size: int) -> bool:
         """Whether a train batch is so much larger than any before that its step needs a trace."""
         before, self._largest_batch = self._largest_batch, max(self._largest_batch, size)

@@ -133,13 +133,16 @@ def test_an_evaluation_before_a_step_that_is_due_a_trace_is_traced_once(
             with torch.set_grad_enabled(gradients):
                 loss_of(model.eval())
             profiler.step()
-        loss_of(model.train(not trains_in_eval_mode)).backward()
-        profiler.step()
+        for _ in range(2):
+            with torch.no_grad():  # as for pseudo-labels
+                loss_of(model.eval())
+            loss_of(model.train(not trains_in_eval_mode)).backward()
+            profiler.step()
     result = report(profiler)
     alike = trains_in_eval_mode and gradients  # nothing tells the two kinds of step apart in time
-    expected = [{"step": 0, "mode": "test"}] + [{"step": 0, "mode": "train"}] * (not alike)
-    assert result["traced"] == expected
-    assert result["trace"]["peak_bytes"] == result["steps"][0 if alike else -1]["peak_bytes"]
+    assert result["traced"] == [{"step": 0, "mode": "test"}, {"step": int(alike), "mode": "train"}]
+    assert result["trace"]["peak_bytes"] == result["steps"][20 + alike]["peak_bytes"]
+    assert any("the next one is traced" in note for note in result["notes"]) == alike
 
 
 def test_the_step_after_an_evaluation_of_the_usual_length_is_traced_from_its_start():

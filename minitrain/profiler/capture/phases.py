@@ -63,10 +63,10 @@ class PhaseLog:
     def __init__(
         self,
         census: Census,
-        on_first_call: Callable[[bool], None],
+        on_call: Callable[[bool], None],
         on_error: Callable[[Exception], None],
     ) -> None:
-        self.on_error, self._on_first_call = on_error, on_first_call
+        self.on_error, self._on_call = on_error, on_call
         self._census, self._meter = census, census.meter
         self.step = OpenStep()
         self.tracer: Tracer | None = None
@@ -154,8 +154,8 @@ class PhaseLog:
         if self._depth > 1 or autograd.running_backward() is not None or torch.jit.is_tracing():
             return
         training = unwrap(module).training
-        if not (self.step.trained or self.step.evaluated):
-            self._on_first_call(training)
+        if not self.step.trained:
+            self._on_call(training)
         self.step.trained |= training
         self.step.evaluated = True
         self._census.count_shared()
