@@ -6,11 +6,11 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from minitrain.trainer.hooks.lr_scheduler import LRSchedulerHook
+from minitrain.errors import UsageError
+from minitrain.trainer.hooks.lr_scheduler import GROUP_SETTINGS, LRSchedulerHook
 
 # What torch's schedulers write into a parameter group.
-_RATES = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr")
-_SCHEDULED = (*_RATES, "momentum", "betas", "base_momentum", "max_momentum")
+_SCHEDULED = ("lr", "initial_lr", "momentum", "betas", *GROUP_SETTINGS)
 
 
 def schedule_setup(hooks: dict[str, Any]) -> dict[str, str]:
@@ -39,7 +39,11 @@ def _replace_schedule(
 ) -> tuple[str, ...]:
     """Returns the settings that a new schedule has set."""
     new = schedule_setup(hooks)
-    old = rest.get("schedule_setup", new)  # a checkpoint without it is taken to have the same
+    old = rest.get("schedule_setup")
+    if old is None or "" in old.values():
+        for name in new.keys() & rest["hooks"].keys():
+            hooks[name]._setup = ""  # it takes on the saved schedule, whose settings are unknown
+        return ()
     started = any(getattr(hooks[name].lr_scheduler, "last_epoch", 0) > 0 for name in new)
     if old == new or started:  # a scheduler that has run cannot be wound back
         return ()
@@ -51,7 +55,13 @@ def _replace_schedule(
     if old and new and kinds == {ReduceLROnPlateau.__name__}:
         return ()  # the losses are gone, so it goes on from the rate that it had reached
     for name in new if old else ():
-        hooks[name]._skip(rest["epoch"], step)
+        try:
+            hooks[name]._skip(rest["epoch"], step)
+        except ValueError as error:
+            raise UsageError(
+                f"The new lr schedule ends before step {step}, where the run resumes. Its length "
+                f"counts from the run's start. {error}"
+            ) from None
     for saved, own in zip(rest["optimizer"]["param_groups"], optimizer.param_groups, strict=False):
         for key in _SCHEDULED:
             saved.pop(key, None)

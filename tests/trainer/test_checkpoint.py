@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from minitrain.cli import main
 from minitrain.engine import Engine
 from minitrain.profiler import MemProfiler
 from minitrain.trainer import Trainer, load_weights
-from minitrain.trainer.hooks import BaseHook, CheckpointHook
+from minitrain.trainer.hooks import BaseHook, CheckpointHook, LRSchedulerHook
 from tests.helpers import environment, python, report, same_weights, train_steps, write
 from tests.trainer.parts import CONFIG, Net, Points, ledger
 
@@ -256,6 +257,8 @@ def one_cycle(length, top=0.1):
         (one_cycle(6), one_cycle(12)),
         (one_cycle(12), one_cycle(12, top=0.2)),
         (cosine(6), one_cycle(12)),
+        (one_cycle(12), one_cycle(12).replace("}", ", div_factor: 2}")),
+        tuple(f"{{type: CyclicLR, base_lr: {low}, max_lr: 0.1}}" for low in (0.001, 0.05)),
         (one_cycle(6), "{type: MultiStepLR, milestones: [2, 9]}"),
     ],
 )
@@ -291,6 +294,27 @@ def test_the_rate_two_steps_after_a_schedule_that_cannot_be_replayed(old, new, e
         train("--resume", "run", f"lr_scheduler={new}", "trainer.max_steps=14")
     assert saved_rate("run") == pytest.approx(expected)
     assert ("lr" in ledger("run")["metrics"]["train"]) == (new != "null")
+
+
+def test_a_new_schedule_that_is_over_by_the_saved_step_is_refused(capsys):
+    train("log_dir=run", "trainer.max_steps=6")
+    with pytest.warns(UserWarning, match="schedule differs"):
+        assert train("--resume", "run", f"lr_scheduler={one_cycle(3)}") == 2
+    assert "ends before step 6" in capsys.readouterr().err
+
+
+def test_a_schedule_that_is_only_typed_differently_is_the_same(recwarn):
+    train("log_dir=run", f"lr_scheduler={cosine(8)}", "trainer.max_steps=2")
+    train("--resume", "run", f"lr_scheduler={cosine(8)}", "lr_scheduler.eta_min=0")
+    assert not [warning for warning in recwarn if "schedule" in str(warning.message)]
+
+
+def test_a_scheduler_of_ones_own_may_have_any_plain_state():
+    loaded = []
+    own = SimpleNamespace(step=lambda: None, state_dict=lambda: 7, load_state_dict=loaded.append)
+    fit(1, [LRSchedulerHook(own)])
+    fit(2, [LRSchedulerHook(own)], resume="run")
+    assert loaded == [7]
 
 
 def test_a_new_lr_alone_does_not_replace_the_saved_schedule():

@@ -14,6 +14,9 @@ from minitrain.trainer.hooks.base import BaseHook
 if TYPE_CHECKING:
     from minitrain.trainer.trainer import Trainer
 
+# The settings that torch's schedulers keep in the optimizer's parameter groups.
+GROUP_SETTINGS = ("max_lr", "min_lr", "swa_lr", "base_momentum", "max_momentum")
+
 
 @HOOKS.register_module
 class LRSchedulerHook(BaseHook):
@@ -23,7 +26,7 @@ class LRSchedulerHook(BaseHook):
     """
 
     priority = 1
-    _setup = ""  # as it was built, so that a resume can tell whether the user has changed it
+    _setup = ""  # as it was built, if known, so that a resume can tell that it has changed
 
     def __init__(
         self, lr_scheduler: LRScheduler, by_epoch: bool = False, priority: float | None = None
@@ -62,12 +65,20 @@ class LRSchedulerHook(BaseHook):
 
 def _describe(scheduler: Any, by_epoch: bool) -> str:
     """Its class and settings, but not the optimizer's own rate."""
-
-    def settings(state: dict[str, Any]) -> dict[str, Any]:
-        own = {key: state[key] for key in sorted(state) if key not in ("base_lrs", "_last_lr")}
-        return own | {"_schedulers": [settings(part) for part in state.get("_schedulers", ())]}
-
-    state = scheduler.state_dict() if hasattr(scheduler, "state_dict") else {}
+    state = scheduler.state_dict() if hasattr(scheduler, "state_dict") else None
     groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", ())
-    tops = [group.get("max_lr") for group in groups]  # OneCycleLR keeps it there
-    return f"{type(scheduler).__name__} {by_epoch} {tops} {settings(state)}"
+    in_groups = [[group.get(key) for key in GROUP_SETTINGS] for group in groups]
+    return f"{type(scheduler).__name__} {by_epoch} {_canonical([in_groups, state])}"
+
+
+def _canonical(value: Any) -> str:
+    """The same text in every process, and for 0 as for 0.0."""
+    if isinstance(value, dict):
+        # The first rates are the optimizer's, except in a CyclicLR.
+        skipped = ("_last_lr",) if "max_lrs" in value else ("_last_lr", "base_lrs")
+        value = {_canonical(pair) for pair in value.items() if pair[0] not in skipped}
+    if isinstance(value, set | frozenset):
+        value = sorted(map(_canonical, value))
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_canonical, value))}]"
+    return str(value).removesuffix(".0")
