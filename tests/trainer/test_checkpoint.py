@@ -309,6 +309,14 @@ def test_a_schedule_that_is_only_typed_differently_is_the_same(recwarn):
     assert not [warning for warning in recwarn if "schedule" in str(warning.message)]
 
 
+def test_the_saved_setup_keeps_its_text_or_older_checkpoints_would_look_changed():
+    train("log_dir=run", "trainer.max_steps=1")
+    settings = "[[gamma, 0.8], [last_epoch, 0], [step_size, 3]]"
+    assert torch.load("run/checkpoints/step-000001/rank-0.pt")["schedule_setup"] == {
+        "LRSchedulerHook.0": f"StepLR False [[[None, None, None, None, None]], {settings}]"
+    }
+
+
 def test_a_scheduler_of_ones_own_may_have_any_plain_state():
     loaded = []
     own = SimpleNamespace(step=lambda: None, state_dict=lambda: 7, load_state_dict=loaded.append)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 # The settings that torch's schedulers keep in the optimizer's parameter groups.
 GROUP_SETTINGS = ("max_lr", "min_lr", "swa_lr", "base_momentum", "max_momentum")
+_NO_SETTINGS = ("_last_lr", "_step_count", "_is_initial", "_get_lr_called_within_step")
 
 
 @HOOKS.register_module
@@ -64,7 +65,7 @@ class LRSchedulerHook(BaseHook):
 
 
 def _describe(scheduler: Any, by_epoch: bool) -> str:
-    """Its class and settings, but not the optimizer's own rate."""
+    """Its class and settings, but not the optimizer's own rate. Checkpoints hold this text."""
     state = scheduler.state_dict() if hasattr(scheduler, "state_dict") else None
     groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", ())
     in_groups = [[group.get(key) for key in GROUP_SETTINGS] for group in groups]
@@ -75,7 +76,7 @@ def _canonical(value: Any) -> str:
     """The same text in every process, and for 0 as for 0.0."""
     if isinstance(value, dict):
         # The first rates are the optimizer's, except in a CyclicLR.
-        skipped = ("_last_lr",) if "max_lrs" in value else ("_last_lr", "base_lrs")
+        skipped = _NO_SETTINGS if "max_lrs" in value else (*_NO_SETTINGS, "base_lrs")
         value = {_canonical(pair) for pair in value.items() if pair[0] not in skipped}
     if isinstance(value, set | frozenset):
         value = sorted(map(_canonical, value))
