@@ -97,6 +97,9 @@ class Tables(nn.Linear):
         elif how == "numpy":
             self.table = torch.from_numpy(numpy.ones((MIB // 8, 2), "float32"))
             self.row = lambda: self.table[0]
+        elif how == "numpy in a list":
+            self.tables = [torch.from_numpy(numpy.ones((MIB // 8, 2), "float32"))]
+            self.row = lambda: self.tables[0][:4][0]
         elif how == "closure":
             self.row = lambda: table[0]
         else:
@@ -113,7 +116,9 @@ def toy_peak(capsys, *overrides):
     return estimate(capsys, write("c.yaml", TOY), *overrides, *settings)
 
 
-@pytest.mark.parametrize("how", ["tuple", "object", "numpy", "closure", "views", "slice"])
+@pytest.mark.parametrize(
+    "how", ["tuple", "object", "numpy", "numpy in a list", "closure", "views", "slice"]
+)
 def test_a_table_is_counted_once_and_whole_however_the_model_holds_it(how, capsys):
     plain = toy_peak(capsys)["peak_bytes"]
     guess = toy_peak(capsys, f"model={{type: {HERE}.Tables, how: {how}}}")

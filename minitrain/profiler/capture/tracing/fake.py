@@ -4,6 +4,7 @@ import contextlib
 import re
 import sys
 import time
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -42,6 +43,8 @@ class FakeFloats(FakeTensorMode):
     def __init__(self) -> None:
         super().__init__(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self._stand_ins = WeakIdKeyDictionary()
+        # The storages of fake views of real tensors, which are counted already.
+        self.mirrors: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
         """A fake tensor that lives as long as `tensor`, and shares a storage where that does."""
@@ -57,7 +60,11 @@ class FakeFloats(FakeTensorMode):
             types = (FakeTensor,)
         unknown = types or "empty" in func.__name__
         if unknown or not all(map(_is_index, tensors_in((args, kwargs)))):
-            return super().dispatch(func, types, args, kwargs or {})
+            result = super().dispatch(func, types, args, kwargs or {})
+            if func.is_view and type(args[0]) is torch.Tensor and "lift" not in func.__name__:
+                views = (t for t in tensors_in(result) if t.layout == torch.strided)
+                self.mirrors.update(view.untyped_storage() for view in views)
+            return result
         with contextlib.suppress(*_NEEDS_VALUES):
             fake = super().dispatch(func, types, args, kwargs or {})
             if not all(_is_index(tensor) for tensor in tensors_in(fake)):
@@ -90,7 +97,8 @@ class FakeMeter(Meter):
     def address(self, tensor: torch.Tensor) -> int:
         key = tensor.untyped_storage()._cdata
         if isinstance(tensor, FakeTensor):
-            ours = isinstance(tensor.fake_mode, FakeFloats)  # torch.compile keeps some of its own
+            mode = tensor.fake_mode  # torch.compile keeps some of its own
+            ours = isinstance(mode, FakeFloats) and tensor.untyped_storage() not in mode.mirrors
             return key if ours and tensor.fake_device.type == self.device.type else 0
         counts = key in self._real or _is_index(tensor)
         return key if counts and tensor.device.type == self.device.type else 0
