@@ -23,7 +23,7 @@ from minitrain.trainer import Trainer, checkpoint_files
 from minitrain.trainer.data import Loader
 from minitrain.trainer.hooks import BaseHook, LRSchedulerHook, MemTraceHook, TensorBoardHook
 from minitrain.trainer.randomness import seed_everything
-from minitrain.yaml_file import Document, Key
+from minitrain.yaml_file import Document, Key, read_document
 
 # Each component's registry, what it must turn out to be, and what the launcher gives it.
 _COMPONENTS: dict[Key, tuple[Registry | None, type, tuple[str, ...]]] = {
@@ -219,14 +219,15 @@ def _folder(config: Config, document: Document, resume: str | None) -> RunFolder
 def _run_to_resume(path: str, document: Document) -> Path:
     """Starting again at step 0 voids a run's profile, which must not happen on a guess."""
     run = resolve_run(path)
-    if run != Path(path).expanduser() and not checkpoint_files.saved(run):
-        with contextlib.suppress(OSError, UnicodeError, yaml.YAMLError, LookupError, TypeError):
-            if (
-                yaml.safe_load((run / "config.yaml").read_text())["model"]
-                != document.values["model"]
-            ):
-                raise UsageError(
-                    f"The newest run in {path} is {run}, which has another model and no "
-                    "checkpoint. Give --resume the run's own folder."
-                )
+    if run == Path(path).expanduser() or checkpoint_files.saved(run):
+        return run
+    try:
+        model = read_document(run / "config.yaml").values["model"]
+    except (UsageError, KeyError):  # a run made from Python has no config
+        return run
+    if model != document.values["model"]:
+        raise UsageError(
+            f"The newest run in {path} is {run}, which has another model and no checkpoint. "
+            "Give --resume the run's own folder."
+        )
     return run
