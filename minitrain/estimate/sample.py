@@ -36,10 +36,11 @@ def find_largest(dataset: Any, collate: Callable[[list[Any]], Any]) -> Largest:
         spread = {n * (size - 1) // (SCANNED - 1) for n in range(SCANNED)}
         samples = ((index, indexed[index]) for index in sorted(spread))  # type: ignore[index]
     sizes: set[int] = set()
+    most = -1
     for index, sample in samples:
         own = sum(tensor.nbytes for tensor in tensors_in(collate([sample])))
-        if own > max(sizes, default=-1):
-            largest = index, sample
+        if own > most:
+            most, largest = own, (index, sample)
         sizes.add(own)
     if not sizes:
         raise UsageError("The data set gave no sample: it is empty, or was used up.")

@@ -116,13 +116,17 @@ def toy_peak(capsys, *overrides):
     return estimate(capsys, write("c.yaml", TOY), *overrides, *settings)
 
 
+def added_by(capsys, override):
+    plain = toy_peak(capsys)["peak_bytes"]
+    return toy_peak(capsys, override)["peak_bytes"] - plain
+
+
 @pytest.mark.parametrize(
     "how", ["tuple", "object", "numpy", "numpy in a list", "closure", "views", "slice"]
 )
 def test_a_table_is_counted_once_and_whole_however_the_model_holds_it(how, capsys):
-    plain = toy_peak(capsys)["peak_bytes"]
-    guess = toy_peak(capsys, f"model={{type: {HERE}.Tables, how: {how}}}")
-    assert guess["peak_bytes"] - plain == pytest.approx(MIB, abs=1024)
+    model = f"model={{type: {HERE}.Tables, how: {how}}}"
+    assert added_by(capsys, model) == pytest.approx(MIB, abs=1024)
 
 
 class Perceptual(nn.Module):
@@ -135,9 +139,7 @@ class Perceptual(nn.Module):
 
 
 def test_a_criterion_with_weights_of_its_own_is_counted(capsys):
-    plain = toy_peak(capsys)["peak_bytes"]
-    guess = toy_peak(capsys, f"criterion={HERE}.Perceptual")
-    assert guess["peak_bytes"] - plain == pytest.approx(MIB, abs=1024)
+    assert added_by(capsys, f"criterion={HERE}.Perceptual") == pytest.approx(MIB, abs=1024)
 
 
 class Weighted(nn.Module):

@@ -81,9 +81,9 @@ def _is_index(tensor: torch.Tensor) -> bool:
 
 
 def needs_values(error: BaseException) -> bool:
-    words = ("tensor subclasses", "FakeTensor", "meta tensor")
-    on_meta = re.search(r"device.*\bmeta\b", str(error))  # code asked such a tensor for its device
-    return bool(isinstance(error, _NEEDS_VALUES) or on_meta) or any(w in str(error) for w in words)
+    # The last is of code that asked a tensor left on the meta device for its device.
+    words = r"tensor subclasses|FakeTensor|meta tensor|device.*\bmeta\b"
+    return isinstance(error, _NEEDS_VALUES) or bool(re.search(words, str(error)))
 
 
 class FakeMeter(Meter):
