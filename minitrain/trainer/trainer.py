@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sized
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,14 @@ from minitrain.profiler.run.folder import RunFolder, claim
 from minitrain.trainer import checkpoint
 from minitrain.trainer.data import Position
 from minitrain.trainer.dispatch import Dispatcher
-from minitrain.trainer.hooks import BaseHook, LoggingHook, LossHook, MemTraceHook, ThroughputHook
+from minitrain.trainer.hooks import (
+    AccuracyHook,
+    BaseHook,
+    LoggingHook,
+    LossHook,
+    MemTraceHook,
+    ThroughputHook,
+)
 
 
 class Trainer:
@@ -113,7 +121,10 @@ class Trainer:
         display_progress: bool = False,
     ) -> dict[str, Any]:
         """Run over the data once, without gradients, and return the test metrics."""
+        earlier = self.hooks
         with self._running(hooks, display_progress):
+            if {type(hook) for hook in earlier} - {LoggingHook, *map(type, self.hooks)}:
+                self.states["metrics"]["test"].clear()  # or a missing hook's would pass for new
             self._test(test_dataloader)
         return dict(self.states["metrics"]["test"])
 
@@ -224,6 +235,8 @@ class Trainer:
     ) -> Iterator[None]:
         """Attach hooks for one call. A hook may call `evaluate`, which then uses the same ones."""
         if self._dispatcher.hooks:
+            if any(type(hook) not in map(type, self.hooks) for hook in extra):
+                warnings.warn("Inside `fit`, `hooks` is ignored: give them to `fit`.", stacklevel=4)
             group, memory, mode = self._group, self._memory, self.states["mode"]
             self._memory = None if group else memory  # inside a step, it is that hook's phase
             try:
@@ -255,6 +268,7 @@ class Trainer:
     def _attach(self, hooks: list[BaseHook], display_progress: bool) -> None:
         always: list[type[BaseHook]] = [LossHook, ThroughputHook]
         always += [LoggingHook] * display_progress
+        always += [AccuracyHook] * any(type(hook) is AccuracyHook for hook in self.hooks)
         always += [MemTraceHook] * (recording_profiler(self.engine.model) is not None)
         self._dispatcher = Dispatcher(hooks, always)
         self.hooks = self._dispatcher.hooks

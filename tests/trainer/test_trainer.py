@@ -195,3 +195,26 @@ def test_steps_after_a_hooks_failed_evaluation_are_train_steps(event):
     memory = MemTraceHook()
     trainer_of(mlp(8)).fit([blobs(8)[:]] * 3, hooks=[memory, hook])
     assert modes == [step["mode"] for step in report(memory.profiler)["steps"]] == ["train"] * 3
+
+
+def test_an_evaluation_returns_no_metric_of_an_earlier_one():
+    class Own(BaseHook):
+        def after_test(self, trainer):
+            trainer.states["metrics"]["test"]["own"] = 1.0
+
+    trainer, (inputs, labels) = trainer_of(), blobs()[:]
+    data = [(inputs, labels)]
+    trainer.fit(data, epochs=20, test_dataloader=data, hooks=[AccuracyHook(), Own()])
+    wrong = int((trainer.predict(inputs).argmax(1) != labels).sum())
+    metrics = trainer.evaluate([(inputs, 1 - labels)])
+    assert metrics["accuracy"] == wrong / 64 < 0.5 and "own" not in metrics
+
+
+def test_hooks_given_to_an_evaluation_inside_fit_are_not_dropped_in_silence():
+    class Inside(BaseHook):
+        def after_train(self, trainer):
+            trainer.evaluate([blobs()[:]], hooks=[AccuracyHook()])
+
+    with pytest.warns(UserWarning, match="give them to `fit`") as caught:
+        trainer_of().fit([blobs()[:]], hooks=[Inside()])
+    assert caught[0].filename == __file__
