@@ -218,3 +218,11 @@ def test_hooks_given_to_an_evaluation_inside_fit_are_not_dropped_in_silence():
     with pytest.warns(UserWarning, match="give them to `fit`") as caught:
         trainer_of().fit([blobs()[:]], hooks=[Inside()])
     assert caught[0].filename == __file__
+
+
+def test_a_summed_loss_counts_each_sample_alike():
+    model, (inputs, labels) = nn.Linear(8, 2), blobs(20)[:]
+    criterion = nn.CrossEntropyLoss(reduction="sum")
+    trainer = Trainer(Engine(model, torch.optim.SGD(model.parameters()), criterion))
+    total = criterion(model(inputs), labels).item()
+    assert trainer.evaluate(DataLoader(blobs(20), 16))["loss"] == pytest.approx(total / 2)

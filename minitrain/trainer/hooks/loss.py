@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from minitrain.engine import parallel
+from minitrain.engine.batch import loss_option
 from minitrain.registry import HOOKS
 from minitrain.trainer.hooks.base import BaseHook
 
@@ -51,8 +52,10 @@ class LossHook(BaseHook):
         sums, metrics = self._sums[mode], trainer.states["metrics"][mode]
         if targets := trainer._group.targets:
             metrics["step_loss"] = loss.item()
-            sums[0] += metrics["step_loss"] * targets
-            sums[1] += targets
+            # A summed loss has each target's weight in it already.
+            weight = 1 if loss_option(trainer.engine.criterion, "reduction") == "sum" else targets
+            sums[0] += metrics["step_loss"] * weight
+            sums[1] += weight
             metrics["loss"] = sums[0] / sums[1]
 
     def state_dict(self) -> dict[str, Any]:
