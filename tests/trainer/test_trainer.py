@@ -12,6 +12,7 @@ from minitrain.engine import Engine
 from minitrain.profiler import MemProfiler
 from minitrain.trainer import Trainer
 from minitrain.trainer.hooks import AccuracyHook, BaseHook, MemTraceHook, TensorBoardHook
+from tests import models
 from tests.helpers import MIB, blobs, mlp, report
 
 
@@ -226,3 +227,29 @@ def test_a_summed_loss_counts_each_sample_alike():
     trainer = Trainer(Engine(model, torch.optim.SGD(model.parameters()), criterion))
     total = criterion(model(inputs), labels).item()
     assert trainer.evaluate(DataLoader(blobs(20), 16))["loss"] == pytest.approx(total / 2)
+
+
+def test_a_single_score_gives_no_accuracy():
+    def criterion(scores, labels):
+        return functional.binary_cross_entropy_with_logits(scores[:, 0], labels.float())
+
+    model = nn.Linear(8, 1)
+    trainer = Trainer(Engine(model, torch.optim.SGD(model.parameters()), criterion))
+    with pytest.warns(UserWarning, match="a score for each class"):
+        assert "accuracy" not in trainer.evaluate([blobs()[:]], hooks=[AccuracyHook()])
+
+
+def test_a_wrapped_causal_model_is_scored_on_the_next_token():
+    class Wrapper(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = models.llama()[0]
+
+        def forward(self, **batch):
+            return self.inner(**batch)
+
+    model, tokens = Wrapper().eval(), torch.randint(100, (2, 16))
+    labels = model(input_ids=tokens).logits.argmax(-1).roll(1, 1)
+    trainer = Trainer(Engine(model, torch.optim.SGD(model.parameters())))
+    batch = {"input_ids": tokens, "labels": labels}
+    assert trainer.evaluate([batch], hooks=[AccuracyHook()])["accuracy"] == 1

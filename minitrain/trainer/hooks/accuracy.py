@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -47,8 +48,11 @@ class AccuracyHook(BaseHook):
         criterion = trainer.engine.criterion
         second = (scores.shape[0], *scores.shape[2:]) == label.shape
         last = scores.shape[:-1] == label.shape and (criterion is None or not second)
+        if scores.shape[-1 if last else 1] == 1:  # a logit or a probability: there is no telling
+            return warnings.warn("No accuracy: it needs a score for each class.", stacklevel=1)
         guess = scores.argmax(-1 if last else 1)
-        if criterion is None and shifts_labels(unwrap(trainer.engine.model)):
+        causal = "CausalLMOutput" in type(output).__name__  # it shows through a user's wrapper
+        if criterion is None and (causal or shifts_labels(unwrap(trainer.engine.model))):
             guess, label = guess[..., :-1], label[..., 1:]
         counted = label != loss_option(criterion, "ignore_index", IGNORED)
         self._new[0] += int(((guess == label) & counted).count_nonzero())
