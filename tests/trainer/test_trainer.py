@@ -4,6 +4,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader
@@ -253,3 +254,21 @@ def test_a_wrapped_causal_model_is_scored_on_the_next_token():
     trainer = Trainer(Engine(model, torch.optim.SGD(model.parameters())))
     batch = {"input_ids": tokens, "labels": labels}
     assert trainer.evaluate([batch], hooks=[AccuracyHook()])["accuracy"] == 1
+
+
+def test_tensorboard_gets_a_tensor_and_a_metric_from_the_end_of_the_last_epoch():
+    class Own(BaseHook):
+        def after_train_iter(self, trainer, output, label, loss):
+            trainer.states["metrics"]["train"] |= {
+                "twice": torch.tensor(2 * trainer.states["step"])
+            }
+            trainer.states["metrics"]["train"]["scores"] = output
+
+        def after_train_epoch(self, trainer):
+            trainer.states["metrics"]["train"]["late"] = 7
+
+    trainer_of().fit([blobs()[:]] * 3, hooks=[Own(), TensorBoardHook("board")])
+    events = EventAccumulator("board").Reload()
+    assert [(e.step, e.value) for e in events.Scalars("train/twice")] == [(0, 0), (1, 2), (2, 4)]
+    assert [(e.step, e.value) for e in events.Scalars("train/late")] == [(2, 7)]
+    assert "train/scores" not in events.Tags()["scalars"]

@@ -6,7 +6,9 @@ import os
 import time
 from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
 
 from minitrain.engine import parallel
 from minitrain.errors import UsageError
@@ -35,6 +37,7 @@ class TensorBoardHook(BaseHook):
         self.log_dir, self.refreshrate = log_dir, refreshrate
         self._file: EventFile | None = None
         self._pending: list[Point] = []
+        self._of_step: dict[str, float] = {}  # the latest train point
 
     def after_hook_is_attached(self, trainer: Trainer) -> None:
         folder = trainer._folder
@@ -47,12 +50,18 @@ class TensorBoardHook(BaseHook):
             self._file = EventFile(folder, trainer.states["step"] or None)
 
     def between_steps(self, trainer: Trainer) -> None:
-        self._add(trainer, "train", skip="loss")
+        self._of_step = _values(trainer, "train", skip="loss")
+        self._add(trainer, self._of_step)
         if len(self._pending) >= self.refreshrate:
             self._flush()
 
+    def after_train_epoch(self, trainer: Trainer) -> None:
+        if self._of_step:
+            values = _values(trainer, "train", skip="loss")
+            self._add(trainer, dict(values.items() - self._of_step.items()))
+
     def after_test(self, trainer: Trainer) -> None:
-        self._add(trainer, "test", skip="step_loss")
+        self._add(trainer, _values(trainer, "test", skip="step_loss"))
         self._flush()
 
     def after_train(self, trainer: Trainer) -> None:
@@ -66,12 +75,21 @@ class TensorBoardHook(BaseHook):
     def on_exception(self, trainer: Trainer, error: BaseException) -> None:
         self._flush()
 
-    def _add(self, trainer: Trainer, mode: str, skip: str) -> None:
-        """A train point is one step's loss, and a test point the whole evaluation's."""
-        if self._file is not None:
-            values = {
-                f"{mode}/{name.replace('step_loss', 'loss')}": float(value)
-                for name, value in trainer.states["metrics"][mode].items()
-                if name != skip and isinstance(value, (float, Real))
-            }
+    def _add(self, trainer: Trainer, values: dict[str, float]) -> None:
+        if self._file is not None and values:
             self._pending.append((max(0, trainer.states["step"] - 1), time.time(), values))
+
+
+def _values(trainer: Trainer, mode: str, skip: str) -> dict[str, float]:
+    """A train point is one step's loss, and a test point the whole evaluation's."""
+    return {
+        f"{mode}/{name.replace('step_loss', 'loss')}": float(value)
+        for name, value in trainer.states["metrics"][mode].items()
+        if name != skip and _is_number(value)
+    }
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, (float, Real)):
+        return True
+    return isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex()
