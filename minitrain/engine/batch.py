@@ -1,16 +1,19 @@
 """What a batch means: the model's arguments, the label, and its weight in the loss."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from minitrain.engine.nested import tensors_in
 from minitrain.errors import UsageError
 
 IGNORED = -100  # the default of torch's losses, and of Hugging Face models
+_BY_CLASS = (functional.cross_entropy, functional.nll_loss)
 
 
 def split(batch: Any) -> tuple[tuple[Any, ...], Mapping[str, Any], Any]:
@@ -50,17 +53,17 @@ def count_samples(batch: Any) -> int:
 def count_targets(batch: Any, model: nn.Module, criterion: Any) -> float:
     """How many terms this batch's loss is the mean of."""
     owner: Any = model if criterion is None else criterion
-    if hasattr(type(owner), "count_targets"):
+    if hasattr(type(owner), "count_targets") or "count_targets" in getattr(owner, "__dict__", ()):
         return float(owner.count_targets(batch))
     label = split(batch)[2]
     if not isinstance(label, Tensor) or loss_option(criterion, "reduction") == "batchmean":
         return count_samples(batch)
     size = label.numel()
-    if label.dtype is not torch.int64 or not size:
+    if label.dtype not in (torch.int64, torch.uint8) or not size:
         return size
     shifted = criterion is None and shifts_labels(model)
     ignored = loss_option(criterion, "ignore_index", IGNORED)
-    weight = criterion.weight if isinstance(criterion, (nn.CrossEntropyLoss, nn.NLLLoss)) else None
+    weight = _class_weights(criterion)
     # Most often nothing is ignored, which one op can tell, where counting takes four.
     if weight is None and type(ignored) is int and label.min().item() > ignored:
         return size - size // label.shape[-1] if shifted else size
@@ -69,6 +72,14 @@ def count_targets(batch: Any, model: nn.Module, criterion: Any) -> float:
     if weight is not None:
         return float(weight.double().numpy(force=True)[labels[counted]].sum())
     return int(numpy.count_nonzero(counted))
+
+
+def _class_weights(criterion: Any) -> Tensor | None:
+    if isinstance(criterion, (nn.CrossEntropyLoss, nn.NLLLoss)):
+        return criterion.weight
+    if isinstance(criterion, partial) and criterion.func in _BY_CLASS:
+        return criterion.keywords.get("weight")
+    return None
 
 
 def shifts_labels(model: nn.Module) -> bool:
