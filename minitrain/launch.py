@@ -100,10 +100,20 @@ class Job:
                 ) from None
         elif any(t.device != self.device for t in (*model.parameters(), *model.buffers())):
             model.to(self.device)
+        optimizer = self._one("optimizer", params=list(model.parameters()), model=model)
+        criterion = self.criterion() if criterion is None else criterion
+        if isinstance(criterion, nn.Module) and any(
+            p.requires_grad for p in criterion.parameters()
+        ):
+            warnings.warn(
+                "The criterion's parameters are not trained. To train them, compute the loss in "
+                "the model; or freeze them, which saves their gradients.",
+                stacklevel=1,
+            )
         return Engine(
             model,
-            self._one("optimizer", params=list(model.parameters()), model=model),
-            self.criterion() if criterion is None else criterion,
+            optimizer,
+            criterion,
             schedule=self._one("engine", "schedule"),
             ophooks=self._all("engine", "ophooks"),
             **settings.model_dump(exclude={"parallel", "schedule", "ophooks"}),

@@ -2,6 +2,8 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from torch import nn
 
 from minitrain.cli import main
 from minitrain.config import load_config
@@ -181,3 +183,21 @@ def test_a_name_cannot_be_taken_twice():
     registry.register_module(write)
     with pytest.raises(ValueError, match="already"):
         registry.register_module(settings, name="write")
+
+
+class Tempered(nn.CrossEntropyLoss):
+    def __init__(self):
+        super().__init__()
+        self.temperature = nn.Parameter(torch.ones(()))
+
+
+def test_a_criterions_untrained_parameters_get_a_warning():
+    with pytest.warns(UserWarning, match="criterion's parameters are not trained"):
+        assert main(["train", write("c.yaml", TOY), f"criterion={__name__}.Tempered"]) == 0
+
+
+def test_a_one_cycle_that_is_too_short_is_announced(recwarn):
+    command = ["train", write("c.yaml", TOY), "lr_scheduler={type: OneCycleLR, max_lr: 0.1}"]
+    assert main([*command, "lr_scheduler.total_steps=4"]) == 0 and not recwarn
+    with pytest.warns(UserWarning, match="after 4 of the run's 5"), pytest.raises(ValueError):
+        main([*command, "lr_scheduler.total_steps=4", "trainer.max_steps=5"])

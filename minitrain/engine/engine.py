@@ -2,11 +2,13 @@
 
 import contextlib
 import itertools
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from minitrain.engine import parallel
 from minitrain.engine.batch import count_targets, loss_option, own_loss, split
@@ -113,6 +115,10 @@ class Engine:
             isinstance(batches, tuple | list) and any(isinstance(b, Tensor) for b in batches)
         ):
             batches = [batches]  # one batch, not a series of them
+        elif isinstance(batches, DataLoader):
+            warnings.warn(
+                "A loader starts again at each step: keep one iter(loader).", stacklevel=2
+            )
         group = self._next_group(batches)
         if group is None:
             raise StopIteration

@@ -12,7 +12,7 @@ from minitrain.profiler import MemProfiler
 from minitrain.trainer import Trainer
 from minitrain.trainer.hooks import BaseHook, LRSchedulerHook
 from tests import models
-from tests.helpers import mlp, report, same_weights
+from tests.helpers import blobs, mlp, report, same_weights
 
 CLOSE = {"rtol": 1e-5, "atol": 1e-6}
 
@@ -239,3 +239,9 @@ def test_compile_reaches_a_model_made_only_of_torchs_own_layers():
     with torch.compiler.set_stance(force_backend=lambda graph, _: graphs.append(graph) or graph):
         engine.step((torch.randn(2, 4), torch.randn(2, 4)))
     assert len(graphs) == 1
+
+
+def test_a_loader_that_would_give_its_first_batch_for_ever_gets_a_warning():
+    model, loader = nn.Linear(8, 2), torch.utils.data.DataLoader(blobs(), 8)
+    with pytest.warns(UserWarning, match=r"iter\(loader\)"):
+        Engine(model, sgd(model), nn.CrossEntropyLoss()).step(loader)

@@ -6,7 +6,7 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from minitrain.registry import HOOKS
 from minitrain.trainer.hooks.base import BaseHook
@@ -36,6 +36,17 @@ class LRSchedulerHook(BaseHook):
         self.lr_scheduler = lr_scheduler
         self.by_epoch = by_epoch or isinstance(lr_scheduler, ReduceLROnPlateau)
         self._setup = _describe(lr_scheduler, self.by_epoch)
+
+    def before_train(self, trainer: Trainer) -> None:
+        scheduler, steps = self.lr_scheduler, trainer.states["total_steps"]
+        if isinstance(scheduler, OneCycleLR) and steps and not self.by_epoch:
+            end = trainer.states["step"] + scheduler.total_steps - scheduler.last_epoch
+            if end < steps:
+                warnings.warn(
+                    f"OneCycleLR ends after {end} of the run's {steps} steps, and will then raise "
+                    "an error. Give it more total_steps.",
+                    stacklevel=1,
+                )
 
     def after_train_iter(self, trainer: Trainer, output: Any, label: Any, loss: Tensor) -> None:
         rate = trainer.engine.optimizer.param_groups[0]["lr"]
