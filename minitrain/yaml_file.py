@@ -67,6 +67,7 @@ class Document:
                 raise UsageError(f"command line: {dotted(key)} has no entry {part}.")
             key += (index,)
             old = node.get(index) if isinstance(node, dict) else node[index]
+            old = {"type": old} if isinstance(old, str) else old  # a bare name may gain arguments
             # Copied, since an alias may share this section with another.
             new = {} if old is None else old.copy() if isinstance(old, dict | list) else old
             node[index] = node = value if depth == len(parts) else new

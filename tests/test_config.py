@@ -201,3 +201,10 @@ def test_a_one_cycle_that_is_too_short_is_announced(recwarn):
     assert main([*command, "lr_scheduler.total_steps=4"]) == 0 and not recwarn
     with pytest.warns(UserWarning, match="after 4 of the run's 5"), pytest.raises(ValueError):
         main([*command, "lr_scheduler.total_steps=4", "trainer.max_steps=5"])
+
+
+def test_an_override_adds_an_argument_to_a_bare_name():
+    names = ["criterion=CrossEntropyLoss", "trainer.hooks=[AccuracyHook]"]
+    config = settings(TOY, *names, "criterion.label_smoothing=0.1", "trainer.hooks.0.priority=3")
+    assert config.criterion == {"type": "CrossEntropyLoss", "label_smoothing": 0.1}
+    assert config.trainer.hooks == [{"type": "AccuracyHook", "priority": 3}]
