@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from minitrain.engine import parallel
-from minitrain.trainer.randomness import random_state, seed_everything, set_random_state
+from minitrain.trainer.randomness import Seeded, random_state, seed_everything, set_random_state
 
 
 class _Batches:
@@ -111,7 +111,11 @@ class Loader:
         if self._batches is not None:
             return iter(self._loader)
         # Every rank reads the whole stream and takes its turn.
-        return itertools.islice(self._loader, parallel.rank(), None, parallel.world_size())
+        stream: Iterable[Any] = self._loader
+        if parallel.world_size() > 1 and not self._loader.num_workers:  # workers are seeded alike
+            # If it shuffles, the ranks must agree on the order.
+            stream = Seeded(stream, int(torch.randint(2**31, (), generator=self._generator)))
+        return itertools.islice(stream, parallel.rank(), None, parallel.world_size())
 
     def seek(self, epoch: int, samples: int) -> bool:
         """Make the next pass start `samples` into `epoch`. False if a stream cannot."""

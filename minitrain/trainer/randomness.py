@@ -1,6 +1,8 @@
 """The random generators of Python, NumPy and torch, as one."""
 
 import random
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy
@@ -22,7 +24,7 @@ def random_state() -> dict[str, Any]:
 def set_random_state(state: dict[str, Any]) -> None:
     random.setstate(state["python"])
     numpy.random.set_state(state["numpy"])
-    torch.set_rng_state(torch.tensor(state["torch"], dtype=torch.uint8))
+    torch.set_rng_state(torch.frombuffer(bytearray(state["torch"]), dtype=torch.uint8))
     if state["cuda"] is not None and torch.cuda.is_initialized():
         torch.cuda.set_rng_state(torch.tensor(state["cuda"], dtype=torch.uint8))
 
@@ -31,3 +33,27 @@ def seed_everything(seed: int) -> None:
     random.seed(seed)
     numpy.random.seed(seed % 2**32)
     torch.manual_seed(seed)
+
+
+class Seeded(Iterator[Any]):
+    """Iterates with a random state of its own, which the code between the items never sees."""
+
+    def __init__(self, items: Iterable[Any], seed: int) -> None:
+        self._state = random_state()
+        with self._own_state():
+            seed_everything(seed)
+            self._items = iter(items)
+
+    def __next__(self) -> Any:
+        with self._own_state():
+            return next(self._items)
+
+    @contextmanager
+    def _own_state(self) -> Iterator[None]:
+        outer = random_state()
+        set_random_state(self._state)
+        try:
+            yield
+        finally:
+            self._state = random_state()
+            set_random_state(outer)
