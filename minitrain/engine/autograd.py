@@ -1,6 +1,6 @@
 """What torch's autograd engine is doing now. These queries have no public spelling."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -27,6 +27,17 @@ def running_backward() -> int | None:
 
 def after_this_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def nodes_behind(tensor: torch.Tensor) -> Iterator[Any]:
+    """Every node of a tensor's graph, once."""
+    pending = [] if tensor.grad_fn is None else [tensor.grad_fn]
+    seen = set(pending)
+    while pending:
+        yield (node := pending.pop())
+        earlier = {before for before, _ in node.next_functions if before is not None} - seen
+        pending += earlier
+        seen |= earlier
 
 
 def is_shared(tensor: torch.Tensor) -> bool:

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from minitrain.engine import parallel
 from minitrain.engine.batch import count_targets, loss_option, own_loss, split
-from minitrain.engine.gradients import clip_gradients
+from minitrain.engine.gradients import clip_gradients, muted
 from minitrain.engine.group import Group, form_group
 from minitrain.engine.intercept import compile_in_place, unwrap
 from minitrain.engine.nested import map_tensors
@@ -143,8 +143,10 @@ class Engine:
         # With no target the loss is 0/0. Only other ranks, waiting in a collective, need it run.
         if not self.training or (self._loss_scale == 0 and parallel.world_size() == 1):
             return
+        loss = loss if self._loss_scale == 1 else loss * self._loss_scale
         try:
-            self.scaler.scale(loss if self._loss_scale == 1 else loss * self._loss_scale).backward()
+            with contextlib.nullcontext() if self._loss_scale else muted(loss):
+                self.scaler.scale(loss).backward()
         finally:
             self._ophooks.close_backward()
 

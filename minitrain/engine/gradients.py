@@ -1,10 +1,13 @@
-"""Norms and clipping that are accurate in half precision, without an fp32 copy of the model."""
+"""Norms, clipping and muting of gradients, without an fp32 copy of a half-precision model."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
+
+from minitrain.engine import autograd
 
 HALF = (torch.bfloat16, torch.float16)
 _CHUNK = 2**16  # elements that the CPU widens at a time
@@ -49,3 +52,17 @@ def clip_gradients(parameters: Iterable[nn.Parameter], max_norm: float) -> Tenso
         scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
         torch._foreach_mul_([_local(gradient) for gradient in gradients], scale)
     return norm
+
+
+@contextmanager
+def muted(loss: Tensor) -> Iterator[None]:
+    """Backward from `loss` adds zeros. Scaling by 0 would not do: a mean of nothing gives NaN."""
+    with ExitStack() as hooks:
+        for node in autograd.nodes_behind(loss):
+            if hasattr(node, "variable"):
+                hooks.callback(node.register_prehook(_zeros).remove)
+        yield
+
+
+def _zeros(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    return tuple(None if own is None else torch.zeros_like(own) for own in gradients)
