@@ -77,6 +77,8 @@ def shard(model: nn.Module, device: torch.device) -> None:
     mesh = distributed.init_device_mesh(device.type, (world_size(),))
     uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
     for block in repeated_blocks(model):
+        if getattr(block, "inplace", False):  # FSDP loses its hook on a view that is changed
+            vars(block)["inplace"] = False
         own = Counter(id(p) for _, p in block.named_parameters(remove_duplicate=False))
         if own and all(uses[key] == count for key, count in own.items()):  # no weight tied outside
             fully_shard(block, mesh=mesh)

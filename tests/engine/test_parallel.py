@@ -27,6 +27,11 @@ VARIANTS = {
     "adam": ["optimizer={type: AdamW}", "model.width=128"],
     "savers": ["engine.precision=fp16", "engine.activation_checkpointing=[Sequential]"],
 }
+ODD = {
+    # A rank's batch of one is now and then a label that is ignored.
+    "masked": ["criterion=tests.trainer.parts.Masked", "optimizer.lr=0.01"],
+    "in-place": ["model=tests.trainer.parts.in_place"],
+}
 VARIANTS["savers"] += [*VARIANTS["clipped"], "data.num_workers=1", "data.pin_memory=true"]
 
 
@@ -45,11 +50,25 @@ def runs(tmp_path_factory):
         write("c.yaml", CONFIG)
         for name, overrides in VARIANTS.items():
             main([*BASE, *overrides, "data.batch_size=16", f"log_dir=alone-{name}"])
+        for name, overrides in ODD.items():
+            main([*BASE, *overrides, "data.batch_size=2", f"log_dir=alone-{name}"])
         main([*BASE, "data.batch_size=16", "trainer.max_steps=4", "log_dir=grown"])
         commands = [
             [*BASE, *overrides, f"engine.parallel={kind}", f"log_dir={kind}-{name}"]
             for kind, (name, overrides) in itertools.product(KINDS, VARIANTS.items())
         ]
+        commands += [
+            [
+                *BASE,
+                *overrides,
+                "data.batch_size=1",
+                f"engine.parallel={kind}",
+                f"log_dir={kind}-{name}",
+            ]
+            for kind, (name, overrides) in itertools.product(KINDS, ODD.items())
+        ]
+        stream = "data.train={type: tests.trainer.parts.Stream, size: 48}"
+        commands.append([*BASE, stream, "log_dir=stream"])
         commands.append([*BASE, "engine.parallel=fsdp", "trainer.max_steps=4", "log_dir=shrunk"])
         commands.append([*BASE, "engine.parallel=fsdp", "--resume", "grown"])
         torchrun(Path(__file__).with_name("ranks.py"), json.dumps(commands))
@@ -58,8 +77,8 @@ def runs(tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("name", ["plain", "clipped"])
-def test_two_ranks_at_8_give_the_weights_of_one_at_16(runs, kind, name):
+@pytest.mark.parametrize("name", ["plain", "clipped", *ODD])
+def test_two_ranks_give_the_weights_of_one_at_twice_the_batch(runs, kind, name):
     alone, together = (load_weights(runs / f"{own}-{name}") for own in ("alone", kind))
     same_weights(alone, together, **CLOSE)
     losses = [ledger(runs / f"{own}-{name}")["metrics"]["train"]["loss"] for own in ("alone", kind)]
@@ -78,11 +97,12 @@ def test_a_run_resumes_on_another_number_of_ranks(runs, name):
     assert [step["step"] for step in train_steps(report(runs / name, rank=0))] == list(range(9))
 
 
-def test_each_epoch_has_a_new_order(runs):
-    first, second = (ledger(runs / "ddp-plain", rank)["seen"]["train"] for rank in (0, 1))
+@pytest.mark.parametrize(("name", "size"), [("ddp-plain", 33), ("stream", 48)])
+def test_each_epoch_has_every_sample_in_a_new_order(runs, name, size):
+    first, second = (ledger(runs / name, rank)["seen"]["train"] for rank in (0, 1))
     assert len({tuple(order) for order in first.values()}) == 3
     for epoch in first:
-        assert sorted(first[epoch] + second[epoch][:16]) == list(range(33))
+        assert sorted(first[epoch] + second[epoch][: size // 2]) == list(range(size))
 
 
 @pytest.mark.parametrize("kind", KINDS)

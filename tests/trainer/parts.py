@@ -70,6 +70,20 @@ class Stream(torch.utils.data.IterableDataset):
         return (self.points[int(index)] for index in torch.randperm(len(self.points)))
 
 
+class Masked(nn.Module):
+    """A mean over the labels that count, which is 0/0 when none does."""
+
+    def forward(self, scores, labels):
+        return ((scores[:, 0] - labels).square() * (labels >= 0)).sum() / (labels >= 0).sum()
+
+
+def in_place():
+    """With rows of rows, a Linear's output is a view."""
+    rows = nn.Unflatten(1, (2, 4))
+    layers = nn.Linear(4, 4), nn.ReLU(inplace=True), nn.Linear(4, 4), nn.ReLU(inplace=True)
+    return nn.Sequential(rows, *layers, nn.Flatten(), nn.Linear(8, 2))
+
+
 class Ledger(BaseHook):
     """Has state, and writes down what its rank saw."""
 
