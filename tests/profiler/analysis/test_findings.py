@@ -494,3 +494,21 @@ def test_an_announced_growth_that_stops_is_taken_back(capsys):
     result = fit(lambda hook: hook.step < 24 and hook.seen.append(torch.ones(256)), steps=30)
     first, second = capsys.readouterr().err.splitlines()
     assert "Leak" in first and "had stopped" in second and kinds(result) == []
+
+
+def test_a_cycle_that_holds_a_graph_is_named_and_never_announced_as_a_leak(capsys):
+    def loss_of(model):
+        state = {"metric": model(torch.randn(1024, 64)).mean()}
+        state["self"] = state
+        return model(torch.randn(8, 64)).sum()
+
+    model = mlp()
+    gc.disable()
+    try:
+        result = loop(model, torch.optim.SGD(model.parameters()), loss_of, steps=30)
+    finally:
+        gc.enable()
+    (finding,) = result["findings"]
+    assert finding["kind"] == "reference_cycle" and "Leak" not in capsys.readouterr().err
+    assert finding["source"].endswith(line_of(loss_of, "metric"))
+    assert finding["bytes"] == pytest.approx(3 * 1024 * 64 * 4, rel=0.01)  # the input, two ReLUs

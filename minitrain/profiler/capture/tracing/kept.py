@@ -69,7 +69,8 @@ def find_kept(
         first, via = next((probe for probe in own if probe in sure), own[0]), None
         unsure = bool(sure) and first not in sure
         if root is not None and root in own:
-            first, blocks, saved = root._replace(how="graph"), blocks + saved, []
+            first = root if root.how == "cycle" else root._replace(how="graph")
+            blocks, saved = blocks + saved, []
             via = survivors[root.address].source if root.address in survivors else None
         if resized and first not in sure and not any(map(_joined, blocks)) and (unsure or saved):
             continue  # most likely the result of a batch of another size
@@ -91,6 +92,7 @@ def _passing(probes: list[_Probe], added: dict[int, Block]) -> set[int]:
     """
     growing = any(p.graph and p.graph.holding and (p.graph.chained or p.entries) for p in probes)
     single = [p for p in probes if not p.entries and not (p.graph and p.graph.chained)]
+    single = [p for p in single if p.how != "cycle"]
     results = {p.address for p in single if p.graph} & added.keys()
     saved = {p.address for p in single if growing and p.saved}
     return saved | {address for address in results if not _joined(added[address])}
@@ -185,7 +187,7 @@ def _probe(
         # The newest object of a cycle may still have a name, while the one before it has none.
         twin = None if holder.entries else twin_keys.get(address)
         if holder.cycle or (twin is not None and find_holder(referrers, twin, is_old).cycle):
-            how, graph = "cycle", None
+            how = "cycle"
         elif tensor.nbytes * 2 <= tensor.untyped_storage().nbytes():
             how = "view"
         saved = len(own) == 1 and autograd.is_shared(tensor)
