@@ -157,7 +157,9 @@ def process_growth(steps: Sequence[Step], tensors_inside: bool) -> tuple[int, fl
     first = {str(step.batch_shape): step.step for step in reversed(steps)}
     pairs = zip(known[1:], itertools.pairwise(sizes), strict=True)
     repeats = [b - a for step, (a, b) in pairs if first[str(step.batch_shape)] < step.step]
-    varies = len(repeats) < len(known) - 1
-    if varies and (len(repeats) < _WINDOWS or statistics.median(repeats) < typical / width / 3):
-        return None
+    if new := len(known) - 1 - len(repeats):
+        # A median misses growth at an interval. A mean is safe only if new shapes are rare.
+        middle = statistics.mean if 10 * new < len(repeats) else statistics.median
+        if len(repeats) < _WINDOWS or middle(repeats) < typical / width / 3:
+            return None
     return known[0].step, typical / width

@@ -66,3 +66,13 @@ def test_a_leak_is_found_under_the_noise_of_varying_batches(seed):
     noise = rng.randint(2, 8) * MIB
     found = growth([n * MIB + rng.randrange(noise) for n in range(200)])
     assert found.bytes_per_step == pytest.approx(MIB, rel=0.05)
+
+
+@pytest.mark.parametrize(("new_every", "grows_every", "rate"), [(350, 4, 2 * MIB), (20, 20, None)])
+def test_rare_new_shapes_explain_only_the_growth_at_their_own_steps(new_every, grows_every, rate):
+    sizes = [(400 + 8 * (n // grows_every)) * MIB for n in range(400)]
+    steps = [
+        Step(n, "train", {}, process_bytes=size, batch_shape=[16 if n % new_every else n])
+        for n, size in enumerate(sizes)
+    ]
+    assert (process_growth(steps, True) or (0, None))[1] == rate
