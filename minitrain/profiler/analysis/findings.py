@@ -35,7 +35,7 @@ def find_all(rank: Rank, peaks: list[Peak]) -> list[Finding]:
         *sorted(upcasts.values(), key=lambda finding: -(finding.bytes or 0))[:3],
         *_spike(rank, peaks),
         *_eval_with_grad(rank),
-        *(_optimizer_peak(highest) if highest else ()),
+        *(_optimizer_peak(rank, highest) if highest else ()),
         *_fragmentation(rank),
     ]
 
@@ -59,7 +59,8 @@ def _upcasts(peak: Peak) -> Iterator[Finding]:
             continue
         where = f" in {phase}" if phase not in OWN_PHASES else ""
         advice = (
-            "Keep it in half precision, or compute the loss in chunks."
+            "If it is for the loss, compute that in chunks; if not, checkpoint that layer, or stay "
+            "in half precision where accuracy allows."
             if phase == "forward"
             else "Cast and reduce one tensor at a time; minitrain.engine.total_norm does for norms."
         )
@@ -109,7 +110,10 @@ def _spike(rank: Rank, peaks: list[Peak]) -> Iterator[Finding]:
     longer = any(size > _LONGER * other for size, other in zip(shape, usual_shape, strict=False))
     larger = (worst.batch_bytes or 0) / (typical.batch_bytes or 1)
     if longer and (peak_phase(worst) in OWN_PHASES or larger >= _SPIKE):  # a region may hold it all
-        message += "Cap the length, or batch by tokens." if larger > _LONGER else "Cap the length."
+        by_tokens = ", or batch by tokens" * (larger > _LONGER)
+        message += (
+            "Cap its size." if shape[1:] == usual_shape[1:] else f"Cap the length{by_tokens}."
+        )
     else:
         message += (
             f"Most of it is allocated{at(source)}."
@@ -133,7 +137,7 @@ def _eval_with_grad(rank: Rank) -> Iterator[Finding]:
         )
 
 
-def _optimizer_peak(peak: Peak) -> Iterator[Finding]:
+def _optimizer_peak(rank: Rank, peak: Peak) -> Iterator[Finding]:
     scratch = [
         block
         for block in peak.blocks
@@ -141,6 +145,11 @@ def _optimizer_peak(peak: Peak) -> Iterator[Finding]:
     ]
     size = sum(block.bytes for block in scratch)
     if peak.phase == "optimizer" and notable(size, peak.bytes):
+        # A step that was not traced may have peaked far higher, in another phase.
+        records = [*rank.steps, *filter(None, [rank.end])]
+        reached = ((own.phases.get("optimizer") or (0, 0))[0] for own in records)
+        if notable((run_peak(rank) or 0) - max([peak.bytes, *reached]), peak.bytes):
+            return
         foreach = any("_foreach" in (block.op or "") for block in scratch)
         yield Finding(
             "optimizer_peak",

@@ -356,6 +356,7 @@ def test_one_long_batch_is_a_spike_and_gets_traced(device):
     ("shape", "phase", "words"),
     [
         ([8, 512], "forward", "[8, 512], against [32, 32]. Cap the length, or batch by tokens."),
+        ([256, 32], "forward", "[256, 32], against [32, 32]. Cap its size."),
         ([2, 512], "forward", "[2, 512], against [32, 32]. Cap the length."),
         ([33, 32], "forward", "[33, 32], against [32, 32]. Rerun with"),
         ([40, 32], "plot", "[40, 32], against [32, 32]. Rerun with"),
@@ -512,3 +513,15 @@ def test_a_cycle_that_holds_a_graph_is_named_and_never_announced_as_a_leak(capsy
     assert finding["kind"] == "reference_cycle" and "Leak" not in capsys.readouterr().err
     assert finding["source"].endswith(line_of(loss_of, "metric"))
     assert finding["bytes"] == pytest.approx(3 * 1024 * 64 * 4, rel=0.01)  # the input, two ReLUs
+
+
+@pytest.mark.parametrize(("spare", "found"), [(1, True), (8 * MIB, False)])
+def test_the_optimizer_is_not_blamed_for_a_peak_in_another_phase(spare, found):
+    model = mlp(64, 16)
+    optimizer = torch.optim.Adam(model.parameters(), foreach=True)
+
+    def each(step):
+        torch.empty(spare if step == 3 else 1)
+
+    result = loop(model, optimizer, lambda model: model(torch.ones(1, 64)).sum(), each=each)
+    assert ("optimizer_peak" in kinds(result)) == found
