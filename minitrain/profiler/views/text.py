@@ -90,11 +90,15 @@ def failure_sentence(rank: int | None, failure: Failure, limit: int | None) -> s
 
 _LESS_KEPT = "set engine.activation_checkpointing or engine.precision=bf16"
 _SMALLER_BATCH = "lower data.batch_size and raise engine.gradient_accumulation"
-_LESS_STATE = "use engine.parallel=fsdp, freeze layers, or take an optimizer with less state"
+_LESS_TESTED = "evaluate in smaller batches"
+_LESS_STATE = (
+    "freeze layers, take an optimizer with less state, or spread it over more devices with "
+    "engine.parallel=fsdp"
+)
 _FIXES = {
     "activations": f"{_LESS_KEPT}, or {_SMALLER_BATCH}",
     "inputs": _SMALLER_BATCH,
-    "temporaries": "look at the line that failed; in the optimizer, set fused=True",
+    "temporaries": "look at the line that failed",
     "retained": "look for what your code keeps from set-up or from earlier steps",
     **dict.fromkeys(("parameters", "gradients", "optimizer_state"), _LESS_STATE),
 }
@@ -105,12 +109,24 @@ def failure_advice(failure: Failure) -> str | None:
     if not any(failure.categories.values()):
         return None
     largest = max(failure.categories, key=failure.categories.__getitem__)
-    fix = f"The largest part is {largest}: {_FIXES[largest]}." if largest in _FIXES else None
+    fixes = _FIXES
+    if failure.mode == "test":  # nothing is kept for backward, and nothing accumulates
+        fixes = fixes | {
+            "inputs": _LESS_TESTED,
+            "activations": f"{_LESS_TESTED}, or gather fewer outputs",
+        }
+    fix = f"The largest part is {largest}: {fixes[largest]}." if largest in fixes else None
     if (failure.requested_bytes or 0) > failure.categories[largest]:
-        fix = f"That one request outweighs any part that was live: {_SMALLER_BATCH}, or split it."
+        of_batch = failure.phase in ("data", "forward", "backward")
+        way = f"{fixes['inputs']}, or split it" if of_batch else "do that work in smaller pieces"
+        fix = f"That one request outweighs any part that was live: {way}."
+    fused = "If the optimizer has fused=True, that saves its temporaries."
     unnamed = failure.mode == "train" and any(not block.category for block in failure.tensors)
     trace = f"A trace of the step names every tensor: profiler.trace=[{failure.step}]."
-    return " ".join(filter(None, (fix, trace * unnamed))) or None
+    return (
+        " ".join(filter(None, (fused * (failure.phase == "optimizer"), fix, trace * unnamed)))
+        or None
+    )
 
 
 def reconciliation(summary: Summary) -> str | None:
