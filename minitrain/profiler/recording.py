@@ -17,7 +17,7 @@ from minitrain.errors import plain
 from minitrain.profiler.analysis.modules import module_figures
 from minitrain.profiler.analysis.peak import disagreement, find_peak
 from minitrain.profiler.capture.census import Census, instances_of
-from minitrain.profiler.capture.failure import FailureReporter
+from minitrain.profiler.capture.failure import FailureReporter, is_out_of_memory
 from minitrain.profiler.capture.monitor import AsyncMemoryMonitor
 from minitrain.profiler.capture.phases import OpenStep, PhaseLog, guarded
 from minitrain.profiler.capture.tracing.kineto import KinetoRecorder
@@ -193,7 +193,7 @@ class Recording:
             seen.collected_bytes or None,
             number < self._first[mode] + self._options.warmup or None,
             trained if mode == "test" else None,
-            next(reversed(seen.unused_graphs.values()), None),
+            seen.largest_unused_graph(),
         )
         self._writer.step(step)
         if number == self._first[mode]:
@@ -201,7 +201,7 @@ class Recording:
         self._failures.note_step_start(reading)
         try:
             if self.phases.tracer is not None:
-                self._finish_trace(step)
+                self._finish_trace(step, seen)
         finally:
             self._counts[mode] += 1
         self._scalars.add(step)
@@ -218,7 +218,7 @@ class Recording:
                 "Move the model to its device before the profiler starts."
             )
 
-    def _finish_trace(self, step: Step) -> None:
+    def _finish_trace(self, step: Step, seen: OpenStep) -> Trace:
         tracer = self.phases.tracer
         assert tracer is not None
         later = step.mode == "train" and step.step > self._first["train"]
@@ -229,9 +229,9 @@ class Recording:
         self._writer.trace(trace, self._counts["train"])
         self._watch.traced(trace, step, time.monotonic() - self._trace_began)
         if step.mode == "train" and tracer.nodes:
-            first = self.phases.first_node
-            self._failures.nodes = {number - first: node for number, node in tracer.nodes.items()}
+            self._failures.note_trace(trace, tracer.nodes, seen)
             self._ophook.figures = _figures_of(trace)
+        return trace
 
     def close(self, error: BaseException | None) -> Failure | None:
         self._meter.watch(None, None)
@@ -243,14 +243,13 @@ class Recording:
         failure = None
         try:
             if error is not None:
-                mode, tracer = self._mode_of(seen), self.phases.tracer
+                mode, trace = self._mode_of(seen), None
                 failure = Failure(self._counts[mode], mode, phase, type(error).__name__)
-                if tracer is not None and (seen.evaluated or seen.trained):
-                    self._finish_trace(Step(failure.step, mode, {}))
+                began = seen.evaluated or seen.trained or is_out_of_memory(error)
+                if self.phases.tracer is not None and began:
+                    trace = self._finish_trace(Step(failure.step, mode, {}), seen)
                 self._cancel_trace()
-                failure = self._failures.describe(
-                    error, failure.step, mode, phase, self.phases.first_node, seen.batch(mode)[0]
-                )
+                failure = self._failures.describe(error, failure.step, mode, phase, seen, trace)
         except Exception as own:
             self.on_error(own)
         self.detach()
@@ -258,7 +257,9 @@ class Recording:
         self._scalars.flush()
         status = "out_of_memory" if failure and failure.out_of_memory else "failed"
         status = status if failure else "finished"
-        self._writer.close(End(status, seen.phases, reading and reading.live_bytes, failure, now))
+        graph = seen.largest_unused_graph() if error is None else self.phases.wasted_graph(seen)
+        live = reading and reading.live_bytes
+        self._writer.close(End(status, seen.phases, live, failure, now, graph))
         return failure
 
     def detach(self) -> None:

@@ -355,3 +355,11 @@ def test_a_trace_lets_go_of_what_torch_func_wraps():
                 profiler.step()
         ends.append(report(profiler)["steps"][-1]["peak_bytes"])
     assert ends[0] == ends[1]
+
+
+def test_parameters_can_be_swapped_while_profiled():
+    model, twos = nn.Linear(4, 4), nn.Parameter(torch.full((4, 4), 2.0))
+    with MemProfiler(model, trace=[]) as profiler:
+        profiler.step()
+        torch.utils.swap_tensors(model.weight, twos)  # as `to` does for a tensor subclass
+    assert model.weight.sum() == 32

@@ -124,7 +124,7 @@ def _spike(rank: Rank, peaks: list[Peak]) -> Iterator[Finding]:
 
 
 def _eval_with_grad(rank: Rank) -> Iterator[Finding]:
-    graphs = [step.eval_graph for step in rank.steps if step.eval_graph]
+    graphs = [own.eval_graph for own in (*rank.steps, rank.end) if own and own.eval_graph]
     if graphs:
         source, size = max(graphs, key=lambda graph: graph[1] or 0)
         yield Finding(
@@ -146,8 +146,8 @@ def _optimizer_peak(rank: Rank, peak: Peak) -> Iterator[Finding]:
     size = sum(block.bytes for block in scratch)
     if peak.phase == "optimizer" and notable(size, peak.bytes):
         # A step that was not traced may have peaked far higher, in another phase.
-        records = [*rank.steps, *filter(None, [rank.end])]
-        reached = ((own.phases.get("optimizer") or (0, 0))[0] for own in records)
+        phases = [own.phases for own in rank.steps] + [rank.end.phases if rank.end else {}]
+        reached = ((own.get("optimizer") or (0, 0))[0] for own in phases)
         if notable((run_peak(rank) or 0) - max([peak.bytes, *reached]), peak.bytes):
             return
         foreach = any("_foreach" in (block.op or "") for block in scratch)

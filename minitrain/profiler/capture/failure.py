@@ -2,7 +2,7 @@
 
 import re
 import traceback
-import weakref
+from bisect import bisect_right
 from collections import Counter, deque
 from typing import Any, NamedTuple
 
@@ -10,11 +10,13 @@ import torch
 from torch import nn
 
 from minitrain.engine import autograd
+from minitrain.engine.nested import tensors_in
 from minitrain.profiler.capture.census import Census, Label
 from minitrain.profiler.capture.meters import Reading
+from minitrain.profiler.capture.phases import OpenStep
 from minitrain.profiler.capture.source import is_users, source
 from minitrain.profiler.capture.tracing.places import Place
-from minitrain.profiler.run.records import Block, Failure
+from minitrain.profiler.run.records import Block, Failure, Trace
 
 _LISTED = 20  # largest tensors
 _NEARBY = 50  # autograd nodes searched for a parameter
@@ -25,6 +27,12 @@ class _Refusal(NamedTuple):
     reading: Reading | None
     node: tuple[str, int] | None  # name and number
     parameter: int | None  # id of the one nearest to that node
+
+
+class _StepStart(NamedTuple):
+    live_bytes: int
+    with_gradients: set[int]  # ids, since torch cannot swap a tensor that has a weak reference
+    states: int  # how many entries the optimizer had
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
@@ -44,26 +52,53 @@ def _nearest_parameter(node: Any) -> int | None:
     return None
 
 
+def _position(node: int, step: OpenStep) -> tuple[int, int]:
+    """Which call of the model a node follows, and by how many nodes."""
+    call = max(0, bisect_right(step.first_nodes, node) - 1)
+    return call, node - (step.first_nodes[call] if step.first_nodes else 0)
+
+
+def _made_in(phase: str) -> str:
+    return "activations" if phase in ("forward", "backward") else "temporaries"
+
+
+def _listed(blocks: list[Block], trace: Trace | None, phase: str) -> list[Block]:
+    traced = [block for block in trace.blocks if block.end is None] if trace else []
+    if sum(b.bytes for b in traced) != sum(b.bytes for b in blocks):  # none, or cut short
+        # A block that has no role may be this step's or an earlier one's.
+        return [b._replace(category="") if b.category == "retained" else b for b in blocks]
+    # A trace calls `retained` whatever outlives it, and this one ended early.
+    return [
+        b._replace(category=_made_in(phase)) if b.start and b.category == "retained" else b
+        for b in traced
+    ]
+
+
 class FailureReporter:
     """Needs no trace of the step that fails."""
 
     def __init__(self, census: Census) -> None:
         self._census = census
         self._refusal: _Refusal | None = None
-        self.nodes: dict[int, tuple[str, Place]] = {}  # of a traced step, counted from its forward
+        self._nodes: dict[tuple[int, int], tuple[str, Place]] = {}  # of a traced step, by position
+        self._took_part: set[str | None] = set()  # the modules of that step
         self._first_retained = self._live_beside(census.roles())
-        self._step_start: tuple[int, bool] | None = None
-        trained = (weakref.ref(p) for p, _ in census.parameters() if p.requires_grad)
-        self._sample = next(trained, lambda: None)
+        self._step_start: _StepStart | None = None
 
     def _live_beside(self, roles: dict[int, Label]) -> int:
         blocks = self._census.meter.blocks()
         return sum(size for address, size in blocks.items() if address not in roles)
 
     def note_step_start(self, reading: Reading | None) -> None:
-        if reading is not None:
-            with_gradients = getattr(self._sample(), "grad", None) is not None
-            self._step_start = reading.live_bytes, with_gradients
+        start = self._step_start
+        if reading is not None and (start is None or start.live_bytes != reading.live_bytes):
+            graded = {id(own) for own, _ in self._census.parameters() if own.grad is not None}
+            states = len(getattr(self._census.optimizer, "state", ()))
+            self._step_start = _StepStart(reading.live_bytes, graded, states)
+
+    def note_trace(self, trace: Trace, nodes: dict[int, tuple[str, Place]], step: OpenStep) -> None:
+        self._nodes = {_position(number, step): node for number, node in nodes.items()}
+        self._took_part = {block.module for block in trace.blocks if block.start}
 
     def on_refusal(self, size: int) -> None:
         """The allocator calls this before the error unwinds: after that, the node is unknown."""
@@ -76,30 +111,35 @@ class FailureReporter:
         )
 
     def describe(
-        self, error: BaseException, step: int, mode: str, phase: str, first_node: int, inputs: int
+        self,
+        error: BaseException,
+        step: int,
+        mode: str,
+        phase: str,
+        seen: OpenStep,
+        trace: Trace | None,
     ) -> Failure:
+        """`trace` is that of the step that failed, if it has one."""
         text = traceback.format_exception_only(error)[0].strip().partition("\n")[0][:500]
         module, line = self._from_traceback(error)
         if not is_out_of_memory(error):
             return Failure(step, mode, phase, text, False, module, line)
         refusal = self._refusal if not isinstance(error, MemoryError) else None
         if refusal is not None and refusal.node is not None and module is None:
-            name, place = self.nodes.get(refusal.node[1] - first_node, (None, Place()))
-            if name == refusal.node[0]:
+            owners = {id(parameter): owner for parameter, owner in self._census.parameters()}
+            module = owners.get(refusal.parameter or 0)
+            name, place = self._nodes.get(_position(refusal.node[1], seen), (None, Place()))
+            same_path = trace is not None or module is None or module in self._took_part
+            if name == refusal.node[0] and same_path:
                 module, line = place.module, place.source or line
-            else:
-                owners = {id(parameter): owner for parameter, owner in self._census.parameters()}
-                module = owners.get(refusal.parameter or 0)
         stated = re.search(r"allocate (\d+) bytes", text)
         requested = refusal.size if refusal else stated and int(stated[1])
         self._census.search()
         roles = self._census.roles()
         blocks = list(self._census.describe(self._census.meter.blocks(), roles).values())
         reading = refusal.reading if refusal else self._census.meter.read(reset_peak=False)
-        categories = self._categories(blocks, reading, phase, inputs)
-        largest = sorted(blocks, key=lambda block: -block.bytes)[:_LISTED]
-        # Without a trace, a block that has no role may be this step's or an earlier one's.
-        largest = [b._replace(category="") if b.category == "retained" else b for b in largest]
+        categories = self._categories(blocks, reading, phase, seen.batch(mode)[0])
+        largest = sorted(_listed(blocks, trace, phase), key=lambda block: -block.bytes)[:_LISTED]
         return Failure(
             *(step, mode, phase, text, True, module, line, requested),
             *(reading and reading.live_bytes, reading and reading.reserved_bytes),
@@ -126,16 +166,21 @@ class FailureReporter:
         loose = sizes.pop("retained", 0)
         if reading is None:
             return {**sizes, "unattributed": loose}
-        retained = self._first_retained
-        if self._step_start is not None:
-            retained = self._step_start[0] - (sizes.total() - sizes["gradients"])
-            if self._step_start[1]:
-                trained = self._census.label(
-                    (p, "", None) for p, _ in self._census.parameters() if p.requires_grad
-                )
-                retained -= sum(s for a, s in self._census.meter.blocks().items() if a in trained)
-        made_here = "activations" if phase in ("forward", "backward") else "temporaries"
+        retained, made_here = self._retained_at_start(sizes), _made_in(phase)
         for category, size in (("retained", retained), ("inputs", inputs), (made_here, None)):
             rest = max(0, reading.live_bytes - sizes.total())
             sizes[category] = rest if size is None else max(0, min(rest, size))
         return dict(sizes)
+
+    def _retained_at_start(self, sizes: Counter[str]) -> int:
+        """`sizes` has the bytes of each role now, when gradients and state may have changed."""
+        start, optimizer = self._step_start, self._census.optimizer
+        if start is None:
+            return self._first_retained
+        states = list(optimizer.state.values())[: start.states] if optimizer else []
+        # A parameter is the size of the gradient that it had.
+        tensors = [own for own, _ in self._census.parameters() if id(own) in start.with_gradients]
+        had = self._census.label((tensor, "", None) for tensor in tensors_in([tensors, states]))
+        then = sum(size for address, size in self._census.meter.blocks().items() if address in had)
+        fixed = sizes.total() - sizes["gradients"] - sizes["optimizer_state"]
+        return start.live_bytes - fixed - then

@@ -17,7 +17,7 @@ from minitrain.profiler.capture.meters import Reading
 from minitrain.profiler.capture.patch import patch
 from minitrain.profiler.capture.source import calling_line
 from minitrain.profiler.capture.tracing.tracer import Tracer
-from minitrain.profiler.run.records import Phases
+from minitrain.profiler.run.records import EvalGraph, Phases
 
 Method = TypeVar("Method", bound=Callable[..., None])
 
@@ -37,7 +37,7 @@ def guarded(method: Method) -> Method:
     return cast(Method, run)
 
 
-def _used(graphs: dict[int, Any], key: int, _gradients: object) -> None:
+def _used(graphs: dict[range, Any], key: range, _gradients: object) -> None:
     graphs.pop(key, None)
 
 
@@ -49,8 +49,15 @@ class OpenStep:
         self.batches: dict[str, tuple[int, list[int] | None]] = {}  # the largest, by mode
         self.collected_bytes = 0
         self.trained = self.evaluated = False
-        # The line and bytes of each call in eval mode whose graph no backward has reached.
-        self.unused_graphs: dict[int, tuple[str | None, int | None]] = {}
+        self.first_nodes: list[int] = []  # of each call of the model
+        # The line and bytes of each call in eval mode whose nodes no backward has reached.
+        self.unused_graphs: dict[range, EvalGraph] = {}
+        self.graphs = 0  # used or not
+        self.unfinished_graph: EvalGraph | None = None  # of the latest call, if that raised
+
+    def largest_unused_graph(self) -> EvalGraph | None:
+        graphs = self.unused_graphs
+        return max(graphs.values(), key=lambda graph: graph[1] or 0) if graphs else None
 
     def batch(self, mode: str) -> tuple[int, list[int] | None]:
         """Bytes and shape. A validation pass inside a train step is not that step's batch."""
@@ -72,7 +79,7 @@ class PhaseLog:
         self.tracer: Tracer | None = None
         self.phase = self._activity = "data"
         self.failed_in: tuple[int, str] | None = None  # id of an exception, and where it began
-        self.first_node = 0  # of the latest forward
+        self._has_trained = self._has_used_graph = False
         self._optimizing = False
         self._depth = 0  # of calls to the modules that are observed
         self._observes_parts = False
@@ -97,9 +104,16 @@ class PhaseLog:
     def end_step(self) -> tuple[OpenStep, Reading | None]:
         step, reading = self.step, self._meter.read()
         self._end_phase(reading and (reading.peak_bytes, reading.live_bytes))
+        self._has_used_graph |= step.graphs > len(step.unused_graphs)
         self.step, self._activity = OpenStep(), "data"
         self.phase = self._regions[-1] if self._regions else "data"
         return step, reading
+
+    def wasted_graph(self, failed: OpenStep) -> EvalGraph | None:
+        """An error may have come before a backward, unless this loop's eval mode never has one."""
+        if self._has_trained and not self._has_used_graph:
+            return failed.largest_unused_graph() or failed.unfinished_graph
+        return None
 
     def _end_phase(self, sizes: tuple[int, int] | None) -> None:
         phases, phase = self.step.phases, self.phase
@@ -157,11 +171,13 @@ class PhaseLog:
         if not self.step.trained:
             self._on_call(training)
         self.step.trained |= training
-        self.step.evaluated = True
+        self._has_trained |= training
+        self.step.evaluated, self.step.unfinished_graph = True, None
         self._census.count_shared()
         self.note_batch((*args, *kwargs.values()), "train" if training else "test")
         self._switch("forward")
-        self.first_node = autograd.next_node_number()
+        if (first := autograd.next_node_number()) not in self.step.first_nodes[-1:]:
+            self.step.first_nodes.append(first)
         if not training and torch.is_grad_enabled():
             self._live_before = self._live() or 0
 
@@ -171,11 +187,16 @@ class PhaseLog:
         if self._depth or self._live_before is None:
             return
         before, self._live_before = self._live_before, None
-        graphs, key, live = self.step.unused_graphs, self.first_node, self._live()
-        for tensor in tensors_in(output):
-            if tensor.grad_fn is not None:
-                graphs[key] = calling_line(), live and live - before
-                tensor.grad_fn.register_prehook(functools.partial(_used, graphs, key))
+        graphs, live = self.step.unused_graphs, self._live()
+        nodes = range(self.step.first_nodes[-1], autograd.next_node_number())
+        lasts = [tensor.grad_fn for tensor in tensors_in(output) if tensor.grad_fn is not None]
+        if lasts:
+            graphs[nodes] = calling_line(), live and live - before
+            self.step.graphs += 1
+        elif nodes and output is None:
+            self.step.unfinished_graph = calling_line(), live and live - before
+        for node in lasts:
+            node.register_prehook(functools.partial(_used, graphs, nodes))
 
     def _live(self) -> int | None:
         reading = self._meter.read(reset_peak=False)
@@ -190,7 +211,7 @@ class PhaseLog:
                 return backward(*args, **kwargs)
             self._before_backward()
             backward(*args, **kwargs)
-            self._after_backward()
+            self._after_backward(args[:1] or kwargs.get("tensors"))
 
         return watched
 
@@ -204,7 +225,13 @@ class PhaseLog:
         self._switch("backward")
 
     @guarded
-    def _after_backward(self) -> None:
+    def _after_backward(self, losses: Any) -> None:
+        if graphs := self.step.unused_graphs:
+            # The loss may come from inner features, or from an output that was changed in place.
+            for loss in tensors_in(losses):
+                reached = set(map(autograd.node_number, autograd.nodes_behind(loss)))
+                for nodes in [own for own in graphs if not reached.isdisjoint(own)]:
+                    del graphs[nodes]
         if self.tracer is not None:
             self.tracer.note_gradients()
         self._switch("optimizer" if self._optimizing else "other")  # L-BFGS runs backward itself

@@ -26,6 +26,7 @@ CATEGORIES = (  # always reported; ddp_buckets and fsdp_gathered are only where 
 )
 
 Phases = dict[str, tuple[int, int] | None]  # name -> peak and end bytes; None without counters
+EvalGraph = tuple[str | None, int | None]  # source and bytes of a graph that no backward used
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +58,7 @@ class Step(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     collected_bytes: int | None = None  # freed by the cycle collector, if any were
     warmup: bool | None = None
     after_steps: int | None = None  # of a test step: how many train steps came before it
-    eval_graph: tuple[str | None, int | None] | None = None  # source and bytes of an unused graph
+    eval_graph: EvalGraph | None = None
 
 
 class Block(NamedTuple):
@@ -136,6 +137,7 @@ class End:
     end_bytes: int | None = None
     failure: Failure | None = None
     time: float = 0.0
+    eval_graph: EvalGraph | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -525,3 +525,36 @@ def test_the_optimizer_is_not_blamed_for_a_peak_in_another_phase(spare, found):
 
     result = loop(model, optimizer, lambda model: model(torch.ones(1, 64)).sum(), each=each)
     assert ("optimizer_peak" in kinds(result)) == found
+
+
+@pytest.mark.parametrize("inner", [False, True])
+def test_a_loss_on_inner_features_or_an_output_changed_in_place_uses_the_graph(inner):
+    model, features = nn.Sequential(mlp(), nn.Linear(64, 64)).eval(), {}
+    model[0].register_forward_hook(lambda _module, _args, output: features.update(own=output))
+
+    def loss_of(model):
+        scores = model(torch.ones(8, 32, 64))
+        scores /= 2
+        return (features["own"] if inner else scores).sum()
+
+    assert kinds(loop(model, torch.optim.SGD(model.parameters()), loss_of)) == []
+
+
+def test_a_last_evaluation_with_no_step_is_reported_by_its_largest_batch():
+    model = mlp()
+    with MemProfiler(model) as profiler:
+        for size in (256, 8):
+            model.eval()(torch.ones(size, 64))
+    assert only(report(profiler), "eval_with_grad")["bytes"] == 2 * 256 * 64 * 4
+
+
+@pytest.mark.parametrize("attacks", [False, True])
+def test_out_of_memory_in_eval_mode_blames_gradients_unless_the_loop_uses_them(attacks):
+    model = mlp(64, 8)
+    with pytest.raises(torch.OutOfMemoryError), MemProfiler(model, limit="1GiB") as profiler:
+        model.train(not attacks)(torch.ones(64)).sum().backward()
+        model.train()(torch.ones(64)).sum().backward()
+        profiler.step()
+        model[-1].register_forward_hook(lambda *_: torch.empty(2**30))
+        model.eval()(torch.ones(4096, 64))
+    assert kinds(report(profiler)) == ["eval_with_grad"] * (not attacks)

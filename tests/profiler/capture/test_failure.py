@@ -1,3 +1,4 @@
+import gc
 import signal
 import subprocess
 import sys
@@ -8,6 +9,8 @@ from torch import nn
 
 from minitrain.cli import main
 from minitrain.profiler import MemProfiler
+from minitrain.profiler.run.records import Failure
+from minitrain.profiler.views.text import failure_advice
 from tests import models
 from tests.helpers import MIB, environment, line_of, loop, report
 
@@ -103,3 +106,95 @@ def test_after_kill_9_every_finished_step_is_there(capsys):
     printed = " ".join(capsys.readouterr().out.split())
     assert "Last seen after step 7, in stuck of step 8" in printed
     assert "tensors went from 3.0 MiB to 8.0 MiB" in printed
+
+
+def fails(model, optimizer, run, **options):
+    """The failure of `run(step)`, which asks for 4 GiB at some step."""
+    gc.collect()
+    profiler = MemProfiler(model, optimizer, limit="1GiB", **options)
+    with pytest.raises(torch.OutOfMemoryError), profiler:
+        for step in range(9):
+            run(step)
+            profiler.step()
+    result = report(profiler)
+    return result["failure"], result["steps"][-1]["end_bytes"] if result["steps"] else None
+
+
+@pytest.mark.parametrize("unused", [0, 1])
+def test_only_the_gradients_that_there_were_are_taken_from_retained(unused):
+    model = nn.ModuleList(nn.Linear(512, 512, bias=False) for _ in range(2))  # 1 MiB each
+
+    def run(step):
+        model.zero_grad()
+        model[1 - unused](torch.ones(512)).sum().backward()
+        torch.empty(2**30 * (step == 3))
+
+    failure, before = fails(model, None, run)
+    assert failure["categories"]["retained"] == before - 3 * MIB
+
+
+def test_state_that_is_made_in_the_failing_step_is_not_taken_from_retained():
+    model, kept = nn.Linear(512, 512, bias=False), torch.ones(MIB)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def run(step):
+        model(torch.ones(512)).sum().backward()
+        if step == 3:
+            optimizer.step()
+            torch.empty(2**30)
+
+    failure, before = fails(model, optimizer, run)
+    assert failure["categories"]["retained"] == before - 2 * MIB >= kept.nbytes
+
+
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.image, self.text = Greedy("backward", 2**32), Greedy("backward", 2**32)
+
+    def forward(self, name):
+        return getattr(self, name)(torch.ones(4))
+
+
+@pytest.mark.parametrize(
+    "calls", [lambda step: [("image", "text")[step % 2]], lambda _: ["text", "image"]]
+)
+def test_a_failure_in_backward_is_not_given_to_a_branch_that_did_not_run(calls):
+    model = Branches()
+
+    def run(step):
+        model.text.greedy = step == 3
+        for name in calls(step):
+            model(name).sum().backward()
+
+    assert fails(model, None, run)[0]["module"] == "text"
+
+
+@pytest.mark.parametrize("trace", [[3], []])
+def test_a_trace_is_advised_only_if_the_step_has_none(trace, capsys):
+    model = nn.Sequential(nn.Linear(512, 512), nn.Tanh(), nn.Linear(512, 4))
+
+    def run(step):
+        scores = model(torch.ones(8192, 512))
+        torch.empty(2**30 * (step == 3))
+        scores.sum().backward()
+
+    failure, _ = fails(model, None, run, trace=trace)
+    named = [(t["module"], t["category"]) for t in failure["tensors"] if t["bytes"] == 16 * MIB]
+    assert (("1", "activations") in named) == bool(trace)
+    assert ("profiler.trace=[3]" in capsys.readouterr().err) != bool(trace)
+
+
+@pytest.mark.parametrize(
+    ("mode", "phase", "request_", "words", "absent"),
+    [
+        ("train", "forward", 1, "activation_checkpointing", "fused"),
+        ("test", "forward", 1, "evaluate in smaller batches", "checkpointing"),
+        ("train", "optimizer", 1, "fused=True", "outweighs"),
+        ("train", "MyHook", 9, "smaller pieces", "batch"),
+    ],
+)
+def test_the_advice_fits_where_it_failed(mode, phase, request_, words, absent):
+    sizes = {"requested_bytes": request_, "categories": {"activations": 5}}
+    advice = failure_advice(Failure(0, mode, phase, "", True, **sizes))
+    assert words in advice and absent not in advice
