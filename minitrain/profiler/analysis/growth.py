@@ -159,7 +159,7 @@ def process_growth(steps: Sequence[Step], tensors_inside: bool) -> tuple[int, fl
     repeats = [b - a for step, (a, b) in pairs if first[str(step.batch_shape)] < step.step]
     if new := len(known) - 1 - len(repeats):
         # A median misses growth at an interval. A mean is safe only if new shapes are rare.
-        middle = statistics.mean if 10 * new < len(repeats) else statistics.median
-        if len(repeats) < _WINDOWS or middle(repeats) < typical / width / 3:
+        mean = statistics.mean(repeats) if 10 * new < len(repeats) else 0
+        if len(repeats) < _WINDOWS or max(mean, statistics.median(repeats)) < typical / width / 3:
             return None
     return known[0].step, typical / width

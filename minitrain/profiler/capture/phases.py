@@ -41,6 +41,12 @@ def _used(graphs: dict[range, Any], key: range, _gradients: object) -> None:
     graphs.pop(key, None)
 
 
+def _wants_graph(inputs: Any) -> bool:
+    """An export, or gradients with respect to an input, as for saliency or an attack."""
+    asked = (t.requires_grad and t.is_leaf for t in tensors_in(inputs) if type(t) is torch.Tensor)
+    return torch.compiler.is_exporting() or any(asked)
+
+
 class OpenStep:
     """What has been seen of the step that is running."""
 
@@ -178,7 +184,7 @@ class PhaseLog:
         self._switch("forward")
         if (first := autograd.next_node_number()) not in self.step.first_nodes[-1:]:
             self.step.first_nodes.append(first)
-        if not training and torch.is_grad_enabled():
+        if not training and torch.is_grad_enabled() and not _wants_graph((args, kwargs)):
             self._live_before = self._live() or 0
 
     @guarded
@@ -229,7 +235,9 @@ class PhaseLog:
         if graphs := self.step.unused_graphs:
             # The loss may come from inner features, or from an output that was changed in place.
             for loss in tensors_in(losses):
-                reached = set(map(autograd.node_number, autograd.nodes_behind(loss)))
+                # Autocast reuses the casts of weights, whichever call made them.
+                behind = (n for n in autograd.nodes_behind(loss) if "ToCopy" not in n.name())
+                reached = set(map(autograd.node_number, behind))
                 for nodes in [own for own in graphs if not reached.isdisjoint(own)]:
                     del graphs[nodes]
         if self.tracer is not None:

@@ -558,3 +558,38 @@ def test_out_of_memory_in_eval_mode_blames_gradients_unless_the_loop_uses_them(a
         model[-1].register_forward_hook(lambda *_: torch.empty(2**30))
         model.eval()(torch.ones(4096, 64))
     assert kinds(report(profiler)) == ["eval_with_grad"] * (not attacks)
+
+
+def test_a_total_of_graphs_is_a_leak_though_each_term_is_in_a_cycle():
+    model, total = mlp(), 0
+
+    def each(step):
+        nonlocal total
+        state = {"metric": model(torch.randn(1024, 64)).mean()}
+        state["self"], total = state, total + state["metric"]
+        if step % 10 == 9:
+            gc.collect()
+
+    optimizer = torch.optim.SGD(model.parameters())
+    result = loop(model, optimizer, lambda m: m(torch.ones(64)).sum(), steps=30, each=each)
+    assert "held by total" in only(result, "leak")["message"]
+
+
+def test_a_saliency_map_or_an_export_after_training_is_no_evaluation():
+    model, inputs = nn.Sequential(mlp(), nn.Linear(64, 64)).eval(), torch.ones(8, 32, 64)
+    with MemProfiler(model, trace=[]) as profiler:
+        torch.export.export(model, (inputs,))
+        scores = model(inputs.requires_grad_())
+        scores /= 2
+        torch.autograd.grad(scores.sum(), inputs)
+    assert kinds(report(profiler)) == []
+
+
+def test_autocasts_shared_casts_do_not_make_an_evaluations_graph_used():
+    def loss_of(model):
+        with torch.autocast("cpu", torch.bfloat16):
+            model.eval()(torch.ones(256, 64))
+            return model.train()(torch.ones(4, 64)).sum()
+
+    model = mlp()
+    assert kinds(loop(model, torch.optim.SGD(model.parameters()), loss_of)) == ["eval_with_grad"]

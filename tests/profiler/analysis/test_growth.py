@@ -76,3 +76,12 @@ def test_rare_new_shapes_explain_only_the_growth_at_their_own_steps(new_every, g
         for n, size in enumerate(sizes)
     ]
     assert (process_growth(steps, True) or (0, None))[1] == rate
+
+
+def test_a_passing_buffer_at_each_new_shape_does_not_hide_growth():
+    sizes = [(400 + n + 80 * (n % 25 == 24)) * MIB for n in range(400)]
+    steps = [
+        Step(n, "train", {}, process_bytes=size, batch_shape=[n if n % 25 == 24 else 16])
+        for n, size in enumerate(sizes)
+    ]
+    assert process_growth(steps, True)[1] == MIB

@@ -185,9 +185,9 @@ def _probe(
         graph = graphs.of(tensor)
         how = "graph" if graph else None
         # The newest object of a cycle may still have a name, while the one before it has none.
-        twin = None if holder.entries else twin_keys.get(address)
+        twin = None if holder.entries or (graph and graph.chained) else twin_keys.get(address)
         if holder.cycle or (twin is not None and find_holder(referrers, twin, is_old).cycle):
-            how = "cycle"
+            how, graph = "cycle", None if graph and graph.chained else graph
         elif tensor.nbytes * 2 <= tensor.untyped_storage().nbytes():
             how = "view"
         saved = len(own) == 1 and autograd.is_shared(tensor)
