@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from minitrain.engine.nested import map_tensors
-from minitrain.trainer.hooks import BaseHook
+from minitrain.trainer.hooks import AccuracyHook, BaseHook
 
 _BUILT_IN = "other"  # the phase of minitrain's own hooks
 _EVENTS = [name for name in vars(BaseHook) if name.startswith(("before", "after", "between"))]
@@ -31,12 +31,17 @@ class Dispatcher:
         self._listeners = {event: self._listen(event) for event in _EVENTS}
 
     def _listen(self, event: str) -> list[tuple[str, list[Callable[..., None]]]]:
-        default = getattr(BaseHook, event)
-        hooks = [h for h in self.hooks if getattr(getattr(h, event), "__func__", 0) is not default]
+        hooks = [hook for hook in self.hooks if _overrides(hook, event)]
         return [
             (phase, [getattr(hook, event) for hook in neighbours])
             for phase, neighbours in itertools.groupby(hooks, _phase_of)
         ]
+
+    def testers(self) -> set[type[BaseHook]]:
+        """The kinds of hook, of those that are optional, that may publish a test metric."""
+        events = [event for event in _EVENTS if "test" in event or event == "after_batch"]
+        own = (h for h in self.hooks if _phase_of(h) != _BUILT_IN or type(h) is AccuracyHook)
+        return {type(hook) for hook in own if any(_overrides(hook, event) for event in events)}
 
     def call(self, event: str, trainer: Any, *args: Any) -> None:
         for phase, methods in self._listeners[event]:
@@ -52,6 +57,10 @@ class Dispatcher:
                 hook.on_exception(trainer, error)
             except Exception as second:  # the first error is the one to raise
                 warnings.warn(f"{type(hook).__name__}.on_exception raised {second!r}", stacklevel=1)
+
+
+def _overrides(hook: BaseHook, event: str) -> bool:
+    return getattr(getattr(hook, event), "__func__", None) is not getattr(BaseHook, event)
 
 
 def _phase_of(hook: BaseHook) -> str:

@@ -61,6 +61,7 @@ class Trainer:
         self.should_stop = False  # a hook sets it, on every rank, to end `fit` after this step
         self._own_hooks = list(hooks)
         self._dispatcher = Dispatcher(())  # it has hooks only inside `fit` and `evaluate`
+        self._testers: set[type[BaseHook]] = set()  # of every evaluation so far
         self._position = Position()
         self._log_dir = log_dir
         self._folder = log_dir if isinstance(log_dir, RunFolder) else None
@@ -121,12 +122,17 @@ class Trainer:
         display_progress: bool = False,
     ) -> dict[str, Any]:
         """Run over the data once, without gradients, and return the test metrics."""
-        earlier = self.hooks
+        hooks, before = list(hooks), dict(self.states["metrics"]["test"])
+        present = {type(hook) for hook in self._dispatcher.hooks or (*self._own_hooks, *hooks)}
+        gone = self._testers - present
+        if AccuracyHook in gone and not self._dispatcher.hooks:
+            hooks.append(AccuracyHook(priority=-1))  # first, so that a user's own figure wins
+            gone.remove(AccuracyHook)
         with self._running(hooks, display_progress):
-            if {type(hook) for hook in earlier} - {LoggingHook, *map(type, self.hooks)}:
-                self.states["metrics"]["test"].clear()  # or a missing hook's would pass for new
             self._test(test_dataloader)
-        return dict(self.states["metrics"]["test"])
+        # What a hook of an earlier call has left must not pass for this evaluation's.
+        metrics = self.states["metrics"]["test"]
+        return {k: v for k, v in metrics.items() if not (gone and k in before and v is before[k])}
 
     def predict(self, data: Any) -> Any:
         """The model's output for one input or batch; for a loader, a list of its outputs."""
@@ -156,6 +162,7 @@ class Trainer:
         self._position = Position()
 
     def _test(self, loader: Iterable[Any]) -> None:
+        self._testers |= self._dispatcher.testers()
         with self._evaluating():
             self._set_mode("test")
             self._dispatcher.call("before_test", self)
@@ -268,7 +275,6 @@ class Trainer:
     def _attach(self, hooks: list[BaseHook], display_progress: bool) -> None:
         always: list[type[BaseHook]] = [LossHook, ThroughputHook]
         always += [LoggingHook] * display_progress
-        always += [AccuracyHook] * any(type(hook) is AccuracyHook for hook in self.hooks)
         always += [MemTraceHook] * (recording_profiler(self.engine.model) is not None)
         self._dispatcher = Dispatcher(hooks, always)
         self.hooks = self._dispatcher.hooks

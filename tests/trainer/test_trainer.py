@@ -210,6 +210,8 @@ def test_an_evaluation_returns_no_metric_of_an_earlier_one():
     wrong = int((trainer.predict(inputs).argmax(1) != labels).sum())
     metrics = trainer.evaluate([(inputs, 1 - labels)])
     assert metrics["accuracy"] == wrong / 64 < 0.5 and "own" not in metrics
+    trainer.fit([(inputs, torch.full((64, 2), 0.5))])  # labels that have no accuracy
+    assert "own" not in trainer.evaluate(data) and trainer.states["metrics"]["test"]["own"] == 1
 
 
 def test_hooks_given_to_an_evaluation_inside_fit_are_not_dropped_in_silence():
