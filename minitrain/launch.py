@@ -106,8 +106,8 @@ class Job:
             p.requires_grad for p in criterion.parameters()
         ):
             warnings.warn(
-                "The criterion's parameters are not trained. To train them, compute the loss in "
-                "the model; or freeze them, which saves their gradients.",
+                "The optimizer is not given the criterion's parameters. To train them, compute "
+                "the loss in the model; or freeze them, which saves their gradients.",
                 stacklevel=1,
             )
         return Engine(

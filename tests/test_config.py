@@ -192,7 +192,7 @@ class Tempered(nn.CrossEntropyLoss):
 
 
 def test_a_criterions_untrained_parameters_get_a_warning():
-    with pytest.warns(UserWarning, match="criterion's parameters are not trained"):
+    with pytest.warns(UserWarning, match="not given the criterion's parameters"):
         assert main(["train", write("c.yaml", TOY), f"criterion={__name__}.Tempered"]) == 0
 
 

@@ -12,7 +12,14 @@ from torch.utils.data import DataLoader
 from minitrain.engine import Engine
 from minitrain.profiler import MemProfiler
 from minitrain.trainer import Trainer
-from minitrain.trainer.hooks import AccuracyHook, BaseHook, MemTraceHook, TensorBoardHook
+from minitrain.trainer.hooks import (
+    AccuracyHook,
+    BaseHook,
+    CheckpointHook,
+    LossHook,
+    MemTraceHook,
+    TensorBoardHook,
+)
 from tests import models
 from tests.helpers import MIB, blobs, mlp, report
 
@@ -268,9 +275,28 @@ def test_tensorboard_gets_a_tensor_and_a_metric_from_the_end_of_the_last_epoch()
 
         def after_train_epoch(self, trainer):
             trainer.states["metrics"]["train"]["late"] = 7
+            trainer.states["metrics"]["train"]["twice"] = 0  # a reset is no point
 
     trainer_of().fit([blobs()[:]] * 3, hooks=[Own(), TensorBoardHook("board")])
     events = EventAccumulator("board").Reload()
     assert [(e.step, e.value) for e in events.Scalars("train/twice")] == [(0, 0), (1, 2), (2, 4)]
     assert [(e.step, e.value) for e in events.Scalars("train/late")] == [(2, 7)]
     assert "train/scores" not in events.Tags()["scalars"]
+
+
+def test_a_summed_loss_goes_on_from_a_checkpoint_that_weighted_it_by_targets():
+    class Weighted(LossHook):
+        def state_dict(self):
+            return {"sums": {"train": [8 * own for own in self._sums["train"]], "test": [0, 0]}}
+
+    def fit(steps, hook, **options):
+        torch.manual_seed(0)
+        model, criterion = nn.Linear(8, 2), nn.CrossEntropyLoss(reduction="sum")
+        trainer = Trainer(
+            Engine(model, torch.optim.SGD(model.parameters()), criterion), [hook], "run"
+        )
+        trainer.fit(DataLoader(blobs(), 8), max_steps=steps, hooks=[CheckpointHook()], **options)
+        return trainer.states["metrics"]["train"]["loss"]
+
+    fit(3, Weighted())
+    assert fit(6, Weighted(), resume="run") == pytest.approx(fit(6, LossHook()))

@@ -51,8 +51,10 @@ class AccuracyHook(BaseHook):
         if scores.shape[-1 if last else 1] == 1:  # a logit or a probability: there is no telling
             return warnings.warn("No accuracy: it needs a score for each class.", stacklevel=1)
         guess = scores.argmax(-1 if last else 1)
-        causal = "CausalLMOutput" in type(output).__name__  # it shows through a user's wrapper
-        if criterion is None and (causal or shifts_labels(unwrap(trainer.engine.model))):
+        model = unwrap(trainer.engine.model)
+        # A user's wrapper may pass on a causal model's own output.
+        makers = model.modules() if "CausalLMOutput" in type(output).__name__ else [model]
+        if criterion is None and any(map(shifts_labels, makers)):
             guess, label = guess[..., :-1], label[..., 1:]
         counted = label != loss_option(criterion, "ignore_index", IGNORED)
         self._new[0] += int(((guess == label) & counted).count_nonzero())

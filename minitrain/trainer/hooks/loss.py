@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from minitrain.trainer.trainer import Trainer
 
 
+def _summed(trainer: Trainer) -> bool:
+    return bool(loss_option(trainer.engine.criterion, "reduction") == "sum")
+
+
 @HOOKS.register_module
 class LossHook(BaseHook):
     """`loss` is the mean over the epoch so far, weighted by targets; `step_loss` is the latest."""
@@ -24,6 +28,12 @@ class LossHook(BaseHook):
     def __init__(self, priority: float | None = None) -> None:
         super().__init__(priority)
         self._sums = {"train": [0.0, 0.0], "test": [0.0, 0.0]}
+
+    def before_train(self, trainer: Trainer) -> None:
+        total, weight = self._sums["train"]
+        steps = -(-trainer._position.batches // trainer.engine.gradient_accumulation)
+        if _summed(trainer) and weight > steps:  # a checkpoint may have them weighted by targets
+            self._sums["train"] = [total / weight * steps, steps]
 
     def after_train_epoch(self, trainer: Trainer) -> None:
         self._sums["train"] = [0.0, 0.0]
@@ -53,7 +63,7 @@ class LossHook(BaseHook):
         if targets := trainer._group.targets:
             metrics["step_loss"] = loss.item()
             # A summed loss has each target's weight in it already.
-            weight = 1 if loss_option(trainer.engine.criterion, "reduction") == "sum" else targets
+            weight = 1 if _summed(trainer) else targets
             sums[0] += metrics["step_loss"] * weight
             sums[1] += weight
             metrics["loss"] = sums[0] / sums[1]

@@ -43,8 +43,8 @@ class LRSchedulerHook(BaseHook):
             end = trainer.states["step"] + scheduler.total_steps - scheduler.last_epoch
             if end < steps:
                 warnings.warn(
-                    f"OneCycleLR ends after {end} of the run's {steps} steps, and will then raise "
-                    "an error. Give it more total_steps.",
+                    f"OneCycleLR ends after {end} of the run's {steps} steps, and raises an error "
+                    "if the run gets further. Give it more total_steps.",
                     stacklevel=1,
                 )
 

@@ -38,6 +38,7 @@ class TensorBoardHook(BaseHook):
         self._file: EventFile | None = None
         self._pending: list[Point] = []
         self._of_step: dict[str, float] = {}  # the latest train point
+        self._of_epochs: set[str] = set()  # the tags that first appeared at an epoch's end
 
     def after_hook_is_attached(self, trainer: Trainer) -> None:
         folder = trainer._folder
@@ -58,7 +59,8 @@ class TensorBoardHook(BaseHook):
     def after_train_epoch(self, trainer: Trainer) -> None:
         if self._of_step:
             values = _values(trainer, "train", skip="loss")
-            self._add(trainer, dict(values.items() - self._of_step.items()))
+            self._of_epochs |= values.keys() - self._of_step.keys()
+            self._add(trainer, {tag: values[tag] for tag in values if tag in self._of_epochs})
 
     def after_test(self, trainer: Trainer) -> None:
         self._add(trainer, _values(trainer, "test", skip="step_loss"))
@@ -83,7 +85,9 @@ class TensorBoardHook(BaseHook):
 def _values(trainer: Trainer, mode: str, skip: str) -> dict[str, float]:
     """A train point is one step's loss, and a test point the whole evaluation's."""
     return {
-        f"{mode}/{name.replace('step_loss', 'loss')}": float(value)
+        f"{mode}/{name.replace('step_loss', 'loss')}": float(
+            value.item() if isinstance(value, Tensor) else value
+        )
         for name, value in trainer.states["metrics"][mode].items()
         if name != skip and _is_number(value)
     }
