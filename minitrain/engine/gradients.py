@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
+from torch.autograd.function import BackwardCFunction
 
 from minitrain.engine import autograd
 
@@ -59,7 +60,8 @@ def muted(loss: Tensor) -> Iterator[None]:
     """Backward from `loss` adds zeros. Scaling by 0 would not do: a mean of nothing gives NaN."""
     with ExitStack() as hooks:
         for node in autograd.nodes_behind(loss):
-            if hasattr(node, "variable"):
+            # Reentrant checkpointing, a custom function, hides its parameters.
+            if hasattr(node, "variable") or isinstance(node, BackwardCFunction):
                 hooks.callback(node.register_prehook(_zeros).remove)
         yield
 

@@ -76,9 +76,12 @@ def shard(model: nn.Module, device: torch.device) -> None:
 
     mesh = distributed.init_device_mesh(device.type, (world_size(),))
     uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
-    for block in repeated_blocks(model):
-        if getattr(block, "inplace", False):  # FSDP loses its hook on a view that is changed
-            vars(block)["inplace"] = False
+    blocks = list(repeated_blocks(model))
+    inner = {module for block in blocks for module in block.modules() if module is not block}
+    for module in set(model.modules()) - inner:
+        if vars(module).get("inplace") is True:  # FSDP loses its hook on a view that is changed
+            vars(module)["inplace"] = False
+    for block in blocks:
         own = Counter(id(p) for _, p in block.named_parameters(remove_duplicate=False))
         if own and all(uses[key] == count for key, count in own.items()):  # no weight tied outside
             fully_shard(block, mesh=mesh)

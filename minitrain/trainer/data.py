@@ -90,6 +90,7 @@ class Loader:
         pin_memory: bool = False,
     ) -> None:
         self._seed, self._generator = seed, torch.Generator()
+        self._epoch = -1  # a test loader's stays so
         self._batches: _Batches | None = None
         options: dict[str, Any] = {"num_workers": num_workers, "pin_memory": pin_memory}
         options |= {"generator": self._generator, "worker_init_fn": _start_worker}
@@ -110,16 +111,19 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         if self._batches is not None:
             return iter(self._loader)
-        # Every rank reads the whole stream and takes its turn.
-        stream: Iterable[Any] = self._loader
-        if parallel.world_size() > 1 and not self._loader.num_workers:  # workers are seeded alike
-            # If it shuffles, the ranks must agree on the order.
-            stream = Seeded(stream, int(torch.randint(2**31, (), generator=self._generator)))
-        return itertools.islice(stream, parallel.rank(), None, parallel.world_size())
+        if parallel.world_size() == 1 or self._loader.num_workers:  # workers are seeded alike
+            return self._turns()
+        # If the stream shuffles, the ranks must agree on its order.
+        return Seeded(self._turns, hash((self._seed, self._epoch)) % 2**32)
+
+    def _turns(self) -> Iterator[Any]:
+        """Every rank reads the whole stream and takes its turn."""
+        return itertools.islice(self._loader, parallel.rank(), None, parallel.world_size())
 
     def seek(self, epoch: int, samples: int) -> bool:
         """Make the next pass start `samples` into `epoch`. False if a stream cannot."""
         self._generator.manual_seed(self._seed + epoch)
+        self._epoch = epoch
         if self._batches is not None:
             self._batches.epoch, self._batches.skip = epoch, samples
         return self._batches is not None

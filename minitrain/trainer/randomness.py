@@ -1,7 +1,7 @@
 """The random generators of Python, NumPy and torch, as one."""
 
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -38,11 +38,11 @@ def seed_everything(seed: int) -> None:
 class Seeded(Iterator[Any]):
     """Iterates with a random state of its own, which the code between the items never sees."""
 
-    def __init__(self, items: Iterable[Any], seed: int) -> None:
+    def __init__(self, start: Callable[[], Iterator[Any]], seed: int) -> None:
         self._state = random_state()
         with self._own_state():
             seed_everything(seed)
-            self._items = iter(items)
+            self._items = start()
 
     def __next__(self) -> Any:
         with self._own_state():
