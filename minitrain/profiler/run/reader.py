@@ -1,6 +1,7 @@
 """Read a run folder back, whether it is finished, still being written, or damaged."""
 
 import gzip
+import itertools
 import json
 import socket
 import time
@@ -16,6 +17,7 @@ import psutil
 from minitrain.errors import NewerFormat, UsageError, check_format
 from minitrain.profiler.run import folder, records
 from minitrain.profiler.run.records import Block, End, Failure, Heartbeat, Kept, Rank, Span, Step
+from minitrain.sizes import format_size
 
 _SILENCE_SECONDS = 60  # after which a run on another host counts as cut off
 _UNREADABLE = (OSError, EOFError, zlib.error, msgspec.DecodeError)
@@ -76,7 +78,7 @@ def _read_rank(number: int, path: Path) -> Rank | None:
     with _tolerating_damage([], ""):
         last_seen = Heartbeat(**json.loads(_read(path / folder.HEARTBEAT, run)))
     status = log.end.status if log.end else "running" if _alive(log.start, path) else "cut_off"
-    notes = [*dict.fromkeys(log.notes), *damage]
+    notes = [*dict.fromkeys(log.notes), *log.changed_limit(), *damage]
     ends = [phases for _, phases in log.earlier_ends]
     return Rank(
         number, log.start, status, log.steps, traces, log.end, last_seen, notes, bool(damage), ends
@@ -91,6 +93,7 @@ class _Log:
         self.start: records.Start | None = None
         self.end: End | None = None
         self.earlier_ends: list[tuple[int, records.Phases]] = []  # each after so many steps
+        self.limits: dict[int, int | None] = {}  # each from so many steps on
         self.steps: list[Step] = []
         self.traces: dict[str, int] = {}
         self.notes: list[str] = []
@@ -105,6 +108,14 @@ class _Log:
                 self.steps.append(decode_step(line))
             except (msgspec.DecodeError, UnicodeError):
                 self._read_other(line)
+
+    def changed_limit(self) -> Iterator[str]:
+        """Every view sets all the steps against the latest limit."""
+        for (_, old), (count, new) in itertools.pairwise(self.limits.items()):
+            if old != new:
+                was, became = (format_size(limit) if limit else "none" for limit in (old, new))
+                step = position(self.steps[count - 1]) + (self.steps[count - 1].mode == "train")
+                yield f"The memory limit changed from {was} to {became} at step {step}."
 
     def _read_other(self, line: bytes) -> None:
         try:
@@ -124,6 +135,8 @@ class _Log:
                 self.steps = [s for s in self.steps if position(s) < cut]
                 self.traces = {name: at for name, at in self.traces.items() if at < cut}
                 self.earlier_ends = [e for e in self.earlier_ends if e[0] < len(self.steps)]
+            self.limits = {n: limit for n, limit in self.limits.items() if n < len(self.steps)}
+            self.limits[len(self.steps)] = self.start.limit_bytes
         elif "step" in record:  # with a file name that is not Unicode, which msgspec refuses
             self.steps.append(msgspec.convert(record, Step))
         elif "trace" in record:

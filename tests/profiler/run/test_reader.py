@@ -61,6 +61,18 @@ def test_records_that_make_no_sense_get_a_sentence(log, capsys):
     assert "damaged" in capsys.readouterr().err
 
 
+def test_a_limit_that_changed_on_resuming_is_noted(log):
+    def resume(step, limit):
+        start = json.loads(log.read_text().partition("\n")[0])
+        start["start"] |= {"resumed_at": step, "limit_bytes": limit}
+        log.write_text(f"{log.read_text()}{json.dumps(start)}\n")
+        return report("run")["notes"]
+
+    assert resume(5, None) == []
+    assert resume(4, 2**20) == ["The memory limit changed from none to 1.0 MiB at step 4."]
+    assert resume(2, None) == []  # the steps under that limit are void
+
+
 def test_the_ranks_of_a_job_meet_in_one_new_folder():
     claim("run")
     jobs = [{claim("run", rank, 3).path.name for rank in (2, 0, 1)} for _ in range(2)]
