@@ -1,5 +1,6 @@
 """The page in a real browser. Every test also fails on a console error or an outside request."""
 
+import dataclasses
 import json
 import re
 from collections import Counter
@@ -33,6 +34,12 @@ def odd_runs(logdir):
     runs.write(
         logdir / "oom", (8, 5), end=End("out_of_memory", {}, failure=failure), limit=16 * MIB
     )
+    in_test = dataclasses.replace(failure, step=0, mode="test")
+    runs.write(logdir / "oom-in-test", (8, 5), end=End("out_of_memory", {}, failure=in_test))
+    writer = runs.start(logdir / "peak-in-test")
+    writer.step(runs.step(0, 8 * MIB))
+    writer.step(runs.step(0, 9 * MIB, "test"))
+    writer.close(End("finished", {}))
     runs.write(logdir / "roomy", limit=8 * 2**30)
     runs.write(logdir / MARKUP)
     synthetic.long_run(logdir / "long", 5000)
@@ -126,6 +133,20 @@ def test_traced_step_opens_its_timeline_which_zooms(either):
     assert either.lines()["total"]["y"] == [15, 16, 15]
     either.root.get_by_role("button", name="Reset zoom").click()
     assert either.lines()["total"]["x"] == x
+    either.zoom(x[0], x[1])
+    either.root.get_by_role("button", name="Go to the peak").click()
+    assert either.lines()["total"]["x"] == x
+
+
+def test_another_tab_opens_at_its_top(either):
+    scrolled = "() => scrollY"
+    either.page.set_viewport_size({"width": 1280, "height": 500})
+    either.root.get_by_role("button", name="Open its timeline").scroll_into_view_if_needed()
+    assert either.panel.evaluate(scrolled) > 0
+    either.root.get_by_role("button", name="Open its timeline").click()
+    either.settle()
+    assert either.panel.evaluate(scrolled) == 0
+    either.page.set_viewport_size({"width": 1280, "height": 900})
 
 
 def test_modules_sort_and_drill_down(either):
@@ -139,6 +160,11 @@ def test_modules_sort_and_drill_down(either):
     assert sorted(row[:7] for row in either.rows("Modules")) == [["net", *kept], ["net.a", *kept]]
     either.control("Module path").get_by_role("button", name="(model)").click()
     assert len(either.rows("Modules")) == 4
+    net = either.root.get_by_role("table").get_by_role("button", name="net", exact=True)
+    net.press("Enter")
+    expect(either.control("Module path")).to_have_text("(model)net")
+    expect(net).to_be_focused()
+    either.control("Module path").get_by_role("button", name="(model)").click()
 
 
 def test_tensors_are_searched_and_grouped(either):
@@ -153,6 +179,11 @@ def test_tensors_are_searched_and_grouped(either):
         either.pick(group_by=group)
         assert either.rows("Tensors")[0][:3] == [name, str(count), size]
     either.pick(group_by="nothing")
+    for text in ("f32[20]", "float32[20]"):
+        either.control("Search").fill(text)
+        assert [row[0] for row in either.rows("Tensors")] == [20 * MIB]
+    either.control("Search").fill("(no line)")
+    assert [row[0] for row in either.rows("Tensors")] == [3 * MIB, MIB]
     either.control("Search").fill("M.PY:1 add")
     assert [row[:2] for row in either.rows("Tensors")] == [[MIB, "temporaries"]]
     either.pick(group_by="op", step="train-0")
@@ -221,11 +252,21 @@ class TestOddRuns:
         expect(served.panel).not_to_contain_text("No findings")
         assert served.lines()["out of memory"] == {"x": [1], "y": [12]}
 
+    def test_a_failure_or_peak_in_a_test_step_is_charted(self, served):
+        served.open("Overview", run="oom-in-test")
+        assert served.lines()["out of memory in test step 0"] == {"x": [1.5], "y": [12]}
+        served.pick(run="peak-in-test")
+        assert served.lines()["peak"]["y"] == [9]
+        served.pick(steps="train")
+        assert served.lines()["peak"]["y"] == [8]
+
     def test_step_that_stopped_early_is_no_saving(self, served):
         served.open("Timeline", run="oom", step="train-1")
         expect(served.panel).to_contain_text("step 1, until it stopped")
         expect(served.root.get_by_role("figure")).to_contain_text("limit 16.0 MiB")
-        served.open("Compare", base_run="oom", base_step="train-0", new_step="train-1")
+        served.open("Compare", base_run="oom")
+        expect(served.panel).to_contain_text("New: the run stopped early")
+        served.pick(base_step="train-0", new_step="train-1")
         expect(served.panel).to_contain_text("New: the step stopped early")
         expect(served.panel).not_to_contain_text("Base: the step stopped early")
 

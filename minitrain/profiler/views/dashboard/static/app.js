@@ -69,6 +69,7 @@ export function start(source) {
   }
 
   function choose(change) {
+    if (change.tab && change.tab !== choice.tab) scrollTo(0, 0);
     Object.assign(choice, change);
     buttons.forEach((button, index) => {
       button.setAttribute("aria-selected", names[index] === choice.tab);

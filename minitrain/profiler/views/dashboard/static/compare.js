@@ -124,8 +124,13 @@ function side(title, choice, page, redraw) {
     step.set(steps, choice.trace);
     if (!steps.length)
       throw new Error("There is no traced step to compare. Train with profiler.trace=auto.");
-    const partial = overview.traces.some((own) => own.key === choice.trace && own.stopped_early);
-    const warning = partial && `${title}: the step stopped early, so its peak is not its whole need.`;
+    const whole = choice.trace == null;
+    const partial = whole
+      ? overview.failure
+      : overview.traces.some((own) => own.key === choice.trace && own.stopped_early);
+    const warning =
+      partial &&
+      `${title}: the ${whole ? "run" : "step"} stopped early, so its peak may not be its whole need.`;
     return { ...choice, rank: overview.rank, warning };
   }
 

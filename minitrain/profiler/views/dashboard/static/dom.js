@@ -15,7 +15,15 @@ export function h(tag, attributes = {}, ...children) {
   return element;
 }
 
-export const fill = (element, ...children) => element.replaceChildren(...shown(children));
+/** If a button inside had the focus, its successor gets it, so that a keyboard keeps its place. */
+export function fill(element, ...children) {
+  const focused = element.contains(document.activeElement) && document.activeElement;
+  element.replaceChildren(...shown(children));
+  if (!focused) return;
+  const same = (button) => button.textContent === focused.textContent;
+  [...element.querySelectorAll("button")].find(same)?.focus({ preventScroll: true });
+}
+
 /** Fills only if that changes something, so that a selection or the focus outlasts a poll. */
 export function refill(element, ...children) {
   const fresh = h(element.localName, {}, children);

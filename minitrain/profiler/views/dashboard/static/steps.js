@@ -14,7 +14,8 @@ const LINES = {
 const highest = (lines) => Math.max(0, ...lines.flatMap((line) => line?.bytes ?? []));
 
 export function stepsCard(page) {
-  let mode = null;
+  const { steps, failure, highest_step } = page.overview;
+  let mode = steps.train.count ? (failure ?? highest_step)?.mode : null;
   const modes = picker("Steps", (chosen) => {
     mode = chosen;
     plot.zoom(null);
@@ -30,7 +31,7 @@ export function stepsCard(page) {
   async function draw() {
     const { steps, traces, failure, rank, limit_bytes: limit } = page.overview;
     const recorded = Object.keys(steps).filter((name) => steps[name].count);
-    const shown = mode ?? recorded[0] ?? "train";
+    const shown = recorded.includes(mode) ? mode : (recorded[0] ?? "train");
     const { lines, thinned } = steps[shown];
     modes.set(recorded.length > 1 ? recorded.map((name) => [name, name]) : [], shown);
     plot.node.hidden = !Object.keys(lines).length;
@@ -43,8 +44,12 @@ export function stepsCard(page) {
       traces.length > 0 && "Click a traced step to open its timeline.",
     );
     const traced = traces.filter((trace) => trace.mode === shown);
-    const own = failure?.rank === rank && failure.mode === shown && failure.live_bytes != null;
-    await plot.draw(...figure(lines, traced, own && failure, limit, shown, plot.range));
+    const own = failure?.rank === rank && failure.live_bytes != null;
+    // A test step that failed lies after the last train step.
+    const last = Math.max(...Object.values(lines).map((line) => line.steps.at(-1)));
+    const step = failure?.mode === shown ? failure.step : shown === "train" ? last + 0.5 : null;
+    const mark = own && step != null && { ...failure, at: step };
+    await plot.draw(...figure(lines, traced, mark, limit, shown, plot.range));
   }
 
   return {
@@ -102,11 +107,12 @@ function figure(lines, traced, failure, limit, mode, range) {
     },
   });
   if (failure) {
+    const name = `out of memory${failure.mode === mode ? "" : ` in test step ${failure.step}`}`;
     traces.push({
-      name: "out of memory",
-      x: [failure.step],
+      name,
+      x: [failure.at],
       y: [failure.live_bytes / scale],
-      hovertemplate: `out of memory with ${size(failure.live_bytes)} live<extra></extra>`,
+      hovertemplate: `${name} with ${size(failure.live_bytes)} live<extra></extra>`,
       mode: "markers",
       marker: { symbol: "x", size: 11, color: theme("bad") },
     });

@@ -90,8 +90,10 @@ function stackedBar({ categories, largest }) {
 }
 
 function matches(block, terms) {
-  const fields = [block.category, block.recomputed && "recomputed", shapeName(block)];
-  const text = [...fields, moduleName(block.module), block.op, block.source]
+  const shape = shapeName(block)?.replaceAll(" ", "");
+  const asInTerminal = shape?.replace(/(f)loat|(u)int|(i)nt/, "$1$2$3"); // bf16[8,64]
+  const groups = Object.values(GROUPS).map((label) => label(block));
+  const text = [...groups, block.op, shape, asInTerminal, block.recomputed && "recomputed"]
     .filter(Boolean)
     .join(" ")
     .toLowerCase();

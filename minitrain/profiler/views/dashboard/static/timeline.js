@@ -30,11 +30,20 @@ export function timelineView({ trace, overview }, settings) {
       pick(Math.max(0, Math.min(last, moment + step)));
     },
   });
-  const toPeak = h("button", { onclick: () => pick(trace.peak_moment) }, "Go to the peak");
+  const toPeak = h("button", { onclick: goToPeak }, "Go to the peak");
+
+  function peakInView() {
+    const [[from, to], x] = [plot.range ?? [0, 1], replay.centres[trace.peak_moment]];
+    return from <= x && x <= to;
+  }
+
+  function goToPeak() {
+    if (!peakInView()) plot.zoom(null);
+    pick(trace.peak_moment);
+  }
 
   function list() {
-    const atPeak = moment === trace.peak_moment;
-    const where = atPeak ? "the peak" : `moment ${number(moment)}`;
+    const where = moment === trace.peak_moment ? "the peak" : `moment ${number(moment)}`;
     fill(
       heading,
       `Live at ${where}: `,
@@ -46,7 +55,6 @@ export function timelineView({ trace, overview }, settings) {
       replay.categories.map(([name, curve]) => h("li", {}, category(name), bytes(curve[moment]))),
     );
     slider.value = replay.centres[moment];
-    toPeak.disabled = atPeak;
     live.set(trace.liveAt(moment));
   }
 
@@ -57,6 +65,7 @@ export function timelineView({ trace, overview }, settings) {
   }
 
   function draw() {
+    toPeak.disabled = moment === trace.peak_moment && peakInView();
     const view = [plot.range, plot.node.clientWidth, overview.limit_bytes];
     return plot.draw(...figure(trace, replay, moment, ...view));
   }
