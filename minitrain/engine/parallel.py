@@ -76,16 +76,20 @@ def shard(model: nn.Module, device: torch.device) -> None:
 
     mesh = distributed.init_device_mesh(device.type, (world_size(),))
     uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
-    blocks = list(repeated_blocks(model))
-    inner = {module for block in blocks for module in block.modules() if module is not block}
-    for module in set(model.modules()) - inner:
-        if vars(module).get("inplace") is True:  # FSDP loses its hook on a view that is changed
-            vars(module)["inplace"] = False
-    for block in blocks:
+    in_place = any(vars(module).get("inplace") is True for module in model.modules())
+    for block in repeated_blocks(model):
         own = Counter(id(p) for _, p in block.named_parameters(remove_duplicate=False))
         if own and all(uses[key] == count for key, count in own.items()):  # no weight tied outside
+            if in_place:
+                block.register_forward_hook(_copy_view)
             fully_shard(block, mesh=mesh)
     fully_shard(model, mesh=mesh)
+
+
+def _copy_view(_block: nn.Module, _args: Any, output: Any) -> Any:
+    """FSDP hooks a block's output, and a view loses its hooks when it is changed in place."""
+    view = isinstance(output, torch.Tensor) and output.requires_grad and output._base is not None
+    return output.clone() if view else output
 
 
 def repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:

@@ -29,8 +29,12 @@ VARIANTS = {
 }
 ODD = {
     # A rank's batch of one is now and then a label that is ignored.
-    "masked": ["criterion=tests.trainer.parts.Masked", "optimizer.lr=0.01"],
-    "in-place": ["model=tests.trainer.parts.in_place"],
+    "masked": [
+        "model=tests.trainer.parts.Reentrant",
+        "criterion=tests.trainer.parts.Masked",
+        "optimizer.lr=0.01",
+    ],
+    "in-place": ["model=tests.trainer.parts.InPlace"],
 }
 VARIANTS["savers"] += [*VARIANTS["clipped"], "data.num_workers=1", "data.pin_memory=true"]
 

@@ -10,6 +10,7 @@ import numpy
 import torch
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.utils.checkpoint import checkpoint
 
 from minitrain.engine import parallel
 from minitrain.trainer.hooks import BaseHook
@@ -77,11 +78,25 @@ class Masked(nn.Module):
         return ((scores[:, 0] - labels).square() * (labels >= 0)).sum() / (labels >= 0).sum()
 
 
-def in_place():
-    """With rows of rows, a Linear's output is a view."""
-    rows = nn.Unflatten(1, (2, 4))
-    layers = nn.Linear(4, 4), nn.ReLU(inplace=True), nn.Linear(4, 4), nn.ReLU(inplace=True)
-    return nn.Sequential(rows, *layers, nn.Flatten(), nn.Linear(8, 2))
+class InPlace(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.act = nn.ReLU(inplace=True)
+        self.first = nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True), nn.Linear(4, 4))
+        self.last = nn.Linear(8, 2)
+
+    def forward(self, x):
+        x = self.first(x.view(-1, 2, 4))  # with rows of rows, a Linear's output is a view
+        self.act(x)
+        return self.last(x.flatten(1))
+
+
+class Reentrant(Net):
+    def forward(self, x):
+        x = self.first(x)
+        for block in self.blocks:
+            x = x + checkpoint(block, x, use_reentrant=True)
+        return self.last(x)
 
 
 class Ledger(BaseHook):
