@@ -72,7 +72,7 @@ def runs(tmp_path_factory):
             for kind, (name, overrides) in itertools.product(KINDS, ODD.items())
         ]
         stream = "data.train={type: tests.trainer.parts.Stream, size: 48}"
-        commands.append([*BASE, stream, "log_dir=stream"])
+        commands.append([*BASE, stream, stream.replace("train=", "test="), "log_dir=stream"])
         commands.append([*BASE, "engine.parallel=fsdp", "trainer.max_steps=4", "log_dir=shrunk"])
         commands.append([*BASE, "engine.parallel=fsdp", "--resume", "grown"])
         torchrun(Path(__file__).with_name("ranks.py"), json.dumps(commands))
@@ -107,6 +107,13 @@ def test_each_epoch_has_every_sample_in_a_new_order(runs, name, size):
     assert len({tuple(order) for order in first.values()}) == 3
     for epoch in first:
         assert sorted(first[epoch] + second[epoch][: size // 2]) == list(range(size))
+
+
+def test_a_shuffled_test_stream_has_one_order_so_that_a_resumed_run_keeps_it(runs):
+    first, second = (ledger(runs / "stream", rank)["seen"]["test"] for rank in (0, 1))
+    orders = [first[epoch] + second[epoch] for epoch in first]
+    assert orders == [orders[0]] * 3
+    assert sorted(orders[0]) == list(range(48))
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -8,6 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader
+from transformers.modeling_outputs import CausalLMOutput
 
 from minitrain.engine import Engine
 from minitrain.profiler import MemProfiler
@@ -262,6 +263,18 @@ def test_a_wrapped_causal_model_is_scored_on_the_next_token():
     labels = model(input_ids=tokens).logits.argmax(-1).roll(1, 1)
     trainer = Trainer(Engine(model, torch.optim.SGD(model.parameters())))
     batch = {"input_ids": tokens, "labels": labels}
+    assert trainer.evaluate([batch], hooks=[AccuracyHook()])["accuracy"] == 1
+
+
+def test_a_model_that_only_borrows_the_causal_output_is_scored_on_its_labels_as_given():
+    class Own(nn.Embedding):
+        def forward(self, input_ids, labels):
+            logits = super().forward(input_ids)
+            return CausalLMOutput(functional.cross_entropy(logits.mT, labels), logits)
+
+    model, tokens = Own(10, 10, _weight=torch.eye(10)), torch.arange(10).view(2, 5)
+    trainer = Trainer(Engine(model, torch.optim.SGD(model.parameters())))
+    batch = {"input_ids": tokens, "labels": tokens}
     assert trainer.evaluate([batch], hooks=[AccuracyHook()])["accuracy"] == 1
 
 
