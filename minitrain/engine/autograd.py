@@ -1,9 +1,13 @@
 """What torch's autograd engine is doing now. These queries have no public spelling."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+
+# torch frees a node that Python has seen by recursion, and 60,000 in a row overflow the stack.
+MOST_NODES = 20_000
 
 
 def next_node_number() -> int:
@@ -13,6 +17,10 @@ def next_node_number() -> int:
 
 def node_number(node: Any) -> int:
     return int(node._sequence_nr())
+
+
+def node_name(node: Any) -> str:
+    return str(type(node).name(node))  # a custom function may have set `ctx.name`
 
 
 def running_node() -> Any:
@@ -29,15 +37,17 @@ def after_this_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def nodes_behind(tensor: torch.Tensor) -> Iterator[Any]:
-    """Every node of a tensor's graph, once."""
-    pending = [] if tensor.grad_fn is None else [tensor.grad_fn]
+def nodes_behind(last: Any, first: int = 0) -> Iterator[Any]:
+    """A graph's nodes, nearest first. It stops at those older than `first`, and at MOST_NODES."""
+    pending = deque([] if last is None else [last])
     seen = set(pending)
     while pending:
-        yield (node := pending.pop())
-        earlier = {before for before, _ in node.next_functions if before is not None} - seen
-        pending += earlier
-        seen |= earlier
+        yield (node := pending.popleft())
+        if len(seen) < MOST_NODES and node_number(node) >= first:
+            for earlier, _ in node.next_functions:
+                if earlier is not None and earlier not in seen:
+                    seen.add(earlier)
+                    pending.append(earlier)
 
 
 def is_shared(tensor: torch.Tensor) -> bool:

@@ -58,10 +58,12 @@ def clip_gradients(parameters: Iterable[nn.Parameter], max_norm: float) -> Tenso
 @contextmanager
 def muted(loss: Tensor) -> Iterator[None]:
     """Backward from `loss` adds zeros. Scaling by 0 would not do: a mean of nothing gives NaN."""
+    nodes = list(autograd.nodes_behind(loss.grad_fn))
+    cut_short = len(nodes) >= autograd.MOST_NODES  # then any of them may lead to a parameter
     with ExitStack() as hooks:
-        for node in autograd.nodes_behind(loss):
+        for node in nodes:
             # Reentrant checkpointing, a custom function, hides its parameters.
-            if hasattr(node, "variable") or isinstance(node, BackwardCFunction):
+            if cut_short or hasattr(node, "variable") or isinstance(node, BackwardCFunction):
                 hooks.callback(node.register_prehook(_zeros).remove)
         yield
 

@@ -243,6 +243,7 @@ class Recording:
         failure = None
         try:
             if error is not None:
+                seen.trained |= self.phases.was_to_train(seen, self.latest is None)
                 mode, trace = self._mode_of(seen), None
                 failure = Failure(self._counts[mode], mode, phase, type(error).__name__)
                 began = seen.evaluated or seen.trained or is_out_of_memory(error)
@@ -257,7 +258,7 @@ class Recording:
         self._scalars.flush()
         status = "out_of_memory" if failure and failure.out_of_memory else "failed"
         status = status if failure else "finished"
-        graph = seen.largest_unused_graph() if error is None else self.phases.wasted_graph(seen)
+        graph = self.phases.wasted_graph(seen, error is not None)
         live = reading and reading.live_bytes
         self._writer.close(End(status, seen.phases, live, failure, now, graph))
         return failure

@@ -3,7 +3,8 @@
 import re
 import traceback
 from bisect import bisect_right
-from collections import Counter, deque
+from collections import Counter
+from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -44,12 +45,8 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 
 def _nearest_parameter(node: Any) -> int | None:
-    pending = deque([node])
-    for _ in range(_NEARBY):
-        if pending and hasattr(node := pending.popleft(), "variable"):
-            return id(node.variable)
-        pending.extend(earlier for earlier, _ in node.next_functions if earlier is not None)
-    return None
+    nearby = islice(autograd.nodes_behind(node), _NEARBY)
+    return next((id(own.variable) for own in nearby if hasattr(own, "variable")), None)
 
 
 def _position(node: int, step: OpenStep) -> tuple[int, int]:
@@ -62,11 +59,17 @@ def _made_in(phase: str) -> str:
     return "activations" if phase in ("forward", "backward") else "temporaries"
 
 
-def _listed(blocks: list[Block], trace: Trace | None, phase: str) -> list[Block]:
+def _sizes(blocks: list[Block]) -> Counter[str]:
+    sizes: Counter[str] = Counter()
+    for block in blocks:
+        sizes[block.category] += block.bytes
+    return sizes
+
+
+def _as_traced(blocks: list[Block], trace: Trace | None, phase: str) -> list[Block]:
     traced = [block for block in trace.blocks if block.end is None] if trace else []
     if sum(b.bytes for b in traced) != sum(b.bytes for b in blocks):  # none, or cut short
-        # A block that has no role may be this step's or an earlier one's.
-        return [b._replace(category="") if b.category == "retained" else b for b in blocks]
+        return []
     # A trace calls `retained` whatever outlives it, and this one ended early.
     return [
         b._replace(category=_made_in(phase)) if b.start and b.category == "retained" else b
@@ -106,7 +109,7 @@ class FailureReporter:
         self._refusal = _Refusal(
             size,
             self._census.meter.read(reset_peak=False),
-            node and (node.name(), autograd.node_number(node)),
+            node and (autograd.node_name(node), autograd.node_number(node)),
             node and _nearest_parameter(node),
         )
 
@@ -128,9 +131,10 @@ class FailureReporter:
         if refusal is not None and refusal.node is not None and module is None:
             owners = {id(parameter): owner for parameter, owner in self._census.parameters()}
             module = owners.get(refusal.parameter or 0)
-            name, place = self._nodes.get(_position(refusal.node[1], seen), (None, Place()))
-            same_path = trace is not None or module is None or module in self._took_part
-            if name == refusal.node[0] and same_path:
+            call, offset = _position(refusal.node[1], seen)
+            call = min(call, max(self._nodes, default=(0, 0))[0])  # this step may have more calls
+            name, place = self._nodes.get((call, offset), (None, Place()))
+            if name == refusal.node[0] and (trace is not None or self._was_traced(module)):
                 module, line = place.module, place.source or line
         stated = re.search(r"allocate (\d+) bytes", text)
         requested = refusal.size if refusal else stated and int(stated[1])
@@ -138,13 +142,26 @@ class FailureReporter:
         roles = self._census.roles()
         blocks = list(self._census.describe(self._census.meter.blocks(), roles).values())
         reading = refusal.reading if refusal else self._census.meter.read(reset_peak=False)
-        categories = self._categories(blocks, reading, phase, seen.batch(mode)[0])
-        largest = sorted(_listed(blocks, trace, phase), key=lambda block: -block.bytes)[:_LISTED]
+        if listed := _as_traced(blocks, trace, phase):
+            sizes = _sizes(listed)
+            if reading and reading.live_bytes > sizes.total():  # freed as the error unwound
+                sizes[_made_in(phase)] += reading.live_bytes - sizes.total()
+            categories = {"retained": 0, "inputs": 0, _made_in(phase): 0, **sizes}
+        else:
+            categories = self._categories(blocks, reading, phase, seen.batch(mode)[0])
+            # A block that has no role may be this step's or an earlier one's.
+            listed = [b._replace(category="") if b.category == "retained" else b for b in blocks]
+        largest = sorted(listed, key=lambda block: -block.bytes)[:_LISTED]
         return Failure(
             *(step, mode, phase, text, True, module, line, requested),
             *(reading and reading.live_bytes, reading and reading.reserved_bytes),
             *(categories, largest),
         )
+
+    def _was_traced(self, owner: str | None) -> bool:
+        """A parent may use a module's parameter without calling it, as attention does."""
+        lineage = accumulate((owner or "").split("."), "{}.{}".format)
+        return owner is None or not self._took_part.isdisjoint(lineage)
 
     def _from_traceback(self, error: BaseException) -> tuple[str | None, str | None]:
         module = line = None
@@ -160,9 +177,7 @@ class FailureReporter:
     def _categories(
         self, blocks: list[Block], reading: Reading | None, phase: str, inputs: int
     ) -> dict[str, int]:
-        sizes: Counter[str] = Counter()
-        for block in blocks:
-            sizes[block.category] += block.bytes
+        sizes = _sizes(blocks)
         loose = sizes.pop("retained", 0)
         if reading is None:
             return {**sizes, "unattributed": loose}

@@ -115,11 +115,16 @@ class PhaseLog:
         self.phase = self._regions[-1] if self._regions else "data"
         return step, reading
 
-    def wasted_graph(self, failed: OpenStep) -> EvalGraph | None:
-        """An error may have come before a backward, unless this loop's eval mode never has one."""
-        if self._has_trained and not self._has_used_graph:
-            return failed.largest_unused_graph() or failed.unfinished_graph
-        return None
+    def wasted_graph(self, last: OpenStep, failed: bool) -> EvalGraph | None:
+        """The end may have come before a backward, unless this loop's eval mode never has one."""
+        if self._has_used_graph or (failed and not self._has_trained):
+            return None
+        return last.largest_unused_graph() or (last.unfinished_graph if failed else None)
+
+    def was_to_train(self, failed: OpenStep, first: bool) -> bool:
+        """A loop may train in eval mode, which is how `from_pretrained` leaves a model."""
+        trains = self._has_used_graph or (first and self._census.optimizer is not None)
+        return trains and not self._has_trained and bool(failed.graphs or failed.unfinished_graph)
 
     def _end_phase(self, sizes: tuple[int, int] | None) -> None:
         phases, phase = self.step.phases, self.phase
@@ -236,8 +241,10 @@ class PhaseLog:
             # The loss may come from inner features, or from an output that was changed in place.
             for loss in tensors_in(losses):
                 # Autocast reuses the casts of weights, whichever call made them.
-                behind = (n for n in autograd.nodes_behind(loss) if "ToCopy" not in n.name())
-                reached = set(map(autograd.node_number, behind))
+                behind = autograd.nodes_behind(loss.grad_fn)
+                reached = {
+                    autograd.node_number(n) for n in behind if "ToCopy" not in autograd.node_name(n)
+                }
                 for nodes in [own for own in graphs if not reached.isdisjoint(own)]:
                     del graphs[nodes]
         if self.tracer is not None:

@@ -593,3 +593,12 @@ def test_autocasts_shared_casts_do_not_make_an_evaluations_graph_used():
 
     model = mlp()
     assert kinds(loop(model, torch.optim.SGD(model.parameters()), loss_of)) == ["eval_with_grad"]
+
+
+def test_a_loop_that_trains_in_eval_mode_may_stop_before_a_backward():
+    model = mlp().eval()
+    with MemProfiler(model) as profiler:
+        model(torch.ones(64)).sum().backward()
+        profiler.step()
+        model(torch.ones(64))
+    assert kinds(report(profiler)) == []

@@ -198,3 +198,65 @@ def test_the_advice_fits_where_it_failed(mode, phase, request_, words, absent):
     sizes = {"requested_bytes": request_, "categories": {"activations": 5}}
     advice = failure_advice(Failure(0, mode, phase, "", True, **sizes))
     assert words in advice and absent not in advice
+
+
+@pytest.mark.parametrize("calls", [1, 2])
+def test_a_failure_in_backward_gets_its_line_from_a_trace_with_fewer_calls(calls):
+    class Named(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, size):
+            ctx.name, ctx.size = "mine", size
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            torch.empty(ctx.size)
+            return gradient, None
+
+    class Last(nn.Module):
+        def forward(self, x, size):
+            return Named.apply(x, size)
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attention, self.last = nn.MultiheadAttention(4, 1), Last()
+
+        def forward(self, x, size):  # the nearest parameter is in `out_proj`, which is never called
+            return self.last(self.attention(x, x, x)[0], size)
+
+    def run(step):
+        for size in [1] * (calls - 1) + [2**30] if step == 3 else [1]:
+            model(torch.ones(2, 4), size).sum().backward()
+
+    model = Model()
+    failure, _ = fails(model, None, run)
+    assert failure["module"] == "last"
+    assert failure["source"].endswith(line_of(Last.forward, "apply"))
+
+
+@pytest.mark.parametrize("at", [0, 3])
+def test_a_loop_that_trains_in_eval_mode_fails_in_a_train_step(at):
+    model = nn.Sequential(nn.Linear(4, 4), Greedy("forward", 2**32)).eval()
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def run(step):
+        model[1].greedy = step == at
+        model(torch.ones(4)).sum().backward()
+
+    failure, _ = fails(model, optimizer, run)
+    assert (failure["mode"], failure["step"]) == ("train", at)
+
+
+def test_a_traced_failure_does_not_count_the_batch_before_as_retained():
+    model, batch = nn.Sequential(nn.Linear(512, 512), nn.Tanh()), None
+
+    def run(step):
+        nonlocal batch
+        batch = torch.ones(512, 512)
+        scores = model(batch)
+        torch.empty(2**30 * (step == 2))
+        scores.sum().backward()
+
+    sizes = fails(model, None, run)[0]["categories"]
+    assert (sizes["inputs"], sizes["activations"]) == (MIB, MIB) and sizes["retained"] < MIB

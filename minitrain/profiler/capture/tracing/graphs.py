@@ -34,17 +34,13 @@ class StepGraphs:
             return None
         if last is None:
             return None
-        pending, seen, chained = [last], {last}, False
+        chained = False
         kinds: Counter[type] = Counter()
-        while pending:
-            node = pending.pop()
+        for node in autograd.nodes_behind(last, self._first):
             if (number := autograd.node_number(node)) < self._first:
                 chained = True
-                continue
-            kinds[type(node)] += number not in self._freed
-            earlier = {before for before, _ in node.next_functions if before is not None}
-            pending += earlier - seen
-            seen |= earlier
+            else:
+                kinds[type(node)] += number not in self._freed
         holding = sum(count for kind, count in kinds.items() if _saves_tensors(kind))
         return Graph(autograd.node_number(last), holding, chained)
 
