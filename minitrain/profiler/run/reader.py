@@ -148,7 +148,7 @@ class _Log:
             if failure := end["failure"]:
                 failure["tensors"] = [Block(*row) for row in failure["tensors"]]
                 end["failure"] = Failure(**failure)
-            self.end = End(**end)
+            self.end = End(**end, eval_graph=record.get("eval_graph"))
             self.incomplete |= record["incomplete"]
 
 

@@ -57,7 +57,9 @@ class RunWriter:
             _replace(self._folder.rank_path / HEARTBEAT, _encode(heartbeat).encode())
 
     def close(self, end: End) -> None:
-        self._append({"end": end, "incomplete": self._folder.failed})
+        fields = _fields(end)
+        graph = fields.pop("eval_graph")  # a released reader refuses a new key inside "end"
+        self._append({"end": fields, "incomplete": self._folder.failed, "eval_graph": graph})
         with self._folder.writing():
             if self._file is not None:
                 self._file.close()

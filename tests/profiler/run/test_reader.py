@@ -97,3 +97,8 @@ def test_names_that_are_not_unicode_are_written_and_read(log):
     result = report(profiler)
     assert "caf\\udce9" in result["steps"][0]["phases"]
     assert result["findings"][0]["source"] == "caf\\udce9.py:1"
+
+
+def test_the_end_has_only_the_keys_that_a_released_reader_takes(log):
+    end = json.loads(log.read_text().splitlines()[-1])["end"]
+    assert set(end) == {"status", "phases", "end_bytes", "failure", "time"}
