@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from minitrain.engine.nested import map_tensors
-from minitrain.trainer.hooks import AccuracyHook, BaseHook
+from minitrain.trainer.hooks import BaseHook
 
-_BUILT_IN = "other"  # the phase of minitrain's own hooks
+BUILT_IN = "other"  # the phase of minitrain's own hooks
 _EVENTS = [name for name in vars(BaseHook) if name.startswith(("before", "after", "between"))]
 
 
@@ -34,22 +34,19 @@ class Dispatcher:
         hooks = [hook for hook in self.hooks if _overrides(hook, event)]
         return [
             (phase, [getattr(hook, event) for hook in neighbours])
-            for phase, neighbours in itertools.groupby(hooks, _phase_of)
+            for phase, neighbours in itertools.groupby(hooks, phase_of)
         ]
-
-    def testers(self) -> set[type[BaseHook]]:
-        """The kinds of hook, of those that are optional, that may publish a test metric."""
-        events = [event for event in _EVENTS if "test" in event or event == "after_batch"]
-        own = (h for h in self.hooks if _phase_of(h) != _BUILT_IN or type(h) is AccuracyHook)
-        return {type(hook) for hook in own if any(_overrides(hook, event) for event in events)}
 
     def call(self, event: str, trainer: Any, *args: Any) -> None:
         for phase, methods in self._listeners[event]:
-            if args and phase != _BUILT_IN:  # only now, since copying an output is not free
+            if args and phase != BUILT_IN:  # only now, since copying an output is not free
                 args = map_tensors(Tensor.detach, args)
             with self.region(phase):
                 for method in methods:
                     method(trainer, *args)
+            if trainer.states["mode"] == "test":
+                for name in trainer.states["metrics"]["test"]:
+                    trainer._publishers.setdefault(name, phase)
 
     def report(self, trainer: Any, error: BaseException) -> None:
         for hook in self.hooks:
@@ -63,6 +60,6 @@ def _overrides(hook: BaseHook, event: str) -> bool:
     return getattr(getattr(hook, event), "__func__", None) is not getattr(BaseHook, event)
 
 
-def _phase_of(hook: BaseHook) -> str:
+def phase_of(hook: BaseHook) -> str:
     kind = type(hook)
-    return _BUILT_IN if kind.__module__.startswith("minitrain.") else kind.__name__
+    return BUILT_IN if kind.__module__.startswith("minitrain.") else kind.__name__

@@ -313,3 +313,17 @@ def test_a_summed_loss_goes_on_from_a_checkpoint_that_weighted_it_by_targets():
 
     fit(3, Weighted())
     assert fit(6, Weighted(), resume="run") == pytest.approx(fit(6, LossHook()))
+
+
+def test_an_evaluation_returns_what_a_hook_published_again_unchanged():
+    class Stays(BaseHook):
+        def after_test(self, trainer):
+            trainer.states["metrics"]["test"]["errors"] = 3
+
+    class Goes(BaseHook):
+        def after_test(self, trainer):
+            trainer.should_stop = True
+
+    trainer, data = Trainer(trainer_of().engine, [Stays()]), [blobs()[:]]
+    trainer.fit(data, test_dataloader=data, hooks=[Goes()])
+    assert trainer.evaluate(data)["errors"] == 3
