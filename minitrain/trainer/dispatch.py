@@ -11,7 +11,7 @@ from torch import Tensor
 from minitrain.engine.nested import map_tensors
 from minitrain.trainer.hooks import BaseHook
 
-BUILT_IN = "other"  # the phase of minitrain's own hooks
+_BUILT_IN = "other"  # the phase of minitrain's own hooks
 _EVENTS = [name for name in vars(BaseHook) if name.startswith(("before", "after", "between"))]
 
 
@@ -31,22 +31,20 @@ class Dispatcher:
         self._listeners = {event: self._listen(event) for event in _EVENTS}
 
     def _listen(self, event: str) -> list[tuple[str, list[Callable[..., None]]]]:
-        hooks = [hook for hook in self.hooks if _overrides(hook, event)]
+        default = getattr(BaseHook, event)
+        hooks = [h for h in self.hooks if getattr(getattr(h, event), "__func__", 0) is not default]
         return [
             (phase, [getattr(hook, event) for hook in neighbours])
-            for phase, neighbours in itertools.groupby(hooks, phase_of)
+            for phase, neighbours in itertools.groupby(hooks, _phase_of)
         ]
 
     def call(self, event: str, trainer: Any, *args: Any) -> None:
         for phase, methods in self._listeners[event]:
-            if args and phase != BUILT_IN:  # only now, since copying an output is not free
+            if args and phase != _BUILT_IN:  # only now, since copying an output is not free
                 args = map_tensors(Tensor.detach, args)
             with self.region(phase):
                 for method in methods:
                     method(trainer, *args)
-            if trainer.states["mode"] == "test":
-                for name in trainer.states["metrics"]["test"]:
-                    trainer._publishers.setdefault(name, phase)
 
     def report(self, trainer: Any, error: BaseException) -> None:
         for hook in self.hooks:
@@ -56,10 +54,6 @@ class Dispatcher:
                 warnings.warn(f"{type(hook).__name__}.on_exception raised {second!r}", stacklevel=1)
 
 
-def _overrides(hook: BaseHook, event: str) -> bool:
-    return getattr(getattr(hook, event), "__func__", None) is not getattr(BaseHook, event)
-
-
-def phase_of(hook: BaseHook) -> str:
+def _phase_of(hook: BaseHook) -> str:
     kind = type(hook)
-    return BUILT_IN if kind.__module__.startswith("minitrain.") else kind.__name__
+    return _BUILT_IN if kind.__module__.startswith("minitrain.") else kind.__name__

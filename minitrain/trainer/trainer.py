@@ -17,7 +17,7 @@ from minitrain.profiler.mem_profiler import recording_profiler
 from minitrain.profiler.run.folder import RunFolder, claim
 from minitrain.trainer import checkpoint
 from minitrain.trainer.data import Position
-from minitrain.trainer.dispatch import BUILT_IN, Dispatcher, phase_of
+from minitrain.trainer.dispatch import Dispatcher
 from minitrain.trainer.hooks import (
     AccuracyHook,
     BaseHook,
@@ -61,7 +61,7 @@ class Trainer:
         self.should_stop = False  # a hook sets it, on every rank, to end `fit` after this step
         self._own_hooks = list(hooks)
         self._dispatcher = Dispatcher(())  # it has hooks only inside `fit` and `evaluate`
-        self._publishers: dict[str, str] = {}  # the phase of the hook that began each test metric
+        self._scored = False  # whether an evaluation has had an AccuracyHook
         self._position = Position()
         self._log_dir = log_dir
         self._folder = log_dir if isinstance(log_dir, RunFolder) else None
@@ -122,18 +122,13 @@ class Trainer:
         display_progress: bool = False,
     ) -> dict[str, Any]:
         """Run over the data once, without gradients, and return the test metrics."""
-        hooks, before = list(hooks), dict(self.states["metrics"]["test"])
-        present = self._dispatcher.hooks or [*self._own_hooks, *hooks]
-        scored = self._dispatcher.hooks or any(isinstance(hook, AccuracyHook) for hook in present)
-        if self._publishers.get("accuracy") == BUILT_IN and not scored:
+        hooks = list(hooks)
+        given = any(isinstance(hook, AccuracyHook) for hook in (*self._own_hooks, *hooks))
+        if self._scored and not given and not self._dispatcher.hooks:  # or the old figure stays
             hooks.append(AccuracyHook(priority=-1))  # first, so that a user's own figure wins
-        phases = {BUILT_IN, *map(phase_of, present)}
-        left = [name for name in before if self._publishers.get(name, BUILT_IN) not in phases]
         with self._running(hooks, display_progress):
             self._test(test_dataloader)
-        # What a hook of an earlier call has left must not pass for this evaluation's.
-        metrics = self.states["metrics"]["test"]
-        return {k: v for k, v in metrics.items() if not (k in left and v is before[k])}
+        return dict(self.states["metrics"]["test"])
 
     def predict(self, data: Any) -> Any:
         """The model's output for one input or batch; for a loader, a list of its outputs."""
@@ -163,6 +158,7 @@ class Trainer:
         self._position = Position()
 
     def _test(self, loader: Iterable[Any]) -> None:
+        self._scored |= AccuracyHook in map(type, self._dispatcher.hooks)
         with self._evaluating():
             self._set_mode("test")
             self._dispatcher.call("before_test", self)

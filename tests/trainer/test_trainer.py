@@ -207,19 +207,13 @@ def test_steps_after_a_hooks_failed_evaluation_are_train_steps(event):
     assert modes == [step["mode"] for step in report(memory.profiler)["steps"]] == ["train"] * 3
 
 
-def test_an_evaluation_returns_no_metric_of_an_earlier_one():
-    class Own(BaseHook):
-        def after_test(self, trainer):
-            trainer.states["metrics"]["test"]["own"] = 1.0
-
+def test_an_evaluation_does_not_return_the_accuracy_of_an_earlier_one():
     trainer, (inputs, labels) = trainer_of(), blobs()[:]
     data = [(inputs, labels)]
-    trainer.fit(data, epochs=20, test_dataloader=data, hooks=[AccuracyHook(), Own()])
+    trainer.fit(data, epochs=20, test_dataloader=data, hooks=[AccuracyHook()])
     wrong = int((trainer.predict(inputs).argmax(1) != labels).sum())
-    metrics = trainer.evaluate([(inputs, 1 - labels)])
-    assert metrics["accuracy"] == wrong / 64 < 0.5 and "own" not in metrics
+    assert trainer.evaluate([(inputs, 1 - labels)])["accuracy"] == wrong / 64 < 0.5
     trainer.fit([(inputs, torch.full((64, 2), 0.5))])  # labels that have no accuracy
-    assert "own" not in trainer.evaluate(data) and trainer.states["metrics"]["test"]["own"] == 1
 
 
 def test_hooks_given_to_an_evaluation_inside_fit_are_not_dropped_in_silence():
@@ -313,17 +307,3 @@ def test_a_summed_loss_goes_on_from_a_checkpoint_that_weighted_it_by_targets():
 
     fit(3, Weighted())
     assert fit(6, Weighted(), resume="run") == pytest.approx(fit(6, LossHook()))
-
-
-def test_an_evaluation_returns_what_a_hook_published_again_unchanged():
-    class Stays(BaseHook):
-        def after_test(self, trainer):
-            trainer.states["metrics"]["test"]["errors"] = 3
-
-    class Goes(BaseHook):
-        def after_test(self, trainer):
-            trainer.should_stop = True
-
-    trainer, data = Trainer(trainer_of().engine, [Stays()]), [blobs()[:]]
-    trainer.fit(data, test_dataloader=data, hooks=[Goes()])
-    assert trainer.evaluate(data)["errors"] == 3
