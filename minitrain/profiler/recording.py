@@ -243,7 +243,7 @@ class Recording:
         failure = None
         try:
             if error is not None:
-                seen.trained |= self.phases.was_to_train(seen, self.latest is None)
+                seen.trained |= self.phases.was_to_train(seen, self.latest)
                 mode, trace = self._mode_of(seen), None
                 failure = Failure(self._counts[mode], mode, phase, type(error).__name__)
                 began = seen.evaluated or seen.trained or is_out_of_memory(error)

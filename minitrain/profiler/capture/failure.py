@@ -66,15 +66,19 @@ def _sizes(blocks: list[Block]) -> Counter[str]:
     return sizes
 
 
-def _as_traced(blocks: list[Block], trace: Trace | None, phase: str) -> list[Block]:
+def _as_traced(blocks: list[Block], trace: Trace | None, phase: str, batch: int) -> list[Block]:
     traced = [block for block in trace.blocks if block.end is None] if trace else []
     if sum(b.bytes for b in traced) != sum(b.bytes for b in blocks):  # none, or cut short
         return []
-    # A trace calls `retained` whatever outlives it, and this one ended early.
-    return [
-        b._replace(category=_made_in(phase)) if b.start and b.category == "retained" else b
-        for b in traced
-    ]
+
+    def category(block: Block) -> str:
+        if block.start and block.category == "retained":  # it outlived a step that ended early
+            return _made_in(phase)
+        if not block.start and block.category == "inputs" and block.bytes > batch:
+            return "retained"  # the loss reads it, but a smaller batch would not shrink it
+        return block.category
+
+    return [block._replace(category=category(block)) for block in traced]
 
 
 class FailureReporter:
@@ -142,13 +146,14 @@ class FailureReporter:
         roles = self._census.roles()
         blocks = list(self._census.describe(self._census.meter.blocks(), roles).values())
         reading = refusal.reading if refusal else self._census.meter.read(reset_peak=False)
-        if listed := _as_traced(blocks, trace, phase):
+        batch, _ = seen.batch(mode)
+        if listed := _as_traced(blocks, trace, phase, batch):
             sizes = _sizes(listed)
             if reading and reading.live_bytes > sizes.total():  # freed as the error unwound
                 sizes[_made_in(phase)] += reading.live_bytes - sizes.total()
             categories = {"retained": 0, "inputs": 0, _made_in(phase): 0, **sizes}
         else:
-            categories = self._categories(blocks, reading, phase, seen.batch(mode)[0])
+            categories = self._categories(blocks, reading, phase, batch)
             # A block that has no role may be this step's or an earlier one's.
             listed = [b._replace(category="") if b.category == "retained" else b for b in blocks]
         largest = sorted(listed, key=lambda block: -block.bytes)[:_LISTED]

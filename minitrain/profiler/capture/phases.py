@@ -17,7 +17,7 @@ from minitrain.profiler.capture.meters import Reading
 from minitrain.profiler.capture.patch import patch
 from minitrain.profiler.capture.source import calling_line
 from minitrain.profiler.capture.tracing.tracer import Tracer
-from minitrain.profiler.run.records import EvalGraph, Phases
+from minitrain.profiler.run.records import EvalGraph, Phases, Step
 
 Method = TypeVar("Method", bound=Callable[..., None])
 
@@ -121,9 +121,9 @@ class PhaseLog:
             return None
         return last.largest_unused_graph() or (last.unfinished_graph if failed else None)
 
-    def was_to_train(self, failed: OpenStep, first: bool) -> bool:
+    def was_to_train(self, failed: OpenStep, before: Step | None) -> bool:
         """A loop may train in eval mode, which is how `from_pretrained` leaves a model."""
-        trains = self._has_used_graph or (first and self._census.optimizer is not None)
+        trains = before.mode == "train" if before else self._census.optimizer is not None
         return trains and not self._has_trained and bool(failed.graphs or failed.unfinished_graph)
 
     def _end_phase(self, sizes: tuple[int, int] | None) -> None:

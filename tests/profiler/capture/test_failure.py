@@ -260,3 +260,28 @@ def test_a_traced_failure_does_not_count_the_batch_before_as_retained():
 
     sizes = fails(model, None, run)[0]["categories"]
     assert (sizes["inputs"], sizes["activations"]) == (MIB, MIB) and sizes["retained"] < MIB
+
+
+def test_a_bank_that_the_loss_reads_is_retained_in_a_traced_failure():
+    model, bank = nn.Linear(4, 4), torch.ones(MIB, 4)
+
+    def run(step):
+        loss = (bank @ model(torch.ones(4))).sum()
+        torch.empty(2**30 * (step == 2))
+        loss.backward()
+
+    sizes = fails(model, None, run)[0]["categories"]
+    assert sizes["retained"] >= bank.nbytes and sizes["inputs"] < MIB
+
+
+def test_a_validation_with_gradients_fails_in_a_test_step_though_training_is_in_eval_mode():
+    model = nn.Linear(4, 4).eval()
+
+    def run(step):
+        scores = model(torch.ones(4))
+        torch.empty(2**30 * (step == 5))
+        if step < 3:
+            scores.sum().backward()
+
+    failure, _ = fails(model, None, run)
+    assert (failure["mode"], failure["step"]) == ("test", 2)
