@@ -40,9 +40,9 @@ def resnet(device: str) -> Workload:
 
 
 SMALL, MEDIUM, LARGE = "small GPT-2", "ResNet", "large GPT-2"
-SHORTER = "small GPT-2, batch 3"  # costs are nearly fixed, so this shows what a shorter step pays
+SHORTER = "small GPT-2, batch 1"  # costs are nearly fixed, so this shows what a shorter step pays
 WORKLOADS = {
-    SHORTER: gpt2(2, 64, 3, 32),
+    SHORTER: gpt2(2, 64, 1, 32),
     SMALL: gpt2(2, 64, 5, 32),
     MEDIUM: resnet,
     LARGE: gpt2(4, 256, 6, 128),
