@@ -1,34 +1,61 @@
 """Activation checkpointing by class name, leaving module names and state-dict keys as they are."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.utils.checkpoint import checkpoint
 
 from minitrain.engine import autograd
 from minitrain.errors import UsageError, did_you_mean
 
+_Buffers = dict[tuple[nn.Module, str], Tensor]  # by owner and name
+_ESTIMATORS = {"_SpectralNorm", "ObserverBase", "FakeQuantizeBase"}
 
-def _run(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+
+def _buffers(module: nn.Module, of: Callable[[nn.Module], bool]) -> _Buffers:
+    return {
+        (owner, name): buffer
+        for owner in module.modules()
+        for name, buffer in owner._buffers.items()
+        if buffer is not None and of(owner)
+    }
+
+
+def _tracks_statistics(module: nn.Module) -> bool:
+    return getattr(module, "track_running_stats", False)
+
+
+def _refines_an_estimate(module: nn.Module) -> bool:
+    """Whether its output depends on buffers that each call updates."""
+    hooks = module._forward_pre_hooks.values()
+    older_kind = any(isinstance(hook, SpectralNorm) for hook in hooks)
+    return older_kind or not _ESTIMATORS.isdisjoint(_class_names(module))
+
+
+def _run(module: nn.Module, estimates: _Buffers, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_dynamo_compiling() or autograd.running_backward() is None:
         return type(module).forward(module, *args, **kwargs)
-    # A batch norm must not count the batch twice, so the recomputation updates copies.
-    norms = [own for own in module.modules() if getattr(own, "track_running_stats", False)]
-    saved = [(norm, name, buffer) for norm in norms for name, buffer in norm.named_buffers()]
-    for norm, name, buffer in saved:
-        setattr(norm, name, buffer.clone())
+    # The batch must not count twice, so the recomputation updates copies.
+    starts = _buffers(module, _tracks_statistics) | estimates
+    real = {(owner, name): getattr(owner, name) for owner, name in starts}
+    for (owner, name), buffer in starts.items():
+        setattr(owner, name, buffer.clone())
     try:
         return type(module).forward(module, *args, **kwargs)
     finally:
-        for norm, name, buffer in saved:
-            setattr(norm, name, buffer)
+        for (owner, name), buffer in real.items():
+            setattr(owner, name, buffer)
 
 
 def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return checkpoint(_run, module, *args, use_reentrant=False, **kwargs)
+    # The recomputation starts from these: by then, later calls may have moved the real ones on.
+    estimates = {key: own.clone() for key, own in _buffers(module, _refines_an_estimate).items()}
+    run = functools.partial(_run, module, estimates)
+    return checkpoint(run, *args, use_reentrant=False, **kwargs)
 
 
 def _class_names(module: nn.Module) -> set[str]:

@@ -214,12 +214,43 @@ def test_checkpointing_by_class_name_keeps_keys_and_gradients():
         Engine(model, sgd(model), activation_checkpointing=["GPT2Blok"])
 
 
-def test_checkpointing_updates_a_batch_norm_once():
-    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Tanh())
-    twin, batch = copy.deepcopy(model), (torch.randn(8, 4), torch.randn(8, 4))
-    Engine(model, sgd(model), nn.MSELoss(), activation_checkpointing=["Sequential"]).step(batch)
-    plain_updates(twin, nn.MSELoss(), [[batch]])
-    same_weights(model, twin)
+class Twice(nn.Module):
+    """Calls its block again before the backward, as a discriminator does on real and fake."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.block = nn.Sequential(nn.Linear(4, 4), layer, nn.Tanh())
+
+    def forward(self, x):
+        return self.block(x) - self.block(3 * x)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: nn.BatchNorm1d(4),
+        lambda: nn.utils.spectral_norm(nn.Linear(4, 4)),
+        lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)),
+        lambda: torch.ao.quantization.FakeQuantize(),
+    ],
+    ids=["batch norm", "spectral norm hook", "spectral norm", "fake quantization"],
+)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_checkpointing_does_not_change_layers_that_update_buffers(layer, compiled):
+    def build():
+        torch.manual_seed(0)
+        return Twice(layer())
+
+    model, twin = build(), build()
+    batches = [(torch.randn(8, 4), torch.randn(8, 4)) for _ in range(3)]
+    options = {"activation_checkpointing": ["Sequential"], "compile": compiled}
+    engine = Engine(model, sgd(model), nn.MSELoss(), **options)
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        for batch in batches:
+            engine.step(batch)
+    plain_updates(twin, nn.MSELoss(), [[batch] for batch in batches])
+    same_weights(model, twin, **CLOSE)
 
 
 def test_a_partial_of_a_loss_function_is_weighted_by_its_own_ignore_index():
@@ -232,10 +263,12 @@ def test_a_partial_of_a_loss_function_is_weighted_by_its_own_ignore_index():
     same_weights(model, twin, **CLOSE)
 
 
-def test_compile_reaches_a_model_made_only_of_torchs_own_layers():
+@pytest.mark.parametrize("recomputed", [[], ["Linear"]])
+def test_compile_reaches_a_model_made_only_of_torchs_own_layers(recomputed):
     graphs, model = [], mlp(4)
     torch.compiler.reset()
-    engine = Engine(model, sgd(model), nn.MSELoss(), compile=True)
+    options = {"activation_checkpointing": recomputed, "compile": True}
+    engine = Engine(model, sgd(model), nn.MSELoss(), **options)
     with torch.compiler.set_stance(force_backend=lambda graph, _: graphs.append(graph) or graph):
         engine.step((torch.randn(2, 4), torch.randn(2, 4)))
     assert len(graphs) == 1
