@@ -335,6 +335,15 @@ def test_a_stream_that_can_be_read_only_once_is_taken_at_its_longest(flags, caps
     assert guess["trace"]["categories"]["inputs"] == 8 * 500 * (8 + 2) * 4
 
 
+def byte_labels():
+    return [(torch.ones(8), torch.tensor(1, dtype=torch.uint8))] * 64
+
+
+def test_uint8_labels_are_estimated_at_their_own_size(capsys):
+    guess = toy_peak(capsys, f"data.train={HERE}.byte_labels")
+    assert guess["trace"]["categories"]["inputs"] == 8 * (8 * 4 + 1)
+
+
 def test_an_empty_stream_is_refused(capsys):
     data = f"data.train={{type: {HERE}.Stream, lengths: []}}"
     assert main(["estimate", write("c.yaml", TOY), data]) == 2

@@ -58,6 +58,8 @@ class FakeFloats(FakeTensorMode):
         if any(map(_left_on_meta, tensors_in(args))):  # in a list, a helper object or a closure
             args = map_tensors(lambda t: self.stand_in(t) if _left_on_meta(t) else t, args)
             types = (FakeTensor,)
+        if func.__name__.startswith("nll_loss"):  # the real kernel takes uint8 labels as they are
+            args = map_tensors(lambda t: t.long() if t.dtype is torch.uint8 else t, args)
         unknown = types or "empty" in func.__name__
         if unknown or not all(map(_is_index, tensors_in((args, kwargs)))):
             result = super().dispatch(func, types, args, kwargs or {})
