@@ -151,7 +151,10 @@ class Trainer:
             self.states["step"] += 1
             self._dispatcher.call("between_steps", self)
         if not self._position.batches and not done():
-            raise UsageError("The training data gave no batch: it is empty, or was used up.")
+            raise UsageError(
+                "The training data gave no batch: it is empty, or was used up, or drop_last "
+                "dropped its only one."
+            )
         del batches  # stops the loader's workers
         self._dispatcher.call("after_train_epoch", self)
         self.states["epoch"] += 1
