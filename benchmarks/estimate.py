@@ -13,7 +13,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks.race import in_child, row
 from minitrain.estimate.measure import measure
-from minitrain.estimate.predict import Predictor
+from minitrain.estimate.predict import NeedsValues, Predictor
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 GPT, DIGITS, LLAMA = (str(CONFIGS / f"{name}.yaml") for name in ("gpt", "digits", "llama-7b"))
@@ -54,8 +54,12 @@ MODELS = {
 def _errors(path: str, overrides: list[str]) -> str:
     predictor, errors = Predictor(path, overrides), []
     for size in (f"data.batch_size={size}" for size in BATCH_SIZES):
+        try:
+            guess = predictor.peak(size).bytes
+        except NeedsValues:  # cuDNN's LSTM
+            return "needs --measure"
         real = measure(path, [*overrides, size], None).peak_bytes
-        errors.append(f"{predictor.peak(size).bytes / real - 1:+.2%}")
+        errors.append(f"{guess / real - 1:+.2%}")
     return ", ".join(errors)
 
 

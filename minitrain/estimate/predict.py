@@ -25,15 +25,16 @@ from minitrain.profiler.capture.tracing.fake import (
     DispatchRecorder,
     FakeFloats,
     FakeMeter,
+    lacks_kernel,
     needs_values,
 )
 from minitrain.profiler.capture.tracing.ophook import MemTracerOpHook
 from minitrain.profiler.capture.tracing.tracer import Tracer
 from minitrain.profiler.run.records import Trace
 
-_NO_VALUES = (
-    "needs real values, which an estimate does not have. Add --measure to run a few real steps."
-)
+_MEASURE = "Add --measure to run a few real steps."
+_NO_VALUES = f"needs real values, which an estimate does not have. {_MEASURE}"
+_NO_KERNEL = f"uses an op that has no fake kernel, so an estimate cannot run it. {_MEASURE}"
 
 
 class NeedsValues(UsageError):
@@ -65,7 +66,7 @@ class Predictor:
             try:
                 self._peaks[extra] = find_peak(self._trace(self._job(extra)))
             except RuntimeError as error:
-                if not needs_values(error):
+                if not (needs_values(error) or lacks_kernel(error)):
                     raise
                 raise NeedsValues(_explain(error)) from None
             finally:
@@ -126,9 +127,10 @@ def _raise(error: Exception) -> None:
 
 
 def _explain(error: BaseException) -> str:
+    cause = _NO_KERNEL if lacks_kernel(error) else _NO_VALUES
     frames = traceback.extract_tb(error.__traceback__)
     frame = next((frame for frame in reversed(frames) if is_users(frame.filename)), None)
     if frame is not None:
-        return f"{source(frame.filename, frame.lineno)}: `{frame.line}` {_NO_VALUES}"
+        return f"{source(frame.filename, frame.lineno)}: `{frame.line}` {cause}"
     optimizing = any(frame.name == "optimizer_step" for frame in frames)
-    return f"{'The optimizer' if optimizing else 'The model'} {_NO_VALUES}"
+    return f"{'The optimizer' if optimizing else 'The model'} {cause}"

@@ -240,11 +240,25 @@ class ReadsValues(nn.Linear):
         return super().forward(x) / x.abs().max().item()
 
 
-def test_a_model_that_needs_values_gets_its_line_and_can_be_measured(capsys):
-    arguments = [write("c.yaml", TOY), "model.type=tests.estimate.test_estimate.ReadsValues"]
+@torch.library.custom_op("minitrain_tests::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return 2 * x
+
+
+class OwnKernel(nn.Linear):
+    def forward(self, x):
+        return super().forward(doubled(x))
+
+
+@pytest.mark.parametrize(
+    ("model", "call", "cause"),
+    [(ReadsValues, ".item()", "real values"), (OwnKernel, "doubled(x)", "no fake kernel")],
+)
+def test_a_model_that_cannot_be_faked_gets_its_line_and_can_be_measured(model, call, cause, capsys):
+    arguments = [write("c.yaml", TOY), f"model.type={HERE}.{model.__name__}"]
     assert main(["estimate", *arguments]) == 2
     message = capsys.readouterr().err
-    assert line_of(ReadsValues.forward, ".item()") in message and "--measure" in message
+    assert line_of(model.forward, call) in message and cause in message and "--measure" in message
     measured = estimate(capsys, *arguments, "--measure")
     assert measured["estimated_bytes"] is None and measured["peak_bytes"] > 0
 

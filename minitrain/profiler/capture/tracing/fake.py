@@ -82,6 +82,10 @@ def _is_index(tensor: torch.Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel() <= _MOST_REAL
 
 
+def lacks_kernel(error: BaseException) -> bool:
+    return isinstance(error, UnsupportedOperatorException) or "no fake impl" in str(error)
+
+
 def needs_values(error: BaseException) -> bool:
     # The last is of code that asked a tensor left on the meta device for its device.
     words = r"tensor subclasses|FakeTensor|meta tensor|device.*\bmeta\b"
