@@ -27,6 +27,7 @@ def pytest_collection_finish():
 @pytest.fixture
 def device(request):
     gc.collect()  # earlier tests' garbage would count towards a peak
+    torch.cuda.empty_cache()  # and their cache would look like fragmentation
     return torch.device(request.config.getoption("--device"))
 
 

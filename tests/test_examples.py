@@ -62,7 +62,7 @@ def line_with(name, text):
     return f"{name}:{next(n for n, line in enumerate(lines, 1) if text in line)}"
 
 
-def test_the_plain_loop(capsys):
+def test_the_plain_loop(capsys, device):
     assert "finished, 20 steps" in run_example("plain_loop.py", capsys)
     assert kinds(report("runs/plain_loop")) == []
 

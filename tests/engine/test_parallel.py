@@ -139,11 +139,14 @@ def test_accumulation_syncs_once_an_update(runs):
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_shards_count_at_their_local_size_and_buffers_are_named(runs, rank):
-    weights = sum(p.nbytes for p in Net(width=128).parameters())
+    sizes = [p.nbytes for p in Net(width=128).parameters()]
     ddp, fsdp = (report(runs / f"{kind}-adam", rank=rank, step=2) for kind in KINDS)
     whole, half = ddp["trace"]["categories"], fsdp["trace"]["categories"]
-    assert whole["parameters"] == whole["ddp_buckets"] == weights == 2 * half["parameters"]
-    assert half["optimizer_state"] == pytest.approx(whole["optimizer_state"] / 2, rel=1e-3)
+    rounding = 2 * 512 * len(sizes) * (ddp["device"] != "cpu")  # CUDA's blocks, on both ranks
+    for size in (whole["parameters"], whole["ddp_buckets"], 2 * half["parameters"]):
+        assert 0 <= size - sum(sizes) <= rounding
+    state = pytest.approx(whole["optimizer_state"] / 2, rel=1e-3, abs=rounding)
+    assert half["optimizer_state"] == state
     assert half["fsdp_gathered"] > 0
     for result in (ddp, fsdp):
         assert result["trace"]["peak_bytes"] == result["steps"][2]["peak_bytes"]

@@ -346,9 +346,10 @@ def test_outputs_that_an_evaluation_gathered_are_no_spike_in_the_step_after_it()
 
 
 def test_one_long_batch_is_a_spike_and_gets_traced(device):
-    result = fit(lengths=[64] * 9 + [4096] + [64] * 3, device=device)
+    # Long enough to stand out beside cuBLAS's workspaces too.
+    result = fit(lengths=[64] * 9 + [16384] + [64] * 3, device=device)
     message = only(result, "spike")["message"]
-    assert "step 9" in message and "in backward" in message and "[4096, 64]" in message
+    assert "step 9" in message and "in backward" in message and "[16384, 64]" in message
     assert (result["trace"]["step"], result["trace"]["peak_bytes"]) == (9, result["peak_bytes"])
 
 

@@ -54,7 +54,6 @@ def test_a_trace_equals_the_untraced_peak_and_the_arithmetic(build, device):
 
 
 def test_a_trace_sees_frees_between_ops(device):
-    torch.cuda.empty_cache()  # or a request may be given a slightly larger cached block
     model = nn.Linear(4, 4).to(device)
     with MemProfiler(model) as profiler:
         for size in (1, 3, 2):
@@ -105,7 +104,8 @@ def test_cublas_workspaces_belong_to_no_module_and_a_kept_product_is_not_one():
     found = [tensor for tensor in trace["tensors"] if tensor["category"] == "unattributed"]
     assert {(tensor["op"], tensor["module"]) for tensor in found} == {("cuBLAS workspace", None)}
     assert trace["categories"]["unattributed"] == cleared
-    assert sum(t["shape"] == [512, 1024] for t in trace["tensors"]) >= 3
+    products = [t["category"] for t in trace["tensors"] if t["op"] == "aten::matmul"]
+    assert products == ["retained"] * 2  # those of the two traced steps
 
 
 def test_a_trace_that_missed_the_peak_says_so(device):
@@ -350,7 +350,8 @@ def test_a_teachers_weights_are_not_inputs(teacher_first, device):
     trace = loop(student, sgd(student), loss_of)["trace"]
     assert trace["categories"]["inputs"] == 8 * 64 * 4
     assert trace["categories"]["retained"] >= nbytes(teacher.parameters())
-    assert trace["tensors"][0]["op"] == "parameter of another model"
+    (weight,) = (tensor for tensor in trace["tensors"] if tensor["shape"] == [4096, 64])
+    assert weight["op"] == "parameter of another model"
 
 
 def test_a_gradient_penalty_makes_activations_and_is_no_recomputation(device):
