@@ -17,7 +17,7 @@ from minitrain.profiler.capture.tracing.events import Events, Op, Use
 from minitrain.profiler.capture.tracing.places import Place, Places
 from minitrain.profiler.run.records import Block, Span
 
-_GEMM = re.compile("mm|linear|matmul|conv", re.IGNORECASE)
+_GEMM = re.compile("mm|linear|matmul|conv|einsum|tensordot|_cell", re.IGNORECASE)
 
 
 @dataclass(slots=True)
