@@ -36,26 +36,45 @@ def _refines_an_estimate(module: nn.Module) -> bool:
     return older_kind or not _ESTIMATORS.isdisjoint(_class_names(module))
 
 
-def _run(module: nn.Module, estimates: _Buffers, /, *args: Any, **kwargs: Any) -> Any:
+def _run(
+    module: nn.Module,
+    forward: Callable[..., Any],
+    estimates: _Buffers,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
     if torch.compiler.is_dynamo_compiling() or autograd.running_backward() is None:
-        return type(module).forward(module, *args, **kwargs)
+        return forward(*args, **kwargs)
     # The batch must not count twice, so the recomputation updates copies.
     starts = _buffers(module, _tracks_statistics) | estimates
     real = {(owner, name): getattr(owner, name) for owner, name in starts}
     for (owner, name), buffer in starts.items():
         setattr(owner, name, buffer.clone())
     try:
-        return type(module).forward(module, *args, **kwargs)
+        return forward(*args, **kwargs)
     finally:
         for (owner, name), buffer in real.items():
             setattr(owner, name, buffer)
 
 
-def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def _around(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     # The recomputation starts from these: by then, later calls may have moved the real ones on.
     estimates = {key: own.clone() for key, own in _buffers(module, _refines_an_estimate).items()}
-    run = functools.partial(_run, module, estimates)
+    run = functools.partial(_run, module, forward, estimates)
     return checkpoint(run, *args, use_reentrant=False, **kwargs)
+
+
+def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return _around(module, functools.partial(type(module).forward, module), *args, **kwargs)
+
+
+def _recompute(module: nn.Module) -> None:
+    own = vars(module).get("forward")  # an adapter may have replaced the class's
+    if own is None:
+        module.forward = functools.partial(_forward, module)
+    elif getattr(own, "func", None) not in (_forward, _around):
+        module.forward = functools.partial(_around, module, own)
 
 
 def _class_names(module: nn.Module) -> set[str]:
@@ -72,7 +91,7 @@ def checkpoint_activations(model: nn.Module, class_names: Sequence[str]) -> None
             )
     for module in model.modules():
         if _class_names(module) & set(class_names):
-            module.forward = functools.partial(_forward, module)
+            _recompute(module)
         # A Hugging Face key-value cache would be appended to twice by a recomputed block.
         config: Any = getattr(module, "config", None)
         if getattr(config, "use_cache", False):

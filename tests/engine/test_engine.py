@@ -214,6 +214,20 @@ def test_checkpointing_by_class_name_keeps_keys_and_gradients():
         Engine(model, sgd(model), activation_checkpointing=["GPT2Blok"])
 
 
+def test_checkpointing_keeps_a_forward_that_was_set_on_the_module():
+    model, twin, calls = mlp(4), mlp(4), []
+    twin.load_state_dict(model.state_dict())
+    model.forward = lambda x: calls.append(1) or 3 * nn.Sequential.forward(model, x)
+    twin.forward = lambda x: 3 * nn.Sequential.forward(twin, x)
+    batch = torch.randn(8, 4), torch.randn(8, 4)
+    for _ in range(2):  # the second engine must not wrap it again
+        engine = Engine(model, sgd(model), nn.MSELoss(), activation_checkpointing=["Sequential"])
+    engine.step(batch)
+    plain_updates(twin, nn.MSELoss(), [[batch]])
+    same_weights(model, twin)
+    assert len(calls) == 2
+
+
 class Twice(nn.Module):
     """Calls its block again before the backward, as a discriminator does on real and fake."""
 
