@@ -61,7 +61,7 @@ def count_targets(batch: Any, model: nn.Module, criterion: Any) -> float:
     size = label.numel()
     if label.dtype not in (torch.int64, torch.uint8) or not size:
         return size
-    shifted = criterion is None and shifts_labels(model)
+    shifted = criterion is None and (shifts_labels(model) or _passes_labels_on(model, batch))
     ignored = loss_option(criterion, "ignore_index", IGNORED)
     weight = _class_weights(criterion)
     # Most often nothing is ignored, which one op can tell, where counting takes four.
@@ -86,5 +86,19 @@ def shifts_labels(model: nn.Module) -> bool:
     # Hugging Face's causal models predict each next token, so no row's first label counts.
     for base in type(model).__mro__:
         if base.__name__.endswith(("ForCausalLM", "LMHeadModel")):
-            return True
+            # The decoders of Bart and its kin take labels that are shifted already.
+            return not hasattr(getattr(model, "config", None), "decoder_layers")
     return False
+
+
+def _passes_labels_on(model: nn.Module, batch: Any) -> bool:
+    """Whether a wrapper leaves the shift to a causal model inside: the labels repeat the inputs."""
+    _, arguments, label = split(batch)
+    tokens = arguments.get("input_ids")
+    if not isinstance(tokens, Tensor) or tokens.shape != label.shape:
+        return False
+    if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        return False
+    labels = label.numpy(force=True)
+    repeated = ((labels == tokens.numpy(force=True)) | (labels == IGNORED)).all()
+    return bool(repeated) and any(map(shifts_labels, model.modules()))

@@ -3,9 +3,10 @@ import random
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
-from minitrain.engine.batch import count_targets
+from minitrain.engine.batch import count_targets, own_loss
 
 
 class TinyForCausalLM(nn.Module):
@@ -37,3 +38,41 @@ def test_class_weights_and_ignored_labels_count_in_any_spelling(dtype):
         assert count_targets(batch, nn.Identity(), criterion) == 1 + 1 + 10
     function.count_targets = lambda batch: 5
     assert count_targets(batch, nn.Identity(), function) == 5
+
+
+SIZES = {"vocab_size": 50, "hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+
+
+def llama():
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, intermediate_size=16))
+
+
+def bart():
+    sizes = {"decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 16}
+    return transformers.BartForCausalLM(transformers.BartConfig(**SIZES, **sizes))
+
+
+class PassesOn(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = llama()
+
+    def forward(self, **batch):
+        return self.inner(**batch)
+
+
+class OwnLoss(PassesOn):
+    def forward(self, input_ids, labels):
+        return nn.functional.cross_entropy(self.inner(input_ids).logits.mT, labels)
+
+
+@pytest.mark.parametrize(("build", "ahead"), [(llama, 0), (PassesOn, 0), (OwnLoss, 1), (bart, 1)])
+def test_a_causal_models_counts_weigh_its_rows_as_one_batch_does(build, ahead):
+    model, tokens = build().eval(), torch.randint(50, (2, 12))
+    labels = tokens.roll(-ahead, 1)
+    labels[0, 3:] = -100
+    rows = [{"input_ids": x[None], "labels": y[None]} for x, y in zip(tokens, labels, strict=True)]
+    counts = torch.tensor([count_targets(row, model, None) for row in rows])
+    losses = torch.stack([own_loss(model(**row)) for row in rows])
+    whole = own_loss(model(input_ids=tokens, labels=labels))
+    torch.testing.assert_close((counts * losses).sum() / counts.sum(), whole, rtol=1e-6, atol=0)
