@@ -79,7 +79,7 @@ class MemProfiler:
             raise TypeError(f"MemProfiler takes an Engine or a torch.nn.Module, not {model!r}.")
         if not isinstance(optimizer, torch.optim.Optimizer | None):
             raise TypeError(f"MemProfiler takes one optimizer, not a {type(optimizer).__name__}.")
-        self._model, self._optimizer, self._log_dir = model, optimizer, log_dir
+        self._model, self._optimizer, self._log_dir = model, _real(optimizer), log_dir
         own = (hook for hook in ophooks if isinstance(hook, MemTracerOpHook))
         self.ophook = next(own, None) or MemTracerOpHook()
         self._folder = log_dir if isinstance(log_dir, RunFolder) else None
@@ -197,6 +197,20 @@ def recording_profiler(model: nn.Module) -> MemProfiler | None:
     """The profiler that is recording `model` now, if there is one."""
     active = MemProfiler._active
     return active if active is not None and active._model is model else None
+
+
+def _real(optimizer: torch.optim.Optimizer | None) -> torch.optim.Optimizer | None:
+    """A wrapper such as Accelerate's never runs Optimizer.__init__, so it cannot take hooks."""
+    if optimizer is None or hasattr(optimizer, "_optimizer_step_pre_hooks"):
+        return optimizer
+    for inner in vars(optimizer).values():
+        if isinstance(inner, torch.optim.Optimizer):
+            return _real(inner)
+    warnings.warn(
+        f"{type(optimizer).__name__} takes no hooks, so its phase and state are not told apart.",
+        stacklevel=3,
+    )
+    return None
 
 
 def _remove_scratch(path: str, owner: int) -> None:

@@ -19,7 +19,7 @@ from minitrain.profiler.capture.tracing import tracer
 from minitrain.trainer import Trainer
 from minitrain.trainer.hooks import MemTraceHook
 from tests import models
-from tests.helpers import MIB, TOY, kinds, loop, mlp, python, report, same_weights, write
+from tests.helpers import MIB, TOY, kinds, loop, mlp, nbytes, python, report, same_weights, write
 
 ORACLE = Path(__file__).with_name("allocation_events.py")
 
@@ -363,3 +363,22 @@ def test_parameters_can_be_swapped_while_profiled():
         profiler.step()
         torch.utils.swap_tensors(model.weight, twos)  # as `to` does for a tensor subclass
     assert model.weight.sum() == 32
+
+
+class Wrapper(torch.optim.Optimizer):
+    """As Accelerate's, it leaves out Optimizer.__init__."""
+
+    def __init__(self, step, zero_grad, inner=None):
+        self.step, self.zero_grad, self.inner = step, zero_grad, inner
+
+
+@pytest.mark.parametrize("shows_inner", [True, False])
+def test_a_wrapped_optimizer_is_profiled(shows_inner, recwarn):
+    model = mlp()
+    inner = torch.optim.SGD(model.parameters(), momentum=0.9)
+    wrapper = Wrapper(inner.step, inner.zero_grad, inner if shows_inner else None)
+    result = loop(model, wrapper, lambda own: own(torch.ones(8, 64)).sum(), trace=[2])
+    state = nbytes(model.parameters()) * shows_inner
+    assert result["trace"]["categories"]["optimizer_state"] == state
+    assert ("optimizer" in result["steps"][2]["phases"]) == shows_inner
+    assert any("takes no hooks" in str(own.message) for own in recwarn) != shows_inner
