@@ -254,6 +254,8 @@ class PhaseLog:
     @guarded
     def _before_optimizer(self, *_: Any) -> None:
         self.step.trained = self._optimizing = True
+        if self.tracer is not None:
+            self.tracer.note_gradients()  # the loop may have assigned them itself
         self._switch("optimizer")
 
     @guarded

@@ -379,3 +379,20 @@ def test_another_networks_activations_count_wherever_it_runs(encoder_first, devi
     (trace,) = read_run(profiler.log_dir)[0].traces
     kept = [b.op for b in trace.blocks if b.category == "activations" and b.bytes == MIB]
     assert kept == ["aten::relu"] * 4
+
+
+def test_gradients_that_the_loop_assigns_to_master_weights_are_gradients_and_no_upcast():
+    model = mlp(512).bfloat16()
+    masters = [weight.detach().float().requires_grad_() for weight in model.parameters()]
+    optimizer = torch.optim.SGD(masters)
+    with MemProfiler(model, optimizer) as profiler:
+        loss = model(torch.ones(1, 512, dtype=torch.bfloat16)).sum()
+        gradients = torch.autograd.grad(loss, list(model.parameters()))
+        for master, gradient in zip(masters, gradients, strict=True):
+            master.grad = gradient.float()
+        optimizer.step()
+        optimizer.zero_grad()
+        profiler.step()
+    result = report(profiler)
+    assert result["trace"]["categories"]["gradients"] == nbytes(masters)
+    assert "upcast" not in [finding["kind"] for finding in result["findings"]]
