@@ -459,3 +459,21 @@ def test_a_window_for_each_class_is_no_leak():
             bank[draw.randrange(100)].append(row.clone())
 
     assert Script(files_rows, steps=40).findings == []
+
+
+@pytest.mark.parametrize("zeroes_first", [True, False])
+@pytest.mark.parametrize("most", [None, 1])
+def test_kept_gradients_are_named_by_their_list(zeroes_first, most):
+    gc.collect()
+    model, history = mlp(256), collections.deque(maxlen=most)
+    with MemProfiler(model) as profiler:
+        for _ in range(12):
+            if zeroes_first:
+                model.zero_grad()
+            model(torch.ones(8, 256)).sum().backward()
+            history.append(model[2].weight.grad.detach())
+            if not zeroes_first:
+                model.zero_grad()
+            profiler.step()
+    found = [(f["bytes"], "deque history" in f["message"]) for f in report(profiler)["findings"]]
+    assert found == [(256 * 256 * 4, True)] * (most is None)

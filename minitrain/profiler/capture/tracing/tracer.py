@@ -157,7 +157,7 @@ class Tracer:
         return trace
 
     def _identify_survivors(self, blocks: list[Block], live: dict[int, int]) -> dict[int, Block]:
-        survivors = {}
+        survivors = self._kept_gradients({a: blocks[index] for a, index in live.items()})
         for address, index in live.items():
             block = blocks[index]
             if block.category == "ddp_buckets":
@@ -178,3 +178,13 @@ class Tracer:
                 block = survivors[address] = block._replace(category="retained")
             blocks[live[address]] = block
         return survivors
+
+    def _kept_gradients(self, live: dict[int, Block]) -> dict[int, Block]:
+        """The step's gradients of weights that have let go of one which is still alive.
+
+        A loop that zeroes them first lets go of the previous step's, so this step's stands for it.
+        """
+        gradients = {a: block for a, block in live.items() if block.category == "gradients"}
+        dropped = gradients.keys() - self._census.gradients().keys() if gradients else ()
+        owners = {(gradients[address].module, gradients[address].bytes) for address in dropped}
+        return {a: b for a, b in gradients.items() if b.start and (b.module, b.bytes) in owners}
