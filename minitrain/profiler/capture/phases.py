@@ -121,6 +121,10 @@ class PhaseLog:
             return None
         return last.largest_unused_graph() or (last.unfinished_graph if failed else None)
 
+    def left_in_eval_mode(self) -> bool:
+        """A validation may never call the model, but an averaged copy, or `model.encode`."""
+        return self._has_trained and not unwrap(self._census.model).training
+
     def was_to_train(self, failed: OpenStep, before: Step | None) -> bool:
         """A loop may train in eval mode, which is how `from_pretrained` leaves a model."""
         trains = before.mode == "train" if before else self._census.optimizer is not None

@@ -603,3 +603,23 @@ def test_a_loop_that_trains_in_eval_mode_may_stop_before_a_backward():
         profiler.step()
         model(torch.ones(64))
     assert kinds(report(profiler)) == []
+
+
+def test_validating_an_averaged_copy_makes_test_steps_and_no_spike():
+    model, average = mlp(256), mlp(256).eval()
+    with MemProfiler(model) as profiler:
+        for _ in range(3):
+            for _ in range(4):
+                model.train()(torch.ones(1024, 256)).sum().backward()
+                profiler.step()
+            model.eval()
+            for _ in range(20):
+                with torch.no_grad():
+                    average(torch.ones(8, 256))
+                profiler.step()
+    result = report(profiler)
+    assert collections.Counter(step["mode"] for step in result["steps"]) == {
+        "train": 12,
+        "test": 60,
+    }
+    assert kinds(result) == []
