@@ -195,6 +195,7 @@ class Recording:
             number < self._first[mode] + self._options.warmup or None,
             trained if mode == "test" else None,
             seen.largest_unused_graph(),
+            seen.used_late or None,
         )
         self._writer.step(step)
         if number == self._first[mode]:

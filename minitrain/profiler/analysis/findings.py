@@ -125,7 +125,8 @@ def _spike(rank: Rank, peaks: list[Peak]) -> Iterator[Finding]:
 
 def _eval_with_grad(rank: Rank) -> Iterator[Finding]:
     graphs = [own.eval_graph for own in (*rank.steps, rank.end) if own and own.eval_graph]
-    if graphs:
+    used = {source for step in rank.steps for source in step.used_graphs or ()}
+    if graphs := [graph for graph in graphs if graph[0] not in used]:
         source, size = max(graphs, key=lambda graph: graph[1] or 0)
         yield Finding(
             "eval_with_grad",

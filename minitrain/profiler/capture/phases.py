@@ -37,10 +37,6 @@ def guarded(method: Method) -> Method:
     return cast(Method, run)
 
 
-def _used(graphs: dict[range, Any], key: range, _gradients: object) -> None:
-    graphs.pop(key, None)
-
-
 def _wants_graph(inputs: Any) -> bool:
     """An export, or gradients with respect to an input, as for saliency or an attack."""
     asked = (t.requires_grad and t.is_leaf for t in tensors_in(inputs) if type(t) is torch.Tensor)
@@ -60,6 +56,8 @@ class OpenStep:
         self.unused_graphs: dict[range, EvalGraph] = {}
         self.graphs = 0  # used or not
         self.unfinished_graph: EvalGraph | None = None  # of the latest call, if that raised
+        self.chain: tuple[str | None, int] | None = None  # its line, and live bytes at its start
+        self.used_late: list[str | None] = []  # lines of earlier steps' calls that backward reached
 
     def largest_unused_graph(self) -> EvalGraph | None:
         graphs = self.unused_graphs
@@ -91,6 +89,7 @@ class PhaseLog:
         self._observes_parts = False
         self._regions: list[str] = []
         self._live_before: int | None = None
+        self._fed_back = False  # whether the running call's input has a graph
         self._live_before_gc = 0
         self._meter.read()  # the first peak starts here
         gc.callbacks.append(self._on_gc)
@@ -195,6 +194,7 @@ class PhaseLog:
             self.step.first_nodes.append(first)
         if not training and torch.is_grad_enabled() and not _wants_graph((args, kwargs)):
             self._live_before = self._live() or 0
+            self._fed_back = any(t.grad_fn is not None for t in tensors_in((args, kwargs)))
 
     @guarded
     def leave(self, module: nn.Module, output: Any) -> None:
@@ -205,13 +205,22 @@ class PhaseLog:
         graphs, live = self.step.unused_graphs, self._live()
         nodes = range(self.step.first_nodes[-1], autograd.next_node_number())
         lasts = [tensor.grad_fn for tensor in tensors_in(output) if tensor.grad_fn is not None]
+        line, chain = calling_line(), self.step.chain
+        if self._fed_back and graphs and chain and chain[0] == line:
+            before = chain[1]  # as in a sampler, each call's graph keeps those before it
+        self.step.chain = line, before
         if lasts:
-            graphs[nodes] = calling_line(), live and live - before
+            graphs[nodes] = line, live and live - before
             self.step.graphs += 1
         elif nodes and output is None:
-            self.step.unfinished_graph = calling_line(), live and live - before
+            self.step.unfinished_graph = line, live and live - before
         for node in lasts:
-            node.register_prehook(functools.partial(_used, graphs, nodes))
+            node.register_prehook(functools.partial(self._used, graphs, nodes))
+
+    def _used(self, graphs: dict[range, EvalGraph], key: range, _gradients: object) -> None:
+        graph, step = graphs.pop(key, None), self.step
+        if graph and graphs is not step.unused_graphs and graph[0] not in step.used_late:
+            step.used_late.append(graph[0])
 
     def _live(self) -> int | None:
         reading = self._meter.read(reset_peak=False)
