@@ -12,8 +12,9 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks.race import in_child, row
+from minitrain.estimate.errors import NeedsValues
 from minitrain.estimate.measure import measure
-from minitrain.estimate.predict import NeedsValues, Predictor
+from minitrain.estimate.predict import Predictor
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 GPT, DIGITS, LLAMA = (str(CONFIGS / f"{name}.yaml") for name in ("gpt", "digits", "llama-7b"))

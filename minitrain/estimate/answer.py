@@ -5,8 +5,9 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from minitrain.estimate.errors import MEASURE, NeedsValues
 from minitrain.estimate.measure import measure
-from minitrain.estimate.predict import NeedsValues, Predictor
+from minitrain.estimate.predict import Predictor
 from minitrain.estimate.sample import SCANNED
 from minitrain.estimate.search import largest_fitting
 from minitrain.estimate.what_if import WhatIf, what_if
@@ -50,11 +51,13 @@ def answer_for(
     config, limit = predictor.job.config, size or predictor.job.config.profiler.limit
     answer = Answer(predictor.job.device.type, config.data.batch_size, limit_bytes=limit)
     try:
+        if size is not None:
+            predictor.make_batch(2)  # a search needs more than the config's own batch
         answer.config_bytes = predictor.peak().bytes
     except NeedsValues as error:
         if not measured:
             raise
-        answer.notes.append(str(error).partition(" Add --measure")[0])
+        answer.notes.append(str(error).removesuffix(f" {MEASURE}"))
 
     def at_least(batch: int) -> int:
         """A batch norm cannot train on one sample."""
@@ -131,7 +134,7 @@ def _notes(predictor: Predictor, answer: Answer) -> list[str]:
     if predictor.largest.varies:
         notes.append(
             "Samples vary in size: every one is taken to be as large as the largest of up to "
-            f"{SCANNED:,} that were read."
+            f"{SCANNED:,} that were read, and padded as the longest would have it."
         )
     context = "the CUDA context and the allocator's slack, " * (answer.device == "cuda")
     if answer.measured_bytes is not None or answer.peak is None:
@@ -144,6 +147,12 @@ def _notes(predictor: Predictor, answer: Answer) -> list[str]:
     if ops and not answer.measured:
         names = ", ".join(sorted(str(op).removeprefix("aten::") for op in ops))
         notes.append(f"These kernels can take much scratch memory: {names}. Check with --measure.")
+    more = predictor.job.config.engine.gradient_accumulation
+    if answer.what_if or (answer.fit and answer.fit.split and answer.fit.split[1] != more):
+        notes.append(
+            "Accumulation trains as one large batch does, unless the samples of a batch affect "
+            "each other, as in a batch norm or a contrastive loss."
+        )
     if predictor.compiles:
         notes.append("The estimate is of the model without torch.compile. Check with --measure.")
     return notes

@@ -29,10 +29,10 @@ class _WorstCase(launch.Job):
         self.kept: Largest = find_largest(dataset, self.collate())
         size = self.config.data.batch_size
         if split == "test":
-            return self.kept.repeated(min(size, self.kept.size or size))
+            return self.kept.repeated(min(size, self.kept.size or size), size)
         group = size * self.config.engine.gradient_accumulation
         short = self.kept.size is not None and self.kept.size < group
-        return self.kept.repeated(len(dataset) if short else group * STEPS)
+        return self.kept.repeated(len(dataset) if short else group * STEPS, size)
 
 
 def _run(path: str, overrides: list[str], log: Path) -> None:
@@ -56,6 +56,7 @@ def measure(path: str, overrides: Sequence[str], limit: int | None) -> Summary |
     with tempfile.TemporaryDirectory(prefix="minitrain-") as scratch:
         run, log = Path(scratch, "run"), Path(scratch, "output")
         own = [f"log_dir='{run}'", f"trainer.max_steps={STEPS}", "trainer.epochs=null"]
+        own += ["data.shuffle=false"]  # or some batches would miss the longest samples
         # Only the first step's trace can tell cuBLAS's workspaces from what the user keeps.
         own += ["profiler.enabled=true", f"profiler.trace=[0, {STEPS - 1}]"]
         own += [f"profiler.limit={limit}"] * (limit is not None)

@@ -13,7 +13,7 @@ from torch import nn
 from minitrain.config import load_config
 from minitrain.engine import Engine, parallel
 from minitrain.engine.group import Group, MicroBatch
-from minitrain.errors import UsageError
+from minitrain.estimate.errors import MEASURE, NeedsValues
 from minitrain.estimate.sample import batch_maker, find_largest
 from minitrain.estimate.weightless import make_fake, without_weights
 from minitrain.launch import Job
@@ -32,13 +32,8 @@ from minitrain.profiler.capture.tracing.ophook import MemTracerOpHook
 from minitrain.profiler.capture.tracing.tracer import Tracer
 from minitrain.profiler.run.records import Trace
 
-_MEASURE = "Add --measure to run a few real steps."
-_NO_VALUES = f"needs real values, which an estimate does not have. {_MEASURE}"
-_NO_KERNEL = f"uses an op that has no fake kernel, so an estimate cannot run it. {_MEASURE}"
-
-
-class NeedsValues(UsageError):
-    """The model cannot run on fake tensors."""
+_NO_VALUES = f"needs real values, which an estimate does not have. {MEASURE}"
+_NO_KERNEL = f"uses an op that has no fake kernel, so an estimate cannot run it. {MEASURE}"
 
 
 class Predictor:
@@ -50,8 +45,8 @@ class Predictor:
         self.compiles = load_config(path, overrides)[0].engine.compile
         largest = find_largest(self.job.dataset("train"), self.job.collate())
         self._test_data = self.job.dataset("test")  # on the CPU, its tensors count
-        self._make_batch = batch_maker(largest, self.job.collate())
-        self.largest = dataclasses.replace(largest, sample=None)  # or it would count
+        self.make_batch = batch_maker(largest, self.job.collate())
+        self.largest = dataclasses.replace(largest, samples=[])  # or they would count
         self._peaks: dict[tuple[str, ...], Peak] = {}
         self.block_classes: list[str] = []
         self.optimizer_options: dict[str, Any] = {}
@@ -114,7 +109,7 @@ class Predictor:
         samples = batch_size * engine.gradient_accumulation
         samples = min(samples, self.largest.size or samples)
         sizes = [min(batch_size, samples - start) for start in range(0, samples, batch_size)]
-        batches = [self._make_batch(size) for size in sizes]
+        batches = [self.make_batch(size) for size in sizes]
         if phases is not None:
             phases.note_batch(batches, "train")
         # From the second on, every micro-batch has the same peak.

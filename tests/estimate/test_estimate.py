@@ -280,6 +280,47 @@ def test_variable_lengths_are_taken_at_their_longest(capsys):
     assert "vary in size" in guess["notes"][0]
 
 
+def prompts_and_answers():
+    return [(torch.ones(a, 8), torch.zeros(b, 2)) for a, b in [(500, 3), (7, 400), (9, 9)] * 8]
+
+
+class Pooled(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).mean(1, keepdim=True)
+
+
+class Distance(nn.Module):
+    def forward(self, output, label):
+        return (output - label).square().mean()
+
+
+@pytest.mark.parametrize("flags", [[], ["--measure"]])
+@pytest.mark.parametrize(("batch", "answer"), [(1, 3), (2, 400), (8, 400)])
+def test_each_part_of_a_batch_is_padded_to_its_own_longest(batch, answer, flags, capsys):
+    data = [f"data.train={HERE}.prompts_and_answers", f"data.collate_fn={HERE}.pad"]
+    parts = [f"model.type={HERE}.Pooled", f"criterion={HERE}.Distance"]
+    guess = toy_peak(capsys, *data, *parts, f"data.batch_size={batch}", *flags)
+    assert guess["trace"]["categories"]["inputs"] == batch * (500 * 8 + answer * 2) * 4
+
+
+def as_lists(samples):
+    return [x for x, _ in samples], torch.stack([torch.as_tensor(y) for _, y in samples])
+
+
+class OneByOne(nn.Linear):
+    def forward(self, samples):
+        return super().forward(torch.stack(samples))
+
+
+def test_a_batch_that_lists_its_samples_is_left_to_real_steps(capsys):
+    parts = [f"model.type={HERE}.OneByOne", f"data.collate_fn={HERE}.as_lists"]
+    assert main(["estimate", write("c.yaml", TOY), *parts]) == 2
+    assert "--measure" in capsys.readouterr().err
+    assert toy_peak(capsys, *parts, "data.batch_size=1")["estimated_bytes"] > 0
+    found = toy_peak(capsys, *parts, "data.batch_size=1", "--fit", "1MiB", "--measure")
+    assert (found["batch_size"], found["estimated_bytes"]) == (64, None)
+
+
 def test_the_7b_llama_needs_no_weights(capsys):
     shallow = "model.config.num_hidden_layers=2"
     guess = estimate(capsys, str(ROOT / "configs/llama-7b.yaml"), shallow, "--no-what-if")
