@@ -21,9 +21,8 @@ from minitrain.trainer.randomness import Seeded, random_state, seed_everything, 
 class _Batches:
     """Deals each global batch out over the ranks. Nothing is padded or dropped, unless asked."""
 
-    def __init__(self, size: int, batch_size: int, shuffle: bool, drop_last: bool, seed: int):
-        self.size, self.shuffle, self.seed = size, shuffle, seed
-        self.stride = batch_size * parallel.world_size()
+    def __init__(self, size: int, stride: int, shuffle: bool, drop_last: bool, seed: int):
+        self.size, self.stride, self.shuffle, self.seed = size, stride, shuffle, seed
         self.end = size - size % self.stride if drop_last else size
         self.epoch = self.skip = 0
 
@@ -90,6 +89,7 @@ class Loader:
         pin_memory: bool = False,
     ) -> None:
         self._seed, self._generator = seed, torch.Generator()
+        self.stride = batch_size * parallel.world_size()
         self._epoch = -1  # a test loader's stays so
         self._batches: _Batches | None = None
         options: dict[str, Any] = {"num_workers": num_workers, "pin_memory": pin_memory}
@@ -99,7 +99,7 @@ class Loader:
                 dataset, batch_size, collate_fn=collate, drop_last=drop_last, **options
             )
         else:
-            self._batches = _Batches(len(dataset), batch_size, shuffle, drop_last, seed)
+            self._batches = _Batches(len(dataset), self.stride, shuffle, drop_last, seed)
             fetch: Any = _Fetch(dataset, collate)
             self._loader = DataLoader(
                 fetch, None, sampler=self._batches, collate_fn=_unchanged, **options
@@ -137,16 +137,19 @@ class Position:
     samples: int = 0  # over all ranks
     first_state: dict[str, Any] | None = None  # of the generators, when the epoch began
     saved_state: dict[str, Any] | None = None  # of the generators, in the checkpoint resumed from
+    stride: int = 0  # samples in one batch of each rank, where the loader can tell
 
     def advance(self, batches: int, samples: int) -> None:
+        """`samples` is read off the tensors' shapes, which for graphs gives the nodes."""
         self.batches += batches
-        self.samples += samples
+        self.samples += batches * self.stride or samples
 
     def start(self, loader: Iterable[Any], epoch: int) -> Iterator[Any]:
         """An iterator over what is left of the epoch."""
         if self.saved_state is not None:  # only now: hooks may have drawn numbers since loading
             set_random_state(self.saved_state)
         if isinstance(loader, Loader) and loader.seek(epoch, self.samples):
+            self.stride = loader.stride
             return iter(loader)
         if hasattr(sampler := getattr(loader, "sampler", None), "set_epoch"):
             sampler.set_epoch(epoch)  # type: ignore[union-attr]

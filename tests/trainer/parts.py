@@ -147,3 +147,8 @@ class Trouble(BaseHook):
 
 def ledger(run, rank=0):
     return json.loads(Path(run, f"ledger-{rank}.json").read_text())
+
+
+def three_rows_each(samples):
+    """As with graphs, the first dimension is not the number of samples."""
+    return [part.repeat_interleave(3, 0) for part in torch.utils.data.default_collate(samples)]

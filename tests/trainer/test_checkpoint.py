@@ -58,8 +58,9 @@ def test_20_steps_equal_7_and_13_in_a_new_process():
         ["engine.precision=fp16", "engine.gradient_clipping=1", "model.spare=true"],
         ["data.train={type: tests.trainer.parts.Stream, size: 37}"],
         ["lr_scheduler={type: ReduceLROnPlateau, patience: 0}", "optimizer={type: SGD, lr: 0.5}"],
+        ["data.collate_fn=tests.trainer.parts.three_rows_each"],
     ],
-    ids=["workers", "fp16", "stream", "plateau"],
+    ids=["workers", "fp16", "stream", "plateau", "concatenated"],
 )
 @pytest.mark.parametrize("stop", [6, 7], ids=["at an epoch's end", "inside an epoch"])
 def test_a_resume_is_exact(overrides, stop):
