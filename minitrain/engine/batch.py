@@ -1,5 +1,6 @@
 """What a batch means: the model's arguments, the label, and its weight in the loss."""
 
+import warnings
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -50,13 +51,19 @@ def count_samples(batch: Any) -> int:
     return 1
 
 
-def count_targets(batch: Any, model: nn.Module, criterion: Any) -> float:
-    """How many terms this batch's loss is the mean of."""
+def count_targets(batch: Any, model: nn.Module, criterion: Any, weighs: bool = False) -> float:
+    """How many terms this batch's loss is the mean of. If it `weighs`, it changes the update."""
     owner: Any = model if criterion is None else criterion
     if hasattr(type(owner), "count_targets") or "count_targets" in getattr(owner, "__dict__", ()):
         return float(owner.count_targets(batch))
     label = split(batch)[2]
     if not isinstance(label, Tensor) or loss_option(criterion, "reduction") == "batchmean":
+        if weighs and len({tensor.shape[0] for tensor in tensors_in(batch) if tensor.dim()}) > 1:
+            warnings.warn(
+                "A batch's tensors differ in their first dimension, so its weight in the step is a "
+                "guess. Give the criterion, or the model if there is none, count_targets(batch).",
+                stacklevel=1,
+            )
         return count_samples(batch)
     size = label.numel()
     if label.dtype not in (torch.int64, torch.uint8) or not size:

@@ -162,10 +162,13 @@ class Engine:
 
     def _next_group(self, batches: Iterable[Any]) -> Group | None:
         model = unwrap(self.model)
+        own = list(itertools.islice(batches, self.gradient_accumulation if self.training else 1))
+        summed = loss_option(self.criterion, "reduction") == "sum"
+        weighs = not summed and (len(own) > 1 or parallel.world_size() > 1)
         return form_group(
-            list(itertools.islice(batches, self.gradient_accumulation if self.training else 1)),
-            lambda batch: count_targets(batch, model, self.criterion),
-            loss_option(self.criterion, "reduction") == "sum",
+            own,
+            lambda batch: count_targets(batch, model, self.criterion, weighs),
+            summed,
             self.device,
         )
 

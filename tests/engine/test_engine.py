@@ -292,3 +292,19 @@ def test_a_loader_that_would_give_its_first_batch_for_ever_gets_a_warning():
     model, loader = nn.Linear(8, 2), torch.utils.data.DataLoader(blobs(), 8)
     with pytest.warns(UserWarning, match=r"iter\(loader\)"):
         Engine(model, sgd(model), nn.CrossEntropyLoss()).step(loader)
+
+
+class Graphs(nn.Linear):
+    def forward(self, nodes, sizes, y):
+        pooled = torch.stack([part.mean(0) for part in nodes.split(sizes.tolist())])
+        return functional.mse_loss(super().forward(pooled), y)
+
+
+@pytest.mark.parametrize(("counts", "group", "warns"), [(0, 2, True), (1, 2, False), (0, 1, False)])
+def test_a_batch_whose_weight_can_only_be_guessed_gets_a_warning(counts, group, warns, recwarn):
+    model = Graphs(4, 1)
+    if counts:
+        model.count_targets = lambda batch: len(batch["y"])
+    batch = {"nodes": torch.ones(7, 4), "sizes": torch.tensor([3, 4]), "y": torch.ones(2, 1)}
+    Engine(model, sgd(model), gradient_accumulation=group).step([batch] * group)
+    assert any("count_targets" in str(own.message) for own in recwarn) == warns
