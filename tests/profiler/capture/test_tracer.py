@@ -396,3 +396,9 @@ def test_gradients_that_the_loop_assigns_to_master_weights_are_gradients_and_no_
     result = report(profiler)
     assert result["trace"]["categories"]["gradients"] == nbytes(masters)
     assert "upcast" not in [finding["kind"] for finding in result["findings"]]
+
+
+def test_a_trace_sees_the_copy_that_transposing_a_sparse_tensor_makes():
+    model, edges = nn.Linear(4, 4), torch.ones(500, 500).to_sparse()
+    result = loop(model, sgd(model), lambda own: (edges @ own(torch.ones(500, 4))).sum(), trace=[2])
+    assert result["trace"]["peak_bytes"] == result["steps"][2]["peak_bytes"]

@@ -52,7 +52,7 @@ class KinetoRecorder:
         gathers = scope is not None and scope.gathers
         for event in tree:
             name, fields = event.name, event.extra_fields
-            if name in _VIEWS:
+            if name in _VIEWS and _only_views(event):
                 if (number := fields.sequence_number) >= 0:  # its backward may well allocate
                     events.ops.append(Op(name, event.start_time_ns, 0, number, False, node))
             elif type(fields) is _ExtraFields_Allocation:
@@ -86,7 +86,7 @@ class KinetoRecorder:
     ) -> bool:
         for event in tree:
             name = event.name
-            if name in _VIEWS:
+            if name in _VIEWS and _only_views(event):
                 continue
             fields = event.extra_fields
             if type(fields) is _ExtraFields_Allocation:
@@ -106,6 +106,11 @@ class KinetoRecorder:
         size = fields.alloc_size
         events.memory.append((event.start_time_ns, fields.ptr, size, op, cast))
         return bool(size > 8)  # nobody needs the shape of a scalar inside an op
+
+
+def _only_views(event: Any) -> bool:
+    """Not so for a sparse tensor, whose transpose is a copy, or a subclass that computes."""
+    return all(child.name in _VIEWS and _only_views(child) for child in event.children)
 
 
 def _cast(name: str, fields: Any) -> str | None:
