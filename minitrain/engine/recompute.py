@@ -58,23 +58,27 @@ def _run(
             setattr(owner, name, buffer)
 
 
-def _around(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _around(
+    module: nn.Module, forward: Callable[..., Any], refines: bool, /, *args: Any, **kwargs: Any
+) -> Any:
     # The recomputation starts from these: by then, later calls may have moved the real ones on.
-    estimates = {key: own.clone() for key, own in _buffers(module, _refines_an_estimate).items()}
-    run = functools.partial(_run, module, forward, estimates)
+    estimates = _buffers(module, _refines_an_estimate) if refines else {}
+    run = functools.partial(_run, module, forward, {k: b.clone() for k, b in estimates.items()})
     return checkpoint(run, *args, use_reentrant=False, **kwargs)
 
 
 def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return _around(module, functools.partial(type(module).forward, module), *args, **kwargs)
+    """Models that users have pickled whole may refer to this."""
+    return _around(module, functools.partial(type(module).forward, module), False, *args, **kwargs)
 
 
 def _recompute(module: nn.Module) -> None:
-    own = vars(module).get("forward")  # an adapter may have replaced the class's
-    if own is None:
-        module.forward = functools.partial(_forward, module)
-    elif getattr(own, "func", None) not in (_forward, _around):
-        module.forward = functools.partial(_around, module, own)
+    # An adapter may have replaced the class's forward.
+    own = vars(module).get("forward") or functools.partial(type(module).forward, module)
+    if getattr(own, "func", None) not in (_forward, _around):
+        # Decided once, since torch.compile cannot walk over a lazy layer that is yet to run.
+        refines = any(map(_refines_an_estimate, module.modules()))
+        module.forward = functools.partial(_around, module, own, refines)
 
 
 def _class_names(module: nn.Module) -> set[str]:

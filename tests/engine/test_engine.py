@@ -246,8 +246,9 @@ class Twice(nn.Module):
         lambda: nn.utils.spectral_norm(nn.Linear(4, 4)),
         lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)),
         lambda: torch.ao.quantization.FakeQuantize(),
+        lambda: nn.LazyBatchNorm1d(),
     ],
-    ids=["batch norm", "spectral norm hook", "spectral norm", "fake quantization"],
+    ids=["batch norm", "spectral norm hook", "spectral norm", "fake quantization", "lazy"],
 )
 @pytest.mark.parametrize("compiled", [False, True])
 def test_checkpointing_does_not_change_layers_that_update_buffers(layer, compiled):
