@@ -151,7 +151,7 @@ class MemProfiler:
         self.disable(error)
 
     def step(self) -> None:
-        """End a step. It is a test step if the model ran only in eval mode, with no backward."""
+        """End a step. It is a test step if the model was in eval mode, with no backward."""
         if self._recording is not None:
             self._recording.end_step()
 

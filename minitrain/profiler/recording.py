@@ -168,7 +168,6 @@ class Recording:
 
     def _end_step(self) -> None:
         seen, reading = self.phases.end_step()
-        seen.evaluated = seen.evaluated or self.phases.left_in_eval_mode()
         mode = self._mode_of(seen)
         number, trained = self._counts[mode], self._counts["train"]
         if mode == "test":

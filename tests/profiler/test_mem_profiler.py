@@ -382,3 +382,28 @@ def test_a_wrapped_optimizer_is_profiled(shows_inner, recwarn):
     assert result["trace"]["categories"]["optimizer_state"] == state
     assert ("optimizer" in result["steps"][2]["phases"]) == shows_inner
     assert any("takes no hooks" in str(own.message) for own in recwarn) != shows_inner
+
+
+def test_a_model_with_no_forward_is_followed_from_its_first_step():
+    model = nn.ModuleDict({"net": mlp()}).eval()
+    with MemProfiler(model) as profiler:
+        with torch.no_grad():
+            model["net"](torch.ones(8, 64))
+        profiler.step()
+        model.train()["net"](torch.ones(8, 64)).sum().backward()
+        profiler.step()
+    steps = report(profiler)["steps"]
+    assert [(s["mode"], "forward" in s["phases"]) for s in steps] == [
+        ("test", True),
+        ("train", True),
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_frozen_script_module_makes_test_steps():
+    model = torch.jit.freeze(torch.jit.script(mlp().eval()))
+    with MemProfiler(model) as profiler, torch.no_grad():
+        model(torch.ones(8, 64))
+        profiler.step()
+    result = report(profiler)
+    assert (result["steps"][0]["mode"], result["notes"]) == ("test", [])

@@ -124,9 +124,13 @@ def _spike(rank: Rank, peaks: list[Peak]) -> Iterator[Finding]:
 
 
 def _eval_with_grad(rank: Rank) -> Iterator[Finding]:
-    graphs = [own.eval_graph for own in (*rank.steps, rank.end) if own and own.eval_graph]
-    used = {source for step in rank.steps for source in step.used_graphs or ()}
-    if graphs := [graph for graph in graphs if graph[0] not in used]:
+    records = [*rank.steps, rank.end]
+    late = [(n, back) for n, step in enumerate(rank.steps) for back in step.used_graphs or ()]
+    used = {number - back for number, back in late}
+    if late:  # the run may have ended in the middle of a rollout
+        del records[-1 - max(back for _, back in late) :]
+    graphs = [r.eval_graph for n, r in enumerate(records) if r and r.eval_graph and n not in used]
+    if graphs:
         source, size = max(graphs, key=lambda graph: graph[1] or 0)
         yield Finding(
             "eval_with_grad",

@@ -20,6 +20,7 @@ from minitrain.profiler.capture.tracing.tracer import Tracer
 from minitrain.profiler.run.records import EvalGraph, Phases, Step
 
 Method = TypeVar("Method", bound=Callable[..., None])
+_NO_FORWARD = ("_forward_unimplemented", "LightningModule.forward")  # as of a ModuleDict
 
 
 def guarded(method: Method) -> Method:
@@ -43,10 +44,15 @@ def _wants_graph(inputs: Any) -> bool:
     return torch.compiler.is_exporting() or any(asked)
 
 
+def _is_training(module: nn.Module) -> bool:
+    return getattr(unwrap(module), "training", False)  # `torch.jit.freeze` drops it
+
+
 class OpenStep:
     """What has been seen of the step that is running."""
 
-    def __init__(self) -> None:
+    def __init__(self, index: int = 0) -> None:
+        self.index = index  # among the steps of both modes
         self.phases: Phases = {}
         self.batches: dict[str, tuple[int, list[int] | None]] = {}  # the largest, by mode
         self.collected_bytes = 0
@@ -56,12 +62,20 @@ class OpenStep:
         self.unused_graphs: dict[range, EvalGraph] = {}
         self.graphs = 0  # used or not
         self.unfinished_graph: EvalGraph | None = None  # of the latest call, if that raised
-        self.chain: tuple[str | None, int] | None = None  # its line, and live bytes at its start
-        self.used_late: list[str | None] = []  # lines of earlier steps' calls that backward reached
+        self.used_late: list[int] = []  # how many steps back, for each whose graphs it has used up
 
     def largest_unused_graph(self) -> EvalGraph | None:
         graphs = self.unused_graphs
         return max(graphs.values(), key=lambda graph: graph[1] or 0) if graphs else None
+
+    def continues_graph(self, inputs: Any) -> bool:
+        """Whether they come from the latest unused graph, as a sampler's do, and so keep it."""
+        if latest := next(reversed(self.unused_graphs), None):
+            for tensor in tensors_in(inputs):
+                behind = autograd.nodes_behind(tensor.grad_fn, latest.stop)
+                if any(autograd.node_number(node) in latest for node in behind):
+                    return True
+        return False
 
     def batch(self, mode: str) -> tuple[int, list[int] | None]:
         """Bytes and shape. A validation pass inside a train step is not that step's batch."""
@@ -89,7 +103,7 @@ class PhaseLog:
         self._observes_parts = False
         self._regions: list[str] = []
         self._live_before: int | None = None
-        self._fed_back = False  # whether the running call's input has a graph
+        self._live_before_graph = 0  # which may span several calls
         self._live_before_gc = 0
         self._meter.read()  # the first peak starts here
         gc.callbacks.append(self._on_gc)
@@ -98,6 +112,8 @@ class PhaseLog:
             patch(torch.autograd, "backward", self._wrap_backward),
             observe(census.model, self),
         ]
+        if getattr(getattr(census.model, "forward", None), "__qualname__", None) in _NO_FORWARD:
+            self._observe_parts()
         if (optimizer := census.optimizer) is not None:
             self._undo.append(optimizer.register_step_pre_hook(self._before_optimizer).remove)
             self._undo.append(optimizer.register_step_post_hook(self._after_optimizer).remove)
@@ -110,7 +126,10 @@ class PhaseLog:
         step, reading = self.step, self._meter.read()
         self._end_phase(reading and (reading.peak_bytes, reading.live_bytes))
         self._has_used_graph |= step.graphs > len(step.unused_graphs)
-        self.step, self._activity = OpenStep(), "data"
+        if not step.evaluated and self._has_trained:
+            # A validation may never call the model, but an averaged copy, or `model.encode`.
+            step.evaluated = not _is_training(self._census.model)
+        self.step, self._activity = OpenStep(step.index + 1), "data"
         self.phase = self._regions[-1] if self._regions else "data"
         return step, reading
 
@@ -119,10 +138,6 @@ class PhaseLog:
         if self._has_used_graph or (failed and not self._has_trained):
             return None
         return last.largest_unused_graph() or (last.unfinished_graph if failed else None)
-
-    def left_in_eval_mode(self) -> bool:
-        """A validation may never call the model, but an averaged copy, or `model.encode`."""
-        return self._has_trained and not unwrap(self._census.model).training
 
     def was_to_train(self, failed: OpenStep, before: Step | None) -> bool:
         """A loop may train in eval mode, which is how `from_pretrained` leaves a model."""
@@ -181,7 +196,7 @@ class PhaseLog:
         self._depth += 1
         if self._depth > 1 or autograd.running_backward() is not None or torch.jit.is_tracing():
             return
-        training = unwrap(module).training
+        training = _is_training(module)
         if not self.step.trained:
             self._on_call(training)
         self.step.trained |= training
@@ -193,8 +208,9 @@ class PhaseLog:
         if (first := autograd.next_node_number()) not in self.step.first_nodes[-1:]:
             self.step.first_nodes.append(first)
         if not training and torch.is_grad_enabled() and not _wants_graph((args, kwargs)):
-            self._live_before = self._live() or 0
-            self._fed_back = any(t.grad_fn is not None for t in tensors_in((args, kwargs)))
+            if not self.step.continues_graph((args, kwargs)):
+                self._live_before_graph = self._live() or 0
+            self._live_before = self._live_before_graph
 
     @guarded
     def leave(self, module: nn.Module, output: Any) -> None:
@@ -205,22 +221,18 @@ class PhaseLog:
         graphs, live = self.step.unused_graphs, self._live()
         nodes = range(self.step.first_nodes[-1], autograd.next_node_number())
         lasts = [tensor.grad_fn for tensor in tensors_in(output) if tensor.grad_fn is not None]
-        line, chain = calling_line(), self.step.chain
-        if self._fed_back and graphs and chain and chain[0] == line:
-            before = chain[1]  # as in a sampler, each call's graph keeps those before it
-        self.step.chain = line, before
         if lasts:
-            graphs[nodes] = line, live and live - before
+            graphs[nodes] = calling_line(), live and live - before
             self.step.graphs += 1
         elif nodes and output is None:
-            self.step.unfinished_graph = line, live and live - before
+            self.step.unfinished_graph = calling_line(), live and live - before
         for node in lasts:
-            node.register_prehook(functools.partial(self._used, graphs, nodes))
+            node.register_prehook(functools.partial(self._used, self.step, nodes))
 
-    def _used(self, graphs: dict[range, EvalGraph], key: range, _gradients: object) -> None:
-        graph, step = graphs.pop(key, None), self.step
-        if graph and graphs is not step.unused_graphs and graph[0] not in step.used_late:
-            step.used_late.append(graph[0])
+    def _used(self, maker: OpenStep, key: range, _gradients: object) -> None:
+        graphs = maker.unused_graphs
+        if graphs.pop(key, None) and not graphs and maker is not self.step:
+            self.step.used_late.append(self.step.index - maker.index)
 
     def _live(self) -> int | None:
         reading = self._meter.read(reset_peak=False)
@@ -239,12 +251,14 @@ class PhaseLog:
 
         return watched
 
+    def _observe_parts(self) -> None:
+        self._observes_parts = True
+        self._undo += [observe(part, self) for part in list(observable(self._census.model))[1:]]
+
     @guarded
     def _before_backward(self) -> None:
         if not self.step.evaluated and not self._observes_parts:
-            # The loop never calls the model itself, as with `model.encode(x)` or a ModuleDict.
-            self._observes_parts = True
-            self._undo += [observe(part, self) for part in list(observable(self._census.model))[1:]]
+            self._observe_parts()  # the loop never calls the model, but `model.encode(x)`
         self.step.trained = True
         self._switch("backward")
 

@@ -59,7 +59,7 @@ class Step(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     warmup: bool | None = None
     after_steps: int | None = None  # of a test step: how many train steps came before it
     eval_graph: EvalGraph | None = None
-    used_graphs: list[str | None] | None = None  # sources of earlier steps' `eval_graph`, used now
+    used_graphs: list[int] | None = None  # how many steps back is each `eval_graph` that it used
 
 
 class Block(NamedTuple):

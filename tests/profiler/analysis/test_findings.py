@@ -625,26 +625,30 @@ def test_validating_an_averaged_copy_makes_test_steps_and_no_spike():
     assert kinds(result) == []
 
 
-def test_a_graph_that_a_later_steps_backward_uses_is_no_finding():
+@pytest.mark.parametrize("forgotten", [None, 6])
+def test_a_graph_that_a_later_steps_backward_uses_is_no_finding(forgotten):
     policy, rollout = mlp().eval(), []
     with MemProfiler(policy) as profiler:
-        for step in range(1, 14):
+        for step in range(1, 16):
             rollout.append(policy(torch.ones(8, 64)).sum())
+            if step == forgotten:
+                rollout.pop()
             if step % 4 == 0:
                 sum(rollout).backward()
                 rollout.clear()
             profiler.step()
-    assert kinds(report(profiler)) == []
+    assert kinds(report(profiler)) == ["eval_with_grad"] * bool(forgotten)
 
 
 @pytest.mark.parametrize("chained", [True, False])
 def test_a_sampler_with_gradients_on_keeps_the_graphs_of_all_its_calls(chained):
     gc.collect()
-    model, start = mlp().eval(), torch.ones(256, 64)
+    model, encoder, start = mlp().eval(), nn.Linear(64, 64), torch.ones(256, 64)
     with MemProfiler(model) as profiler:
-        sample = start
+        sample, gathered = start, []
         for _ in range(20):
-            sample = model(sample if chained else start)
+            sample = model(sample if chained else encoder(start))
+            gathered += [] if chained else [sample.detach().clone()]
         profiler.step()
     size = only(report(profiler), "eval_with_grad")["bytes"]
     assert size == 2 * start.nbytes * (20 if chained else 1)
