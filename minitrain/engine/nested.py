@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor
 
 
-def tensors_in(value: Any) -> list[Tensor]:
+def tensors_in(value: Any, in_objects: bool = False) -> list[Tensor]:
+    """With `in_objects`, also those in the attributes of any other object, one level deep."""
     if isinstance(value, Tensor):
         return [value]
     if isinstance(value, (tuple, list)):
@@ -18,13 +19,13 @@ def tensors_in(value: Any) -> list[Tensor]:
     elif dataclasses.is_dataclass(type(value)):
         items = (getattr(value, field.name, None) for field in dataclasses.fields(value))
     else:
-        return []
+        return tensors_in(getattr(value, "__dict__", ())) if in_objects else []
     found = []
     for item in items:
         if isinstance(item, Tensor):
             found.append(item)
         else:
-            found += tensors_in(item)
+            found += tensors_in(item, in_objects)
     return found
 
 

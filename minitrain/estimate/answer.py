@@ -52,12 +52,15 @@ def answer_for(
     answer = Answer(predictor.job.device.type, config.data.batch_size, limit_bytes=limit)
     try:
         if size is not None:
-            predictor.make_batch(2)  # a search needs more than the config's own batch
+            predictor.make_batch(
+                len(predictor.largest.indices) + 1
+            )  # a search needs more than the config's own batch
         answer.config_bytes = predictor.peak().bytes
-    except NeedsValues as error:
+    except Exception as error:  # a fault that real steps share comes back in them
         if not measured:
             raise
-        answer.notes.append(str(error).removesuffix(f" {MEASURE}"))
+        cause = "" if isinstance(error, NeedsValues) else "The estimate failed: "
+        answer.notes.append(cause + str(error).removesuffix(f" {MEASURE}"))
 
     def at_least(batch: int) -> int:
         """A batch norm cannot train on one sample."""

@@ -13,8 +13,9 @@ from torch import nn
 from minitrain.config import load_config
 from minitrain.engine import Engine, parallel
 from minitrain.engine.group import Group, MicroBatch
+from minitrain.estimate.batch import batch_maker
 from minitrain.estimate.errors import MEASURE, NeedsValues
-from minitrain.estimate.sample import batch_maker, find_largest
+from minitrain.estimate.sample import find_largest
 from minitrain.estimate.weightless import make_fake, without_weights
 from minitrain.launch import Job
 from minitrain.profiler.analysis.peak import Peak, find_peak

@@ -199,6 +199,7 @@ def test_each_what_if_row_is_the_estimate_of_its_overrides(capsys):
     printed = capsys.readouterr().out
     assert len(rows) == 6 and rows[-1]["peak_bytes"] == min(row["peak_bytes"] for row in rows)
     assert "saves nothing" in printed and "kernels, in one process" in printed
+    assert "contrastive" in printed
     for row in (rows[1], rows[-1]):
         assert shlex.join(row["overrides"]) in printed
         again = estimate(capsys, *GPT, *row["overrides"], "--no-what-if")
@@ -303,22 +304,56 @@ def test_each_part_of_a_batch_is_padded_to_its_own_longest(batch, answer, flags,
     assert guess["trace"]["categories"]["inputs"] == batch * (500 * 8 + answer * 2) * 4
 
 
+def cropped(samples):
+    rows = min(len(x) for x, _ in samples)
+    return torch.stack([x[:rows] for x, _ in samples]), pad(samples)[1]
+
+
+@pytest.mark.parametrize(("collate", "batch"), [("null", 1), (f"{HERE}.cropped", 2)])
+def test_samples_are_mixed_only_where_that_pads_them(collate, batch, capsys):
+    data = [f"data.train={HERE}.prompts_and_answers", f"data.collate_fn={collate}"]
+    parts = [f"model.type={HERE}.Pooled", f"criterion={HERE}.Distance"]
+    guess = toy_peak(capsys, *data, *parts, f"data.batch_size={batch}")
+    assert guess["trace"]["categories"]["inputs"] == batch * (500 * 8 + 3 * 2) * 4
+
+
 def as_lists(samples):
     return [x for x, _ in samples], torch.stack([torch.as_tensor(y) for _, y in samples])
 
 
+def as_object(samples):
+    rows, labels = as_lists(samples)
+    return SimpleNamespace(rows=rows), labels
+
+
+def with_offsets(samples):
+    rows, labels = as_lists(samples)
+    return {"samples": rows, "offsets": torch.arange(len(rows))}, labels
+
+
 class OneByOne(nn.Linear):
-    def forward(self, samples):
-        return super().forward(torch.stack(samples))
+    def forward(self, samples, offsets=None):
+        rows = torch.stack(getattr(samples, "rows", samples))
+        return super().forward(rows if offsets is None else rows[: int(offsets.max()) + 1])
 
 
-def test_a_batch_that_lists_its_samples_is_left_to_real_steps(capsys):
-    parts = [f"model.type={HERE}.OneByOne", f"data.collate_fn={HERE}.as_lists"]
+def test_a_batch_that_lists_its_samples_has_one_entry_for_each(capsys):
+    guess = toy_peak(capsys, f"model.type={HERE}.OneByOne", f"data.collate_fn={HERE}.as_lists")
+    assert guess["trace"]["categories"]["inputs"] == 8 * (8 * 4 + 8)
+
+
+def test_a_batch_in_an_object_is_left_to_real_steps(capsys):
+    parts = [f"model.type={HERE}.OneByOne", f"data.collate_fn={HERE}.as_object"]
     assert main(["estimate", write("c.yaml", TOY), *parts]) == 2
-    assert "--measure" in capsys.readouterr().err
-    assert toy_peak(capsys, *parts, "data.batch_size=1")["estimated_bytes"] > 0
+    assert "SimpleNamespace. Add --measure" in capsys.readouterr().err
     found = toy_peak(capsys, *parts, "data.batch_size=1", "--fit", "1MiB", "--measure")
     assert (found["batch_size"], found["estimated_bytes"]) == (64, None)
+
+
+def test_real_steps_are_measured_though_the_estimate_fails(capsys):
+    parts = [f"model.type={HERE}.OneByOne", f"data.collate_fn={HERE}.with_offsets"]
+    found = toy_peak(capsys, *parts, "--measure")
+    assert found["measured_bytes"] and found["notes"][0].startswith("The estimate failed")
 
 
 def test_the_7b_llama_needs_no_weights(capsys):

@@ -1,0 +1,70 @@
+"""A batch of any size, from how a small one grows by a sample. A real one might not fit."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from minitrain.engine.nested import map_tensors, tensors_in
+from minitrain.estimate.errors import MEASURE, NeedsValues
+from minitrain.estimate.sample import Collate, Largest
+
+Maker = Callable[[int], Any]
+
+
+def batch_maker(largest: Largest, collate: Collate) -> Maker:
+    count = len(largest.indices)
+    chosen = largest.repeated(count, count)
+    samples = [chosen[place] for place in range(count)]
+    groups = (samples[:size] for size in range(1, count + 1))
+    makers = [_grower(collate(group), collate([*group, samples[0]])) for group in groups]
+    return lambda size: makers[min(size, count) - 1](max(0, size - count))
+
+
+def _grower(small: Any, larger: Any) -> Maker:
+    """Makes `small` with any number of samples added, of which `larger` has one."""
+    kind = type(small)
+    if kind is dict and small.keys() == larger.keys():
+        named = {key: _grower(item, larger[key]) for key, item in small.items()}
+        return lambda added: {key: make(added) for key, make in named.items()}
+    if kind in (list, tuple) and len(small) == len(larger):
+        parts = list(map(_grower, small, larger))
+        return lambda added: kind(make(added) for make in parts)
+    if kind in (list, tuple) and small:  # it has an entry for each sample
+        entries, rise = [_grower(item, item) for item in small], len(larger) - len(small)
+        return lambda added: kind(
+            entries[place % len(entries)](0) for place in range(len(entries) + rise * added)
+        )
+    return _tensor_grower(small, larger)
+
+
+def _tensor_grower(small: Any, larger: Any) -> Maker:
+    tensors, more = tensors_in(small), tensors_in(larger)
+    opaque = not len(tensors) == len(more) == len(tensors_in(small, in_objects=True))
+    parts = []
+    for tensor, longer in zip(tensors, tensors if opaque else more, strict=True):
+        rises = [max(0, b - a) for a, b in zip(tensor.shape, longer.shape, strict=True)]
+        # As arrays, so that they are not counted as tensors.
+        parts.append((rises, None if tensor.is_floating_point() else tensor.numpy().copy()))
+    small = map_tensors(lambda tensor: tensor.to("meta"), small)
+
+    def make(added: int) -> Any:
+        if opaque and added:
+            name = type(small).__name__
+            raise NeedsValues(f"An estimate cannot scale the tensors inside a {name}. {MEASURE}")
+        known = iter(parts)
+
+        def grown(tensor: torch.Tensor) -> torch.Tensor:
+            rises, array = next(known)
+            shape = [size + rise * added for size, rise in zip(tensor.shape, rises, strict=True)]
+            if array is None:
+                return torch.empty(shape, dtype=tensor.dtype)
+            result = torch.from_numpy(array).clone()
+            for dim, (old, new) in enumerate(zip(tensor.shape, shape, strict=True)):
+                if new > old:
+                    result = result.index_select(dim, torch.arange(new) % old)
+            return result
+
+        return map_tensors(grown, small)
+
+    return make
