@@ -1,3 +1,4 @@
+import gc
 import json
 import sys
 
@@ -402,3 +403,13 @@ def test_a_trace_sees_the_copy_that_transposing_a_sparse_tensor_makes():
     model, edges = nn.Linear(4, 4), torch.ones(500, 500).to_sparse()
     result = loop(model, sgd(model), lambda own: (edges @ own(torch.ones(500, 4))).sum(), trace=[2])
     assert result["trace"]["peak_bytes"] == result["steps"][2]["peak_bytes"]
+
+
+def test_outputs_that_an_evaluation_gathers_are_retained():
+    gc.collect()
+    model, gathered = nn.Linear(64, 64).eval(), torch.ones(4096, 64)
+    with MemProfiler(model) as profiler, torch.no_grad():
+        gathered = torch.cat([gathered, model(torch.ones(8, 64))])
+        profiler.step()
+    (old,) = (t for t in report(profiler)["trace"]["tensors"] if t["bytes"] == 4096 * 64 * 4)
+    assert old["category"] == "retained"

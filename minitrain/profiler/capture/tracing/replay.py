@@ -119,8 +119,9 @@ class Replay:
                     draft.shape, draft.dtype = shape, dtype
                     draft.settled = draft.op is not op and outermost
                 if forward and draft.size > 8 and self._phase(draft.born) in ("data", "other"):
-                    # What the model itself keeps from earlier steps is not an input.
-                    outside = self._places.of(when, op).module is None
+                    # What the model itself keeps from earlier steps is not an input, nor are the
+                    # outputs that an evaluation gathers.
+                    outside = self._places.of(when, op).module is None and op.name != "aten::cat"
                     draft.feeds_forward |= outside or draft.inherited is None
 
     def _fills(self, draft: _Draft, shape: list[int], dtype: torch.dtype) -> bool:
