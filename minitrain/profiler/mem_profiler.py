@@ -21,6 +21,7 @@ from minitrain.engine.engine import device_of
 from minitrain.errors import encodable
 from minitrain.profiler.analysis.summary import Summary, summarize
 from minitrain.profiler.capture.census import Census
+from minitrain.profiler.capture.failure import is_out_of_memory
 from minitrain.profiler.capture.meters import meter_for
 from minitrain.profiler.capture.phases import PhaseLog
 from minitrain.profiler.capture.tracing.ophook import MemTracerOpHook
@@ -86,6 +87,7 @@ class MemProfiler:
         self._recording: Recording | None = None
         self._counts = {"train": 0, "test": 0}
         self._resumed = False
+        self._earlier_error = 0  # the id of what the interpreter last reported before `enable`
 
     @property
     def log_dir(self) -> Path | None:
@@ -104,6 +106,7 @@ class MemProfiler:
             census, self.ophook, self._options, self._claim(), self._counts, self._resumed
         )
         MemProfiler._active, self._resumed = self, False
+        self._earlier_error = id(getattr(sys, "last_value", None))
 
     def _resume(self, folder: RunFolder, step: int) -> None:
         """Go on with the run in `folder`, from a checkpoint made after `step` steps."""
@@ -220,8 +223,11 @@ def _remove_scratch(path: str, owner: int) -> None:
 
 @atexit.register
 def _close_at_exit() -> None:
-    if MemProfiler._active is not None:
-        MemProfiler._active.disable(getattr(sys, "last_value", None))
+    if (profiler := MemProfiler._active) is not None:
+        error = getattr(sys, "last_value", None)
+        # At a prompt or in a notebook, an error ends nothing, and most are typing mistakes.
+        passing = error is not None and hasattr(sys, "ps1") and not is_out_of_memory(error)
+        profiler.disable(None if passing or id(error) == profiler._earlier_error else error)
 
 
 def _detach_in_child() -> None:

@@ -2,6 +2,8 @@ import copy
 import gc
 import json
 import pickle
+import subprocess
+import sys
 import weakref
 from pathlib import Path
 
@@ -19,7 +21,19 @@ from minitrain.profiler.capture.tracing import tracer
 from minitrain.trainer import Trainer
 from minitrain.trainer.hooks import MemTraceHook
 from tests import models
-from tests.helpers import MIB, TOY, kinds, loop, mlp, nbytes, python, report, same_weights, write
+from tests.helpers import (
+    MIB,
+    TOY,
+    environment,
+    kinds,
+    loop,
+    mlp,
+    nbytes,
+    python,
+    report,
+    same_weights,
+    write,
+)
 
 ORACLE = Path(__file__).with_name("allocation_events.py")
 
@@ -407,3 +421,21 @@ def test_a_frozen_script_module_makes_test_steps():
         profiler.step()
     result = report(profiler)
     assert (result["steps"][0]["mode"], result["notes"]) == ("test", [])
+
+
+SESSION = """
+import torch
+from minitrain.profiler import MemProfiler
+{}
+model = torch.nn.Linear(8, 8)
+profiler = MemProfiler(model, log_dir="run", trace=[]); profiler.enable()
+model(torch.ones(8)).sum().backward(); profiler.step()
+{}
+"""
+
+
+@pytest.mark.parametrize("lines", [("raise torch.OutOfMemoryError()", ""), ("", "mistyped")])
+def test_an_unrelated_error_at_a_prompt_does_not_fail_the_run(lines):
+    options = {"input": SESSION.format(*lines), "text": True, "capture_output": True}
+    session = subprocess.run([sys.executable, "-i"], env=environment(), check=True, **options)
+    assert "Traceback" in session.stderr and report("run")["status"] == "finished"
