@@ -12,7 +12,12 @@ from minitrain.profiler.analysis.finding import (
     notable,
     short_source,
 )
-from minitrain.profiler.analysis.growth import TensorGrowth, TensorTrend, process_growth
+from minitrain.profiler.analysis.growth import (
+    LONGEST_ACCUMULATION,
+    TensorGrowth,
+    TensorTrend,
+    process_growth,
+)
 from minitrain.profiler.run.records import Kept, Rank, Step
 from minitrain.sizes import format_size
 
@@ -66,7 +71,9 @@ def best_evidence(growth: TensorGrowth, newest_first: Iterable[list[Kept]]) -> l
 
 
 def _lasting(rank: Rank, steps: list[Step]) -> TensorGrowth | None:
-    sizes = [(step.end_bytes or 0, step.blocks or 0) for step in (*steps[:1], *steps[-1:])]
+    updates = [step for step in steps[:LONGEST_ACCUMULATION] if "optimizer" in step.phases]
+    ends = *(updates or steps)[:1], *steps[-1:]
+    sizes = [(step.end_bytes or 0, step.blocks or 0) for step in ends]
     if not sizes or all(last <= first for first, last in zip(*sizes, strict=True)):
         return None  # growth ends on a new high, and most runs are spared the walk below
     trend = TensorTrend()
@@ -127,7 +134,9 @@ def leak(
     if kept and culprit is None:
         return None
     if size is None and culprit is not None:
-        size = culprit.bytes / timing.interval
+        # One rise spans several steps' worth where only the steps with an update are compared.
+        share = min(1.0, growth.blocks_per_step / max(1, culprit.blocks))
+        size = culprit.bytes * max(1 / timing.interval, share)
     amounts = [format_size(size)] * (size is not None)
     if blocks := growth.blocks_per_step:
         amounts.append(f"{blocks:.3g} block{'s' * (blocks != 1)}")

@@ -652,3 +652,25 @@ def test_a_sampler_with_gradients_on_keeps_the_graphs_of_all_its_calls(chained):
         profiler.step()
     size = only(report(profiler), "eval_with_grad")["bytes"]
     assert size == 2 * start.nbytes * (20 if chained else 1)
+
+
+@pytest.mark.parametrize("how", ["list", "cat", "varying", "clean"])
+@pytest.mark.parametrize("steps", [64, 67])
+def test_a_leak_is_found_in_a_loop_that_accumulates_across_steps(how, steps):
+    gc.collect()
+    model, rng = mlp(512), random.Random(0)
+    optimizer, seen, joined = torch.optim.SGD(model.parameters()), [], torch.ones(0, 512)
+    with MemProfiler(model, optimizer) as profiler:
+        for step in range(1, steps + 1):
+            output = model(torch.ones(rng.randint(16, 512) if how == "varying" else 16, 512))
+            output.sum().backward()
+            if step % 8 == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+            if how == "cat":
+                joined = torch.cat([joined, output.detach()])
+            elif how != "clean":
+                seen.append(output.detach()[:16].clone())
+            profiler.step()
+    found = [(f["kind"], f["bytes"]) for f in report(profiler)["findings"]]
+    assert found == [("leak", 16 * 512 * 4)] * (how != "clean")

@@ -85,3 +85,11 @@ def test_a_passing_buffer_at_each_new_shape_does_not_hide_growth():
         for n, size in enumerate(sizes)
     ]
     assert process_growth(steps, True)[1] == MIB
+
+
+def test_a_leak_is_found_after_another_optimizer_has_taken_over():
+    trend = TensorTrend()
+    for number in range(40):
+        phases = {"optimizer": None} if number < 20 else {}
+        trend.add(Step(number, "train", phases, end_bytes=MIB * max(20, number), blocks=10))
+    assert trend.growth().bytes_per_step == MIB
