@@ -38,9 +38,15 @@ def _grower(small: Any, larger: Any) -> Maker:
     return _tensor_grower(small, larger)
 
 
+def _hidden_elements(value: Any) -> int:
+    """In the tensors of an object that cannot be rebuilt."""
+    every, plain = (sum(t.numel() for t in tensors_in(value, deep)) for deep in (True, False))
+    return every - plain
+
+
 def _tensor_grower(small: Any, larger: Any) -> Maker:
     tensors, more = tensors_in(small), tensors_in(larger)
-    opaque = not len(tensors) == len(more) == len(tensors_in(small, in_objects=True))
+    opaque = len(tensors) != len(more) or _hidden_elements(small) != _hidden_elements(larger)
     parts = []
     for tensor, longer in zip(tensors, tensors if opaque else more, strict=True):
         rises = [max(0, b - a) for a, b in zip(tensor.shape, longer.shape, strict=True)]
@@ -60,9 +66,10 @@ def _tensor_grower(small: Any, larger: Any) -> Maker:
             if array is None:
                 return torch.empty(shape, dtype=tensor.dtype)
             result = torch.from_numpy(array).clone()
-            for dim, (old, new) in enumerate(zip(tensor.shape, shape, strict=True)):
-                if new > old:
-                    result = result.index_select(dim, torch.arange(new) % old)
+            for dim, (old, rise) in enumerate(zip(tensor.shape, rises, strict=True)):
+                if rise and added:  # the first sample's part is repeated, as it is the largest
+                    repeated = torch.arange(rise * added) % min(rise, old)
+                    result = result.index_select(dim, torch.cat([torch.arange(old), repeated]))
             return result
 
         return map_tensors(grown, small)

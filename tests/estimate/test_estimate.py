@@ -12,6 +12,8 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from minitrain.cli import main
+from minitrain.estimate.batch import batch_maker
+from minitrain.estimate.sample import find_largest
 from minitrain.estimate.search import largest_fitting
 from minitrain.estimate.weightless import make_fake, without_weights
 from minitrain.profiler.capture.tracing.fake import FakeFloats
@@ -302,6 +304,17 @@ def test_each_part_of_a_batch_is_padded_to_its_own_longest(batch, answer, flags,
     parts = [f"model.type={HERE}.Pooled", f"criterion={HERE}.Distance"]
     guess = toy_peak(capsys, *data, *parts, f"data.batch_size={batch}", *flags)
     assert guess["trace"]["categories"]["inputs"] == batch * (500 * 8 + answer * 2) * 4
+
+
+def test_a_padded_batch_is_filled_up_with_the_largest_sample_and_keeps_a_constant_object():
+    table = SimpleNamespace(weights=torch.ones(3))
+
+    def collate(samples):
+        lengths = torch.tensor([len(x) for x, _ in samples])
+        return {"padded": pad(samples), "lengths": lengths, "table": table}
+
+    batch = batch_maker(find_largest(prompts_and_answers(), collate), collate)(5)
+    assert batch["lengths"].tolist() == [500, 7, 500, 500, 500] and batch["table"] is table
 
 
 def cropped(samples):
