@@ -413,6 +413,18 @@ def test_a_model_with_no_forward_is_followed_from_its_first_step():
     ]
 
 
+def test_a_part_that_is_put_in_after_enable_is_followed_and_the_old_one_freed():
+    model = nn.ModuleDict({"net": mlp()})
+    old = weakref.ref(model["net"][0].weight)
+    with MemProfiler(model, trace=[]) as profiler:
+        model["net"] = mlp()
+        for _ in range(2):
+            model["net"](torch.ones(8, 64)).sum().backward()
+            profiler.step()
+        assert old() is None
+    assert "forward" in report(profiler)["steps"][1]["phases"]
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_frozen_script_module_makes_test_steps():
     model = torch.jit.freeze(torch.jit.script(mlp().eval()))

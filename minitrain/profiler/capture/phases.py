@@ -100,7 +100,8 @@ class PhaseLog:
         self._has_trained = self._has_used_graph = False
         self._optimizing = False
         self._depth = 0  # of calls to the modules that are observed
-        self._observes_parts = False
+        self._parts: list[Callable[[], None]] = []  # each stops observing one
+        self._parts_final = False
         self._regions: list[str] = []
         self._live_before: int | None = None
         self._live_before_graph = 0  # which may span several calls
@@ -111,6 +112,7 @@ class PhaseLog:
             lambda: gc.callbacks.remove(self._on_gc),
             patch(torch.autograd, "backward", self._wrap_backward),
             observe(census.model, self),
+            self._forget_parts,
         ]
         if getattr(getattr(census.model, "forward", None), "__qualname__", None) in _NO_FORWARD:
             self._observe_parts()
@@ -251,14 +253,20 @@ class PhaseLog:
 
         return watched
 
+    def _forget_parts(self) -> None:
+        while self._parts:
+            self._parts.pop()()
+
     def _observe_parts(self) -> None:
-        self._observes_parts = True
-        self._undo += [observe(part, self) for part in list(observable(self._census.model))[1:]]
+        self._forget_parts()
+        self._parts = [observe(part, self) for part in list(observable(self._census.model))[1:]]
 
     @guarded
     def _before_backward(self) -> None:
-        if not self.step.evaluated and not self._observes_parts:
-            self._observe_parts()  # the loop never calls the model, but `model.encode(x)`
+        if not self._parts_final and (self._parts or not self.step.evaluated):
+            # The loop never calls the model, but `model.encode(x)`. By now it has all its parts.
+            self._parts_final = True
+            self._observe_parts()
         self.step.trained = True
         self._switch("backward")
 
