@@ -124,12 +124,12 @@ def _spike(rank: Rank, peaks: list[Peak]) -> Iterator[Finding]:
 
 
 def _eval_with_grad(rank: Rank) -> Iterator[Finding]:
-    records = [*rank.steps, rank.end]
+    made = {n: r.eval_graph for n, r in enumerate((*rank.steps, rank.end)) if r and r.eval_graph}
     late = [(n, back) for n, step in enumerate(rank.steps) for back in step.used_graphs or ()]
-    used = {number - back for number, back in late}
-    if late:  # the run may have ended in the middle of a rollout
-        del records[-1 - max(back for _, back in late) :]
-    graphs = [r.eval_graph for n, r in enumerate(records) if r and r.eval_graph and n not in used]
+    lines = {made.pop(n - back)[0] for n, back in late if n - back in made}
+    # The run may have ended in the middle of a rollout.
+    tail = len(rank.steps) - max((back for _, back in late), default=0)
+    graphs = [graph for n, graph in made.items() if n < tail or graph[0] not in lines]
     if graphs:
         source, size = max(graphs, key=lambda graph: graph[1] or 0)
         yield Finding(

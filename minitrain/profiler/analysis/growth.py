@@ -11,7 +11,6 @@ from minitrain.profiler.run.records import Step
 
 _REMEMBERED = 2048  # rises
 _WINDOWS = 5
-LONGEST_ACCUMULATION = 256  # steps; after more without an update, another optimizer must be at work
 _LEAST_PROCESS_GROWTH = 16 * 2**20
 
 
@@ -96,28 +95,19 @@ class TensorTrend:
     """What is live at the end of each step. Fed one step at a time, in constant memory."""
 
     def __init__(self) -> None:
-        self._updated: int | None = None  # the latest step in which the optimizer ran
-        self._gap = 0  # the most steps from one of those to the next
-        self._start()
-
-    def _start(self) -> None:
         self._bytes, self._blocks, self._batches = Floor(), Floor(), Floor()
         self._jumps = Floor()  # of the bytes, at the steps that change them notably
         self._now, self._latest = 0, (0, 0, -1)
         self.flat = True  # there was no growth at the latest look, and nothing has changed since
+        # If a loop accumulates across steps, gradients come and go, and can hide a leak.
+        self._updates: TensorTrend | None = None  # of only the steps in which the optimizer ran
 
     def add(self, step: Step) -> None:
-        # If a loop accumulates across steps, gradients come and go, so only updates are compared.
-        if "optimizer" in step.phases:
-            if self._updated is None:
-                self._start()
-            elif self._gap < step.step - self._updated <= LONGEST_ACCUMULATION:
-                self._gap = step.step - self._updated
-            self._updated = step.step
-        elif self._updated is not None and (
-            step.step - self._updated < (self._gap or LONGEST_ACCUMULATION)
-        ):
-            return
+        if "optimizer" not in step.phases:
+            if self._updates is None and "backward" in step.phases:
+                self._updates = TensorTrend()
+        elif self._updates is not None:
+            self._updates.add(step)
         if step.end_bytes is not None and step.blocks is not None:
             self._now, values = step.step, (step.end_bytes, step.blocks, step.batch_bytes or 0)
             if values != self._latest:  # most steps change nothing
@@ -130,6 +120,16 @@ class TensorTrend:
                 self._batches.add(step.step, values[2])
 
     def growth(self, least_rises: int = 4) -> TensorGrowth | None:
+        found = self._growth(least_rises)
+        own = self._updates.growth(least_rises) if self._updates else None
+        if own is None or self._now - own.timing.latest > own.timing.interval:
+            return found
+        self.flat = False
+        # Its rate is free of gradients, but updates may have begun long after the growth did.
+        older = found and found.timing.since < own.timing.since - own.timing.interval
+        return found if older else own
+
+    def _growth(self, least_rises: int) -> TensorGrowth | None:
         size = self._bytes.growth(self._now, least_rises)
         blocks = self._blocks.growth(self._now, least_rises)
         self.flat = size is None and blocks is None

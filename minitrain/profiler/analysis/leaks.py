@@ -12,12 +12,7 @@ from minitrain.profiler.analysis.finding import (
     notable,
     short_source,
 )
-from minitrain.profiler.analysis.growth import (
-    LONGEST_ACCUMULATION,
-    TensorGrowth,
-    TensorTrend,
-    process_growth,
-)
+from minitrain.profiler.analysis.growth import TensorGrowth, TensorTrend, process_growth
 from minitrain.profiler.run.records import Kept, Rank, Step
 from minitrain.sizes import format_size
 
@@ -71,10 +66,10 @@ def best_evidence(growth: TensorGrowth, newest_first: Iterable[list[Kept]]) -> l
 
 
 def _lasting(rank: Rank, steps: list[Step]) -> TensorGrowth | None:
-    updates = [step for step in steps[:LONGEST_ACCUMULATION] if "optimizer" in step.phases]
-    ends = *(updates or steps)[:1], *steps[-1:]
-    sizes = [(step.end_bytes or 0, step.blocks or 0) for step in ends]
-    if not sizes or all(last <= first for first, last in zip(*sizes, strict=True)):
+    # The first step may end with gradients that are still accumulating.
+    update = itertools.islice((step for step in steps if "optimizer" in step.phases), 1)
+    firsts = [(step.end_bytes or 0, step.blocks or 0) for step in (*steps[:1], *update)]
+    if all((steps[-1].end_bytes or 0) <= a and (steps[-1].blocks or 0) <= b for a, b in firsts):
         return None  # growth ends on a new high, and most runs are spared the walk below
     trend = TensorTrend()
     for step in steps:

@@ -625,17 +625,20 @@ def test_validating_an_averaged_copy_makes_test_steps_and_no_spike():
     assert kinds(result) == []
 
 
-@pytest.mark.parametrize("forgotten", [None, 6])
+@pytest.mark.parametrize("forgotten", [None, 6, "last"])
 def test_a_graph_that_a_later_steps_backward_uses_is_no_finding(forgotten):
     policy, rollout = mlp().eval(), []
     with MemProfiler(policy) as profiler:
-        for step in range(1, 16):
+        for step in range(1, 15):
             rollout.append(policy(torch.ones(8, 64)).sum())
             if step == forgotten:
                 rollout.pop()
             if step % 4 == 0:
                 sum(rollout).backward()
                 rollout.clear()
+            profiler.step()
+        if forgotten == "last":
+            policy(torch.ones(8, 64))
             profiler.step()
     assert kinds(report(profiler)) == ["eval_with_grad"] * bool(forgotten)
 

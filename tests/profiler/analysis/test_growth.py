@@ -87,9 +87,11 @@ def test_a_passing_buffer_at_each_new_shape_does_not_hide_growth():
     assert process_growth(steps, True)[1] == MIB
 
 
-def test_a_leak_is_found_after_another_optimizer_has_taken_over():
+@pytest.mark.parametrize("between", [{}, {"backward": None}])
+@pytest.mark.parametrize("updates", [range(20), [3], range(0, 300, 100), range(290, 300)])
+def test_a_leak_is_found_and_dated_however_seldom_the_optimizer_runs(updates, between):
     trend = TensorTrend()
-    for number in range(40):
-        phases = {"optimizer": None} if number < 20 else {}
+    for number in range(300):
+        phases = {"optimizer": None} if number in updates else between
         trend.add(Step(number, "train", phases, end_bytes=MIB * max(20, number), blocks=10))
-    assert trend.growth().bytes_per_step == MIB
+    assert (trend.growth().bytes_per_step, trend.growth().timing.since) == (MIB, 20)
