@@ -110,17 +110,23 @@ def _tensors(count: int) -> nn.Module:
 
 def _costs(build: Callable[[int], nn.Module], size: int, device: str) -> tuple[float, int, float]:
     """The seconds and bytes that tracing adds to a step, and the seconds that `enable` takes."""
-    model = build(size).to(device)
+    with torch.device(device):
+        model = build(size)
     optimizer, costs = torch.optim.AdamW(model.parameters()), []
+
+    def step() -> None:
+        model(torch.ones(4, 8, device=device)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step()  # the first makes the optimizer's state, and on CUDA loads cuBLAS and the kernels
     began = time.perf_counter()
     with MemProfiler(model, optimizer, trace=[3]) as profiler:
         enabling = time.perf_counter() - began
         for _ in range(2):
             began = time.perf_counter()
             for _ in range(2):  # a trace starts as the step before it ends
-                model(torch.ones(4, 8, device=device)).sum().backward()
-                optimizer.step()
-                optimizer.zero_grad()
+                step()
                 profiler.step()
             most = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
             costs.append((time.perf_counter() - began, most))
