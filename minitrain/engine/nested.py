@@ -5,11 +5,11 @@ import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, strided
 
 
 def tensors_in(value: Any, in_objects: bool = False) -> list[Tensor]:
-    """With `in_objects`, also those in the attributes of any other object, one level deep."""
+    """With `in_objects`, also the dense ones in any other object, one level deep."""
     if isinstance(value, Tensor):
         return [value]
     if isinstance(value, (tuple, list)):
@@ -18,8 +18,10 @@ def tensors_in(value: Any, in_objects: bool = False) -> list[Tensor]:
         items = value.values()
     elif dataclasses.is_dataclass(type(value)):
         items = (getattr(value, field.name, None) for field in dataclasses.fields(value))
+    elif in_objects:
+        return [t for t in tensors_in(getattr(value, "__dict__", ())) if t.layout is strided]
     else:
-        return tensors_in(getattr(value, "__dict__", ())) if in_objects else []
+        return []
     found = []
     for item in items:
         if isinstance(item, Tensor):

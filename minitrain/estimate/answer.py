@@ -51,10 +51,8 @@ def answer_for(
     config, limit = predictor.job.config, size or predictor.job.config.profiler.limit
     answer = Answer(predictor.job.device.type, config.data.batch_size, limit_bytes=limit)
     try:
-        if size is not None:
-            predictor.make_batch(
-                len(predictor.largest.indices) + 1
-            )  # a search needs more than the config's own batch
+        if size is not None:  # a search needs a batch that can grow
+            predictor.make_batch(len(predictor.largest.indices) + 1)
         answer.config_bytes = predictor.peak().bytes
     except Exception as error:  # a fault that real steps share comes back in them
         if not measured:

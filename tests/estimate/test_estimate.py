@@ -307,7 +307,7 @@ def test_each_part_of_a_batch_is_padded_to_its_own_longest(batch, answer, flags,
 
 
 def test_a_padded_batch_is_filled_up_with_the_largest_sample_and_keeps_a_constant_object():
-    table = SimpleNamespace(weights=torch.ones(3))
+    table = SimpleNamespace(weights=torch.ones(3), edges=torch.eye(3).to_sparse())
 
     def collate(samples):
         lengths = torch.tensor([len(x) for x, _ in samples])
