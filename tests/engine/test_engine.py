@@ -265,7 +265,7 @@ def test_checkpointing_does_not_change_layers_that_update_buffers(layer, compile
         for batch in batches:
             engine.step(batch)
     plain_updates(twin, nn.MSELoss(), [[batch] for batch in batches])
-    same_weights(model, twin, **CLOSE)
+    same_weights(model, twin, **(CLOSE if compiled else {}))
 
 
 def test_a_partial_of_a_loss_function_is_weighted_by_its_own_ignore_index():
