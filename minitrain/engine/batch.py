@@ -56,7 +56,7 @@ def count_targets(batch: Any, model: nn.Module, criterion: Any, weighs: bool = F
     owner: Any = model if criterion is None else criterion
     if hasattr(type(owner), "count_targets") or "count_targets" in getattr(owner, "__dict__", ()):
         return float(owner.count_targets(batch))
-    label = split(batch)[2]
+    _, arguments, label = split(batch)
     if not isinstance(label, Tensor) or loss_option(criterion, "reduction") == "batchmean":
         if weighs and len({tensor.shape[0] for tensor in tensors_in(batch) if tensor.dim()}) > 1:
             warnings.warn(
@@ -68,7 +68,9 @@ def count_targets(batch: Any, model: nn.Module, criterion: Any, weighs: bool = F
     size = label.numel()
     if label.dtype not in (torch.int64, torch.uint8) or not size:
         return size
-    shifted = criterion is None and (shifts_labels(model) or _passes_labels_on(model, batch))
+    shifted = criterion is None and (
+        shifts_labels(model) or _passes_labels_on(model, arguments.get("input_ids"), label)
+    )
     ignored = loss_option(criterion, "ignore_index", IGNORED)
     weight = _class_weights(criterion)
     # Most often nothing is ignored, which one op can tell, where counting takes four.
@@ -98,10 +100,8 @@ def shifts_labels(model: nn.Module) -> bool:
     return False
 
 
-def _passes_labels_on(model: nn.Module, batch: Any) -> bool:
+def _passes_labels_on(model: nn.Module, tokens: Any, label: Tensor) -> bool:
     """Whether a wrapper leaves the shift to a causal model inside: the labels repeat the inputs."""
-    _, arguments, label = split(batch)
-    tokens = arguments.get("input_ids")
     if not isinstance(tokens, Tensor) or tokens.shape != label.shape:
         return False
     if getattr(getattr(model, "config", None), "is_encoder_decoder", False):

@@ -103,7 +103,7 @@ class PhaseLog:
         self._parts: list[Callable[[], None]] = []  # each stops observing one
         self._parts_final = False
         self._regions: list[str] = []
-        self._live_before: int | None = None
+        self._in_eval_graph = False  # whether the running call builds one
         self._live_before_graph = 0  # which may span several calls
         self._live_before_gc = 0
         self._meter.read()  # the first peak starts here
@@ -212,14 +212,14 @@ class PhaseLog:
         if not training and torch.is_grad_enabled() and not _wants_graph((args, kwargs)):
             if not self.step.continues_graph((args, kwargs)):
                 self._live_before_graph = self._live() or 0
-            self._live_before = self._live_before_graph
+            self._in_eval_graph = True
 
     @guarded
     def leave(self, module: nn.Module, output: Any) -> None:
         self._depth -= 1
-        if self._depth or self._live_before is None:
+        if self._depth or not self._in_eval_graph:
             return
-        before, self._live_before = self._live_before, None
+        before, self._in_eval_graph = self._live_before_graph, False
         graphs, live = self.step.unused_graphs, self._live()
         nodes = range(self.step.first_nodes[-1], autograd.next_node_number())
         lasts = [tensor.grad_fn for tensor in tensors_in(output) if tensor.grad_fn is not None]
