@@ -1,5 +1,6 @@
 // The counters that torch has on CUDA and lacks on the CPU, behind a C interface for ctypes.
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/StorageImpl.h>
 #include <c10/core/impl/alloc_cpu.h>
 #include <c10/util/flat_hash_map.h>
 #include <pthread.h>
@@ -47,6 +48,7 @@ struct State {
   std::vector<int64_t> log;  // time, pointer and size of what torch's profiler cannot see
   void (*on_refusal)(int64_t) = nullptr;
   std::thread::id watcher, logger;
+  c10::DeleterFnPtr stock_deleter = nullptr;  // of the blocks that torch made before we were set
 };
 
 State& state = *new State;  // never destroyed: tensors are still freed during exit
@@ -106,6 +108,8 @@ void release(void* pointer) {
     if (auto found = state.blocks.find(pointer); found != state.blocks.end()) {
       count(pointer, -found->second, false);
       state.blocks.erase(found);
+    } else {
+      disown(pointer);
     }
   }
   c10::free_cpu(pointer);
@@ -168,6 +172,7 @@ void mt_install() {
   // copy.deepcopy and unpickling ask for the default allocator by name, and older storages point
   // to it, so it is replaced where it stands. Like ours, it has no data of its own.
   static_assert(sizeof(CountingAllocator) == sizeof(c10::Allocator));
+  state.stock_deleter = c10::GetDefaultCPUAllocator()->raw_deleter();
   c10::SetCPUAllocator(new (c10::GetDefaultCPUAllocator()) CountingAllocator, 1);
   pthread_atfork([] { state.mutex.lock(); }, [] { state.mutex.unlock(); }, [] {
     state.limit = 0;  // a loader's worker is not part of the device
@@ -189,7 +194,8 @@ void mt_watch(int64_t limit, void (*on_refusal)(int64_t)) {
   state.watcher = std::this_thread::get_id();
 }
 
-bool mt_adopt(char* pointer, int64_t size, bool shared) {
+// True if the caller must call mt_disown when the storage dies.
+bool mt_adopt(c10::StorageImpl* storage, char* pointer, int64_t size, bool shared) {
   Lock lock(state.mutex);
   if (counts(pointer)) return false;
   auto encloses = [&](const auto& block) {  // NumPy may hand back part of a known block
@@ -203,7 +209,9 @@ bool mt_adopt(char* pointer, int64_t size, bool shared) {
   state.adopted[pointer] = size;
   order.insert(pointer);
   count(pointer, size, true);
-  return true;
+  // torch's own blocks can be freed while their storage lives on, as by `resize_(0)`.
+  auto& data = storage->_mutable_data_ptr_no_checks();
+  return !data.compare_exchange_deleter(state.stock_deleter, &release);
 }
 
 void mt_disown(void* pointer) {

@@ -64,6 +64,7 @@ class Meter:
             self._adopted[address] = size, weakref.ref(storage, lambda _: self._drop(address))
 
     def _take(self, address: int, size: int, storage: torch.UntypedStorage) -> bool:
+        """Count it if it is new. True if `_drop` must follow its death."""
         if address in self._adopted:
             return False
         if self._log is not None:
@@ -117,7 +118,7 @@ class CpuMeter(Meter):
         return self._library.mt_counts(tensor.data_ptr())
 
     def _take(self, address: int, size: int, storage: torch.UntypedStorage) -> bool:
-        return self._library.mt_adopt(address, size, storage.is_shared())
+        return self._library.mt_adopt(storage._cdata, address, size, storage.is_shared())
 
     def _drop(self, address: int) -> None:
         self._adopted.pop(address, None)

@@ -27,7 +27,7 @@ def cpu_allocator() -> ctypes.PyDLL:
     library.mt_counts.argtypes, library.mt_counts.restype = [pointer], flag
     library.mt_watch.argtypes = [integer, RefusalCallback]
     library.mt_disown.argtypes = [pointer]
-    library.mt_adopt.argtypes, library.mt_adopt.restype = [pointer, integer, flag], flag
+    library.mt_adopt.argtypes, library.mt_adopt.restype = [pointer, pointer, integer, flag], flag
     library.mt_rows.argtypes, library.mt_rows.restype = [flag, flag, pointer], integer
     return library
 

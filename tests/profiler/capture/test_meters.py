@@ -8,7 +8,7 @@ import torch
 from minitrain.profiler.capture import native
 from minitrain.profiler.capture.census import Census
 from minitrain.profiler.capture.meters import CudaMeter, _counters_from_stats, meter_for
-from tests.helpers import MIB
+from tests.helpers import MIB, python, report
 
 
 @pytest.mark.usefixtures("device")  # which collects earlier tests' garbage
@@ -74,6 +74,25 @@ def test_slices_stay_counted_after_their_whole_array_has_come_and_gone():
     census.count(torch.from_numpy(array[3:]))
     census.search([torch.from_numpy(array)])
     assert meter.read().live_bytes - before.live_bytes == 1000
+
+
+OFFLOAD = """
+import torch
+from minitrain.profiler import MemProfiler
+
+model = torch.nn.Linear(512, 512, bias=False)
+with MemProfiler(model, log_dir="run", trace=[1, 2]) as profiler:
+    for size in (None, 0, 2**21):
+        if size is not None:
+            model.weight.untyped_storage().resize_(size)
+        profiler.step()
+"""
+
+
+def test_a_weight_from_before_the_allocator_is_followed_as_its_storage_is_resized():
+    assert "unknown size" not in python("-c", OFFLOAD).stderr
+    assert [step["end_bytes"] for step in report("run")["steps"]] == [MIB, 0, 2 * MIB]
+    assert report("run", step=2)["trace"]["peak_bytes"] == 2 * MIB
 
 
 def test_the_reader_of_cudas_counters_builds_against_this_torch():
