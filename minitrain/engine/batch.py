@@ -56,7 +56,10 @@ def count_targets(batch: Any, model: nn.Module, criterion: Any, weighs: bool = F
     owner: Any = model if criterion is None else criterion
     if hasattr(type(owner), "count_targets") or "count_targets" in getattr(owner, "__dict__", ()):
         return float(owner.count_targets(batch))
-    _, arguments, label = split(batch)
+    try:
+        _, arguments, label = split(batch)
+    except UsageError:  # a schedule may know this form, and if not, its forward says so
+        arguments, label = {}, None
     if not isinstance(label, Tensor) or loss_option(criterion, "reduction") == "batchmean":
         if weighs and len({tensor.shape[0] for tensor in tensors_in(batch) if tensor.dim()}) > 1:
             warnings.warn(

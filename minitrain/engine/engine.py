@@ -56,7 +56,7 @@ class Engine:
             raise UsageError("gradient_accumulation must be 1 or more.")
         if gradient_clipping is not None and gradient_clipping < 0:
             raise UsageError("gradient_clipping must not be negative.")
-        self.model, self.optimizer, self.criterion = model, optimizer, criterion
+        self._model, self.optimizer, self.criterion = model, optimizer, criterion
         self.schedule = schedule or NonPipelineSchedule()
         self.gradient_accumulation = gradient_accumulation
         self.gradient_clipping = gradient_clipping
@@ -67,6 +67,8 @@ class Engine:
         self._dtype = _PRECISIONS[precision.lower()]
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self._dtype is torch.float16)
         self._loss_scale = 1.0
+        self._unscaled = False  # the update has begun, and nothing will unscale a new gradient
+        self._interrupted = False  # the latest step did not get to free its gradients
 
         if isinstance(criterion, nn.Module):
             criterion.to(self.device)
@@ -86,6 +88,20 @@ class Engine:
         for hook in ophooks:
             self.add_hook(hook)
         self.schedule.initialize(self)
+
+    @property
+    def model(self) -> nn.Module:
+        return self._model
+
+    @model.setter
+    def model(self, model: nn.Module) -> None:
+        if unwrap(model) is not unwrap(self._runner):
+            warnings.warn(
+                "The engine goes on running the model that it was built with. Swap the weights "
+                "with load_state_dict, or build another Engine.",
+                stacklevel=2,
+            )
+        self._model = model
 
     @property
     def ophooks(self) -> list[BaseOpHook]:
@@ -148,7 +164,7 @@ class Engine:
         loss = loss if self._loss_scale == 1 else loss * self._loss_scale
         try:
             with contextlib.nullcontext() if self._loss_scale else muted(loss):
-                self.scaler.scale(loss).backward()
+                (loss if self._unscaled else self.scaler.scale(loss)).backward()
         finally:
             self._ophooks.close_backward()
 
@@ -177,8 +193,11 @@ class Engine:
     def _run_group(
         self, group: Group, after_batch: Callable[[Any, Any, Tensor], None] | None = None
     ) -> tuple[Any, Any, Tensor]:
-        total = self.grad_norm = None
-        ranks = parallel.world_size()
+        if self.training:  # a hook may evaluate in the middle of a step
+            if self._interrupted:
+                self.optimizer.zero_grad()
+            self.grad_norm, self._unscaled, self._interrupted = None, False, True
+        total, ranks = None, parallel.world_size()
         for index, micro in enumerate(group.micro_batches, 1):
             result = None  # or the previous output would live through this forward
             self._loss_scale = micro.share * ranks  # DDP and FSDP average
@@ -211,10 +230,12 @@ class Engine:
         if not self.skipped_update:
             if self.gradient_clipping:
                 self.grad_norm = clip_gradients(self._parameters(), self.gradient_clipping)
+            self._unscaled = True  # for a second backward, as in SAM or a closure
             self.schedule.optimizer_step(self)
         for hook in self._ophooks.hooks:
             hook.post_iter()
         self.optimizer.zero_grad()
+        self._unscaled = self._interrupted = False
 
     def _parameters(self) -> list[nn.Parameter]:
         return [p for group in self.optimizer.param_groups for p in group["params"]]

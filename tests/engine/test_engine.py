@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from minitrain.engine import BaseSchedule, Engine, total_norm
+from minitrain.engine import BaseSchedule, Engine, NonPipelineSchedule, total_norm
 from minitrain.profiler import MemProfiler
 from minitrain.trainer import Trainer
 from minitrain.trainer.hooks import BaseHook, LRSchedulerHook
@@ -193,6 +193,62 @@ def test_a_schedule_needs_only_its_three_methods():
     plain_updates(twin, nn.MSELoss(), [batches], clip=0.1)
     assert calls == ["initialize", "batch", "batch", "update"]
     same_weights(model, twin, **CLOSE)
+
+
+def test_a_schedule_may_take_batches_of_its_own_form():
+    class Scaled(NonPipelineSchedule):
+        def forward_backward_step(self, engine, batch):
+            inputs, scale, labels = batch
+            return super().forward_backward_step(engine, (inputs * scale, labels))
+
+    model, batches = (
+        mlp(4),
+        [(torch.randn(n, 4), torch.rand(n, 1), torch.randn(n, 4)) for n in (5, 1)],
+    )
+    twin, criterion = copy.deepcopy(model), nn.MSELoss()
+    with pytest.raises(ValueError, match="not 3 items"):
+        Engine(model, sgd(model), criterion).step(iter(batches))
+    Engine(model, sgd(model), criterion, schedule=Scaled(), gradient_accumulation=2).step(
+        iter(batches)
+    )
+    plain_updates(twin, criterion, [[(x * scale, y) for x, scale, y in batches]])
+    same_weights(model, twin, **CLOSE)
+
+
+def test_a_closures_gradients_have_their_true_size_in_fp16(device):
+    batch = torch.ones(1, 1, device=device), torch.zeros(1, 1, device=device)
+
+    class WithClosure(NonPipelineSchedule):
+        def optimizer_step(self, engine):
+            def closure():
+                engine.optimizer.zero_grad()
+                engine.backward(engine.forward(batch)[2])
+
+            engine.optimizer.step(closure)
+
+    model = nn.Linear(1, 1, bias=False).to(device)
+    nn.init.constant_(model.weight, 0.25)
+    engine = Engine(model, sgd(model, 0.25), nn.MSELoss(), schedule=WithClosure(), precision="fp16")
+    for weight in (0.125, 0.0625):  # the gradient of w squared is 2w
+        engine.step(batch)
+        assert model.weight.item() == weight
+
+
+def test_a_step_that_failed_leaves_no_gradient_to_the_next():
+    model, batches = mlp(4), [(torch.randn(2, 4), torch.randn(2, 4)) for _ in range(2)]
+    twin, criterion = copy.deepcopy(model), nn.MSELoss()
+    engine = Engine(model, sgd(model), criterion, gradient_accumulation=2)
+    with pytest.raises(RuntimeError, match="shapes"):
+        engine.step(iter([batches[0], (torch.randn(2, 5), torch.randn(2, 4))]))
+    engine.step(iter(batches))
+    plain_updates(twin, criterion, [batches])
+    same_weights(model, twin, **CLOSE)
+
+
+def test_a_model_that_the_engine_would_not_run_gets_a_warning():
+    engine = Engine(model := mlp(4), sgd(model))
+    with pytest.warns(UserWarning, match="goes on running the model that it was built with"):
+        engine.model = copy.deepcopy(model)
 
 
 def test_a_model_with_no_loss_and_no_criterion_is_explained():
