@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from minitrain.engine import Engine, parallel
 from minitrain.engine.intercept import unwrap
@@ -25,9 +25,13 @@ if TYPE_CHECKING:
 
 
 def _hooks_with_state(trainer: Trainer) -> dict[str, Any]:
+    """The schedule counts as one, and so does a criterion that the optimizer trains."""
     seen: Counter[str] = Counter()
-    hooks = {}
-    for hook in trainer.hooks:
+    hooks, engine = {}, trainer.engine
+    weights = engine.criterion.parameters() if isinstance(engine.criterion, nn.Module) else ()
+    # Another's buffers are settings, such as class weights, which the user may have changed.
+    trained = not set(weights).isdisjoint(engine._parameters())
+    for hook in (*trainer.hooks, engine.schedule, *[engine.criterion] * trained):
         if hasattr(hook, "state_dict") and hasattr(hook, "load_state_dict"):
             name = type(hook).__name__
             hooks[f"{name}.{seen[name]}"] = hook

@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from minitrain.cli import main
-from minitrain.engine import Engine
+from minitrain.engine import Engine, NonPipelineSchedule
 from minitrain.profiler import MemProfiler
 from minitrain.trainer import Trainer, load_weights
 from minitrain.trainer.hooks import BaseHook, CheckpointHook, LRSchedulerHook
@@ -157,6 +157,38 @@ def test_any_loader_resumes_from_python_and_a_compiled_model_exports_plain_keys(
     same_weights(resumed, whole)
     assert main(["export", "run", "-o", "out/weights.pt"]) == 0
     same_weights(torch.load("out/weights.pt", weights_only=True), whole)
+
+
+class Fading(NonPipelineSchedule):
+    share = 1.0
+
+    def forward_backward_step(self, engine, batch):
+        self.share *= 0.9
+        return super().forward_backward_step(engine, (batch[0] * self.share, batch[1]))
+
+    def state_dict(self):
+        return {"share": self.share}
+
+    def load_state_dict(self, state):
+        self.share = state["share"]
+
+
+def test_a_schedules_state_and_a_trained_criterion_are_resumed():
+    def run(max_steps, **options):
+        torch.manual_seed(0)
+        model, criterion = nn.Linear(8, 2), nn.Linear(2, 2)
+        criterion.forward = lambda scores, labels: nn.functional.cross_entropy(
+            scores @ criterion.weight, labels
+        )
+        optimizer = torch.optim.Adam([*model.parameters(), criterion.weight], lr=0.1)
+        trainer = Trainer(Engine(model, optimizer, criterion, schedule=Fading()), log_dir="run")
+        trainer.fit(
+            DataLoader(Points(37), 8), max_steps=max_steps, hooks=[CheckpointHook()], **options
+        )
+        return nn.Sequential(model, criterion)
+
+    run(3)
+    same_weights(run(6, resume="run"), run(6))
 
 
 def test_ctrl_c_in_the_last_evaluation_is_not_swallowed():
