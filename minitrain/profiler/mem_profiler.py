@@ -73,9 +73,9 @@ class MemProfiler:
             {"enabled": enabled, "warmup": warmup, "refreshrate": refreshrate}
             | {"trace": trace, "limit": limit}
         )
-        ophooks = model.ophooks if isinstance(model, Engine) else []
-        if isinstance(model, Engine):
-            optimizer, model = model.optimizer, model.model
+        self._engine, ophooks = None, []
+        if isinstance(model, Engine):  # its optimizer may be replaced, and must then be let go
+            self._engine, ophooks, optimizer, model = model, model.ophooks, None, model.model
         if not isinstance(model, nn.Module):
             raise TypeError(f"MemProfiler takes an Engine or a torch.nn.Module, not {model!r}.")
         if not isinstance(optimizer, torch.optim.Optimizer | None):
@@ -101,7 +101,8 @@ class MemProfiler:
         if MemProfiler._active is not None:
             warnings.warn("Only one MemProfiler can record: the other one stops.", stacklevel=2)
             MemProfiler._active.disable()
-        census = Census(meter_for(device_of(self._model)), self._model, self._optimizer)
+        optimizer = self._optimizer if self._engine is None else _real(self._engine.optimizer)
+        census = Census(meter_for(device_of(self._model)), self._model, optimizer)
         self._recording = Recording(
             census, self.ophook, self._options, self._claim(), self._counts, self._resumed
         )

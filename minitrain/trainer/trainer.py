@@ -64,12 +64,14 @@ class Trainer:
         self._dispatcher = Dispatcher(())  # it has hooks only inside `fit` and `evaluate`
         self._scored = False  # whether an evaluation has had an AccuracyHook
         self._position = Position()
+        self._unfinished: Iterable[Any] | None = None  # the loader of a `fit` that has not returned
         self._log_dir = log_dir
         self._folder = log_dir if isinstance(log_dir, RunFolder) else None
         self._resumed = False
         self._group: Group | None = None
         self._memory: MemTraceHook | None = None
         self._profiler_mode = "train"
+        self._recorded: dict[str, int] | None = None  # the steps in the folder's profile, by mode
 
     @property
     def log_dir(self) -> Path | None:
@@ -92,7 +94,11 @@ class Trainer:
         Evaluates after every `test_interval` epochs, and after the last. With `resume`, a run's
         folder, it goes on from the newest checkpoint, whose steps count towards the limits.
         """
-        states = self.states
+        if test_dataloader is not None and test_interval < 1:
+            raise UsageError("test_interval must be 1 or more.")
+        if self._unfinished is not None and self._unfinished is not train_dataloader:
+            self._position = Position()
+        states, self._unfinished = self.states, train_dataloader
         epochs = 1 if epochs is None and max_steps is None else epochs
         last_step = None if max_steps is None else states["step"] + max_steps
         last_epoch = None if epochs is None else states["epoch"] + epochs
@@ -117,6 +123,7 @@ class Trainer:
                 if test_dataloader is not None and (done() or not states["epoch"] % test_interval):
                     self._test(test_dataloader)
             self._dispatcher.call("after_train", self)
+        self._unfinished = None
 
     def evaluate(
         self,
@@ -213,6 +220,9 @@ class Trainer:
         # Module by module, since a hook may have frozen some, such as batch norms, in eval mode.
         modes = {module: module.training for module in self.engine.model.modules()}
         training, mode = self.engine.training, self.states["mode"]
+        if isinstance(criterion := self.engine.criterion, torch.nn.Module):
+            modes |= {module: module.training for module in criterion.modules()}
+            criterion.eval()
         self.engine.eval()
         try:
             yield

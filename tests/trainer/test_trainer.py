@@ -1,4 +1,5 @@
 import gc
+import weakref
 from pathlib import Path
 
 import psutil
@@ -22,7 +23,7 @@ from minitrain.trainer.hooks import (
     TensorBoardHook,
 )
 from tests import models
-from tests.helpers import MIB, blobs, mlp, report
+from tests.helpers import MIB, blobs, mlp, nbytes, report
 
 
 def trainer_of(model=None, lr=0.1, **options):
@@ -307,3 +308,75 @@ def test_a_summed_loss_goes_on_from_a_checkpoint_that_weighted_it_by_targets():
 
     fit(3, Weighted())
     assert fit(6, Weighted(), resume="run") == pytest.approx(fit(6, LossHook()))
+
+
+def first_is_positive():
+    """A trainer whose model says 1 where the first feature is positive, and stays so."""
+    model = nn.Linear(8, 2, bias=False)
+    nn.init.zeros_(model.weight)
+    model.weight.data[1, 0] = 1
+    return trainer_of(model, lr=0, gradient_clipping=1.0)
+
+
+@pytest.mark.parametrize("event", ["after_batch", "after_train_iter"])
+def test_an_evaluation_inside_a_step_leaves_that_steps_figures_alone(event):
+    trainer, inputs, norms = first_is_positive(), torch.ones(4, 8), []
+    right, wrong = ([(inputs, torch.full((4,), label))] for label in (1, 0))
+    evaluates, reads = BaseHook(priority=-1), BaseHook()
+    setattr(evaluates, event, lambda *_: trainer.engine.training and trainer.evaluate(wrong))
+    reads.after_train_iter = lambda *_: norms.append(float(trainer.engine.grad_norm))
+    trainer.fit(right, hooks=[evaluates, reads, AccuracyHook()])
+    assert [own["accuracy"] for own in trainer.states["metrics"].values()] == [1, 0]
+    assert norms == pytest.approx([4 / (1 + torch.e)])  # 16 entries, each the wrong class's share
+    assert "accuracy" not in trainer.evaluate([])
+
+
+@pytest.mark.parametrize(("same", "steps"), [(True, 4), (False, 7)])
+def test_a_fit_after_ctrl_c_goes_on_in_the_same_loader_and_starts_another_afresh(same, steps):
+    class Presses(BaseHook):
+        def before_train_iter(self, trainer):
+            if trainer.states["step"] == 3:
+                raise KeyboardInterrupt
+
+    trainer, loader = trainer_of(), DataLoader(blobs(16), 4)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.fit(loader, hooks=[Presses()])
+    trainer.fit(loader if same else DataLoader(blobs(16), 4))
+    assert trainer.states["step"] == steps
+
+
+def test_a_second_fit_goes_on_with_the_step_numbers_of_the_folders_profile():
+    trainer, data = Trainer(trainer_of().engine, log_dir="run"), [blobs()[:]] * 2
+    for _ in range(2):
+        trainer.fit(data, test_dataloader=data[:1], hooks=[MemTraceHook()])
+    steps = [f"{step['mode']} {step['step']}" for step in report("run")["steps"]]
+    assert steps == ["train 0", "train 1", "test 0", "train 2", "train 3", "test 1"]
+
+
+def test_an_optimizer_replaced_between_fits_is_let_go_and_the_new_one_is_measured():
+    engine, hook = trainer_of().engine, MemTraceHook(trace=[3])
+    trainer, old = Trainer(engine, [hook]), weakref.ref(engine.optimizer)
+    trainer.fit([blobs()[:]] * 2)
+    engine.optimizer = torch.optim.SGD(engine.model.parameters(), lr=0.1, momentum=0.9)
+    trainer.fit([blobs()[:]] * 2)
+    state = report(hook.profiler)["trace"]["categories"]["optimizer_state"]
+    gc.collect()
+    assert state == nbytes(engine.model.parameters()) and old() is None
+
+
+def test_the_criterion_evaluates_in_eval_mode_and_gets_its_own_modes_back():
+    trainer, modes = trainer_of(), []
+    criterion = trainer.engine.criterion
+    criterion.frozen = nn.Dropout().eval()
+    criterion.register_forward_hook(
+        lambda own, *_: modes.append((own.training, own.frozen.training))
+    )
+    trainer.fit([blobs()[:]], epochs=2, test_dataloader=[blobs()[:]])
+    assert modes == [(True, False), (False, False)] * 2
+
+
+def test_a_test_interval_of_0_is_refused_before_training():
+    trainer, data = trainer_of(), [blobs()[:]]
+    with pytest.raises(ValueError, match="test_interval"):
+        trainer.fit(data, epochs=2, test_dataloader=data, test_interval=0)
+    assert trainer.states["step"] == 0

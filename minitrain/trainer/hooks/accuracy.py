@@ -27,13 +27,17 @@ class AccuracyHook(BaseHook):
     def __init__(self, priority: float | None = None) -> None:
         super().__init__(priority)
         self._totals = {"train": [0.0, 0.0], "test": [0.0, 0.0]}  # right and all, over all ranks
-        self._new = [0, 0]  # on this rank, since they were last added up
+        self._new = {"train": [0, 0], "test": [0, 0]}  # on this rank, and not yet added to those
+
+    def on_exception(self, trainer: Trainer, error: BaseException) -> None:
+        self._new["train"] = [0, 0]  # the step made no update
 
     def after_train_epoch(self, trainer: Trainer) -> None:
         self._totals["train"] = [0.0, 0.0]
 
     def before_test_epoch(self, trainer: Trainer) -> None:
-        self._totals["test"] = [0.0, 0.0]
+        self._totals["test"], self._new["test"] = [0.0, 0.0], [0, 0]
+        trainer.states["metrics"]["test"].pop("accuracy", None)
 
     def after_batch(self, trainer: Trainer, output: Any, label: Any, loss: Tensor) -> None:
         scores = output.get("logits") if isinstance(output, dict) else output
@@ -57,8 +61,9 @@ class AccuracyHook(BaseHook):
         if criterion is None and any(map(shifts_labels, makers)):
             guess, label = guess[..., :-1], label[..., 1:]
         counted = label != loss_option(criterion, "ignore_index", IGNORED)
-        self._new[0] += int(((guess == label) & counted).count_nonzero())
-        self._new[1] += int(counted.count_nonzero())
+        new = self._new[trainer.states["mode"]]
+        new[0] += int(((guess == label) & counted).count_nonzero())
+        new[1] += int(counted.count_nonzero())
 
     def after_train_iter(self, trainer: Trainer, output: Any, label: Any, loss: Tensor) -> None:
         self._publish(trainer, "train")
@@ -67,7 +72,8 @@ class AccuracyHook(BaseHook):
         self._publish(trainer, "test")
 
     def _publish(self, trainer: Trainer, mode: str) -> None:
-        new, self._new = parallel.sum_over_ranks(self._new, trainer.engine.device), [0, 0]
+        new = parallel.sum_over_ranks(self._new[mode], trainer.engine.device)
+        self._new[mode] = [0, 0]
         right, seen = self._totals[mode] = [
             a + b for a, b in zip(self._totals[mode], new, strict=True)
         ]

@@ -35,6 +35,8 @@ class MemTraceHook(BaseHook):
             options = {"log_dir": trainer._folder, **self._options}
             joined = recording_profiler(trainer.engine.model)
             self.profiler = joined or MemProfiler(trainer.engine, **options)
+            if not joined and trainer._recorded and self.profiler._folder is trainer._folder:
+                self.profiler._counts = trainer._recorded  # an earlier call's profile goes on
         self._started_it = self.profiler._recording is None
         if trainer._resumed and trainer._folder is not None:
             self.profiler._resume(trainer._folder, trainer.states["step"])
@@ -43,6 +45,8 @@ class MemTraceHook(BaseHook):
         trainer._dispatcher.region = self.profiler.region
         if trainer._folder is None and self.profiler._log_dir is not None:
             trainer._folder = self.profiler._folder
+        if trainer._folder is not None and trainer._folder is self.profiler._folder:
+            trainer._recorded = self.profiler._counts
 
     # The trainer calls these four itself: a step's record has to enclose every hook's priority.
 
