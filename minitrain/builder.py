@@ -1,11 +1,9 @@
 """The one rule that builds everything: `type` names a class or function, the rest are arguments."""
 
-import importlib
-import importlib.util
 import inspect
 import re
-import sys
 import traceback
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +12,7 @@ import torch
 
 from minitrain import zoo  # noqa: F401 (registers its models and data sets)
 from minitrain.errors import did_you_mean
+from minitrain.imports import import_module, run_imports
 from minitrain.profiler.capture.source import is_own_code
 from minitrain.registry import DATASETS, HOOKS, MODELS, OPHOOKS, SCHEDULES, Registry
 from minitrain.yaml_file import Document, Key
@@ -26,47 +25,13 @@ _TORCH = {
     if isinstance(value, type) and not name.startswith("_")
 }
 # What a library raises at a wrong argument. Anything else, such as out of memory, is no typo.
-_REFUSALS = (TypeError, ValueError, OSError, AssertionError, KeyError, ImportError, RuntimeError)
-
-
-def run_imports(document: Document, names: list[str]) -> None:
-    folder = document.path.parent.absolute()
-    for index, name in enumerate(names):
-        path = folder / Path(name.replace("\\", "/")).expanduser()
-        for root in (path.parent if name.endswith(".py") else folder, Path.cwd()):
-            if str(root) not in sys.path:
-                sys.path.append(str(root))  # for its neighbours, and for spawned loader workers
-        if name.endswith(".py"):
-            _import_file(path.resolve(), document, ("imports", index))
-        elif _import_module(name) is None:
-            raise document.error(("imports", index), f": there is no module named {name}.")
-
-
-def _import_file(path: Path, document: Document, key: Key) -> None:
-    if not path.is_file():
-        raise document.error(key, f": {path} does not exist. Paths are relative to the config.")
-    if path.stem in sys.modules:
-        other = getattr(sys.modules[path.stem], "__file__", None)
-        if other == str(path):
-            return
-        if other is None or not is_own_code(other):
-            raise document.error(key, f": a library is named {path.stem} too. Rename the file.")
-    spec = importlib.util.spec_from_file_location(path.stem, path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-
-
-def _import_module(name: str) -> Any:
-    """None if there is no such module. An error inside one that exists is raised."""
-    if not all(part.isidentifier() for part in name.split(".")):
-        return None
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):
-            raise
-        return None
+_REFUSALS = (
+    *(TypeError, ValueError, LookupError, ArithmeticError),
+    *(OSError, AssertionError, ImportError, RuntimeError),
+)
+_NUMBER = r"[-+]?[\d.]+([eE][-+]?\d+)?"
+# Python's spellings, which YAML reads as text, and what to write for each.
+_SPELLINGS = {"None": "null", rf"\(?{_NUMBER}(, ?{_NUMBER})+\)?": "a list as [1, 2]"}
 
 
 def _parameters(factory: Callable[..., Any]) -> Mapping[str, inspect.Parameter] | None:
@@ -76,11 +41,30 @@ def _parameters(factory: Callable[..., Any]) -> Mapping[str, inspect.Parameter] 
         return None
 
 
+def _slips(spec: dict[str, Any], spellings: dict[str, str]) -> dict[str, str]:
+    return {
+        name: f"is the text {text!r}: write {right}"
+        for name, text in spec.items()
+        for pattern, right in spellings.items()
+        if isinstance(text, str) and re.fullmatch(pattern, text)
+    }
+
+
+def is_loss_function(factory: Callable[..., Any]) -> bool:
+    """It asks for an output and a label, where a factory that is given nothing asks for nothing."""
+    parameters = (_parameters(factory) or {}).values()
+    required = [p for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
+    return inspect.isfunction(factory) and len(required) == 2
+
+
 class Builder:
     """`given` holds what the launcher supplies, such as `optimizer`, to whatever asks by name."""
 
-    def __init__(self, document: Document) -> None:
-        self._document = document
+    def __init__(self, document: Document, imports: list[str]) -> None:
+        self._document, self._modules = document, run_imports(document, imports)
+
+    def _warn(self, key: Key, problem: str) -> None:
+        warnings.warn(str(self._document.error(key, problem)), stacklevel=1)
 
     def resolve(self, name: Any, key: Key, registry: Registry | None = None) -> Callable[..., Any]:
         if not isinstance(name, str):
@@ -91,14 +75,14 @@ class Builder:
         if name in known:
             return known[name]
         first, *rest = name.split(".")
-        found = _import_module(first) if rest else None
+        found: Any = import_module(first) if rest else None
         if found is None:
             hint = did_you_mean(name, known) or " Register it, in a file listed under imports."
             hint = f" No module {first} is installed, or listed under imports." if rest else hint
             raise self._document.error(key, f": {name} is not known.{hint}")
         for depth, part in enumerate(rest, 1):
             path = ".".join([first, *rest[:depth]])
-            inner = getattr(found, part, None) or _import_module(path)
+            inner = getattr(found, part, None) or import_module(path)
             if inner is None:
                 raise self._document.error(
                     key, f": {path} is not known.{did_you_mean(part, dir(found))}"
@@ -118,9 +102,17 @@ class Builder:
         elif isinstance(value, dict):
             if "type" in value:
                 factory = self.resolve(value["type"], (*key, "type"), registry)
+                self._warn_if_passed_over(value["type"], factory, (*key, "type"))
                 self._check_arguments(factory, value, key, given)
             for name, item in value.items():
                 self.check(item, (*key, name), registry, given)
+
+    def _warn_if_passed_over(self, name: str, factory: Callable[..., Any], key: Key) -> None:
+        for module in self._modules:
+            own = vars(module).get(name, factory)
+            if own is not factory and getattr(own, "__module__", None) == module.__name__:
+                meant = f"For your own, write {module.__name__}.{name}."
+                self._warn(key, f": {name} is the one in {factory.__module__}. {meant}")
 
     def _check_arguments(
         self, factory: Callable[..., Any], spec: dict[str, Any], key: Key, given: tuple[str, ...]
@@ -167,17 +159,21 @@ class Builder:
         positional = [] if by_name else kwargs.pop("args", [])
         kwargs = {name: item for name, item in given.items() if name in parameters} | kwargs
         try:
-            return factory(*positional, **kwargs)
-        except _REFUSALS as error:
+            built = factory(*positional, **kwargs)
+        except Exception as error:
+            # Hugging Face's configs raise a class of their own, from the real error.
+            cause = error if isinstance(error, _REFUSALS) else error.__cause__
             frames = traceback.extract_tb(error.__traceback__)
             own = any(is_own_code(frame.filename) for frame in frames)
-            if own or isinstance(error, torch.OutOfMemoryError):
+            if own or not isinstance(cause, _REFUSALS) or isinstance(cause, torch.OutOfMemoryError):
                 raise
-            reason = str(error).strip().partition("\n")[0]
-            for name, item in value.items():
-                if isinstance(item, str) and re.fullmatch(r"[-+]?[\d.,]+([eE][-+]?\d+)?", item):
-                    reason += f". {name} is the text {item!r}: write a number with no quotes"
+            reason = str(cause).strip().partition("\n")[0]
+            slips = _slips(value, _SPELLINGS | {_NUMBER: "a number with no quotes"})
+            reason += "".join(f". {name} {slip}" for name, slip in slips.items())
             raise self._document.error(key, f": {value['type']} refused: {reason}") from error
+        for name, slip in _slips(value, _SPELLINGS).items():
+            self._warn((*key, name), f"{slip}, if that is what you mean.")
+        return built
 
     def _beside_config(self, path: Any) -> Any:
         """A `path` that is not in the working directory may be relative to the config."""

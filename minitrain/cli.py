@@ -167,7 +167,7 @@ def _export(args: argparse.Namespace) -> None:
     from minitrain.trainer import load_weights
     from minitrain.trainer.checkpoint_files import MANIFEST
 
-    run = Path(args.run).expanduser()
+    run = Path(os.path.expanduser(args.run))
     weights = load_weights(run if (run / MANIFEST).exists() else _resolve(args.run))
     with create(args.output) as file:
         torch.save(weights, file)

@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from minitrain.errors import UsageError, did_you_mean
 from minitrain.profiler.options import ProfilerOptions
-from minitrain.yaml_file import Document, dotted, read_document
+from minitrain.yaml_file import Document, Key, dotted, read_document
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -107,6 +107,16 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> tuple[Config
         # A misspelt key also makes the right one missing, and the misspelling is the cause.
         error = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
         raise _explain(document, error) from None
+
+
+def differences(old: Any, new: Any, key: Key = ()) -> list[str]:
+    """Each setting in which two configs differ, with both values."""
+    old, new = (dict(own) if isinstance(own, BaseModel) else own for own in (old, new))
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
+    if isinstance(old, dict) and isinstance(new, dict):
+        return [text for n in old | new for text in differences(old.get(n), new.get(n), (*key, n))]
+    return [] if old == new else [f"{dotted(key)} from {old} to {new}"]
 
 
 def _explain(document: Document, error: Any) -> UsageError:

@@ -2,20 +2,20 @@
 
 import contextlib
 import os
+import sys
 import warnings
 from collections.abc import Callable, Sized
 from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 from torch import nn
 from torch.utils.data import IterableDataset, default_collate
 
-from minitrain.builder import Builder, run_imports
-from minitrain.config import Config
+from minitrain.builder import Builder, is_loss_function
+from minitrain.config import Config, differences, load_config
 from minitrain.engine import BaseOpHook, BaseSchedule, Engine, parallel
-from minitrain.errors import UsageError
+from minitrain.errors import UsageError, plain
 from minitrain.profiler.capture.meters import meter_for
 from minitrain.profiler.run.folder import RunFolder, claim, resolve_run
 from minitrain.registry import DATASETS, HOOKS, MODELS, OPHOOKS, SCHEDULES, Registry
@@ -23,7 +23,7 @@ from minitrain.trainer import Trainer, checkpoint_files
 from minitrain.trainer.data import Loader
 from minitrain.trainer.hooks import BaseHook, LRSchedulerHook, MemTraceHook, TensorBoardHook
 from minitrain.trainer.randomness import seed_everything
-from minitrain.yaml_file import Document, Key, read_document
+from minitrain.yaml_file import Document, Key
 
 # Each component's registry, what it must turn out to be, and what the launcher gives it.
 _COMPONENTS: dict[Key, tuple[Registry | None, type, tuple[str, ...]]] = {
@@ -44,8 +44,8 @@ class Job:
     """Builds the parts of a config. Every name and argument is checked before anything is built."""
 
     def __init__(self, config: Config, document: Document) -> None:
-        self.config, self.document, self._builder = config, document, Builder(document)
-        run_imports(document, config.imports)
+        self.config, self.document = config, document
+        self._builder = Builder(document, config.imports)
         for section, (registry, _, given) in _COMPONENTS.items():
             for key, spec in self._specs(section):
                 if isinstance(spec, dict) and "type" not in spec:
@@ -64,6 +64,9 @@ class Job:
             value = getattr(value, str(name))
         if isinstance(value, list):
             return [((*section, index), spec) for index, spec in enumerate(value)]
+        bare = section == ("criterion",) and list(value or ()) == ["type"]
+        if bare and is_loss_function(self._builder.resolve(value["type"], (*section, "type"))):
+            value = value["type"]
         return [] if value is None else [(section, value)]
 
     def _make(self, section: Key, key: Key, spec: Any, **given: Any) -> Any:
@@ -121,11 +124,13 @@ class Job:
 
     def dataset(self, split: str) -> Any:
         seed_everything(self.config.seed)
-        dataset = self._one("data", split)
-        if dataset is None:
+        if getattr(self.config.data, split) is None:
             return None
+        dataset = self._one("data", split)
         if not hasattr(dataset, "__getitem__") and not hasattr(dataset, "__iter__"):
-            raise self.document.error(("data", split), "is not a data set.")
+            raise self.document.error(
+                ("data", split), f"is a {type(dataset).__name__}, not a data set."
+            )
         if hasattr(dataset, "__len__") and not len(dataset):
             raise self.document.error(("data", split), "is empty.")
         return dataset
@@ -210,7 +215,7 @@ def _folder(config: Config, document: Document, resume: str | None) -> RunFolder
         try:
             log_dir = config.log_dir or f"runs/{document.path.stem}"
             if resume:
-                outcome = _run_to_resume(resume, document)
+                outcome = _run_to_resume(resume, config)
             else:
                 outcome = claim(log_dir, 0, parallel.world_size()).path
         except UsageError as error:
@@ -222,22 +227,23 @@ def _folder(config: Config, document: Document, resume: str | None) -> RunFolder
     if parallel.rank() == 0 and not resume:
         copy = folder.path / "config.yaml"  # which may be the user's own file
         with folder.writing(), contextlib.suppress(FileExistsError), copy.open("x") as file:
-            yaml.safe_dump(document.values, file, sort_keys=False)
+            file.write(document.text())
     return folder
 
 
-def _run_to_resume(path: str, document: Document) -> Path:
-    """Starting again at step 0 voids a run's profile, which must not happen on a guess."""
+def _run_to_resume(path: str, config: Config) -> Path:
     run = resolve_run(path)
-    if run == Path(path).expanduser() or checkpoint_files.saved(run):
-        return run
     try:
-        model = read_document(run / "config.yaml").values["model"]
-    except (UsageError, KeyError):  # a run made from Python has no config
+        first, _ = load_config(run / "config.yaml")
+    except UsageError:  # a run made from Python has no config
         return run
-    if model != document.values["model"]:
+    # Starting again at step 0 voids a run's profile, which must not happen on a guess.
+    guessed = run != Path(os.path.expanduser(path)) and not checkpoint_files.saved(run)
+    if guessed and first.model != config.model:
         raise UsageError(
             f"The newest run in {path} is {run}, which has another model and no checkpoint. "
             "Give --resume the run's own folder."
         )
+    if changes := differences(first, config.model_copy(update={"log_dir": first.log_dir})):
+        print(plain(f"Changed since the run began: {', '.join(changes)}."), file=sys.stderr)
     return run

@@ -29,8 +29,13 @@ class _Loader(yaml.SafeLoader):
     }
 
 
+class _Dumper(yaml.SafeDumper):
+    """Quotes the text that either this reader or PyYAML's own would take for a number."""
+
+
 for _kind, _pattern in _NUMBERS.items():
-    _Loader.add_implicit_resolver(_TAG + _kind, re.compile(_pattern), list("-+.0123456789"))
+    for _class in (_Loader, _Dumper):
+        _class.add_implicit_resolver(_TAG + _kind, re.compile(_pattern), list("-+.0123456789"))
 _Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value.replace("_", "")))
 
 
@@ -50,6 +55,9 @@ class Document:
         place = next((self.places[own] for own in around if own in self.places), self.path)
         return UsageError(f"{place}: {dotted(key)}{' ' * (problem[0] != ':')}{problem}")
 
+    def text(self) -> str:
+        return yaml.dump(self.values, Dumper=_Dumper, sort_keys=False)
+
     def override(self, assignment: str) -> None:
         """Apply `key.path=value` from the command line."""
         name, equals, text = assignment.partition("=")
@@ -61,7 +69,8 @@ class Document:
         key: Key = ()
         for depth, part in enumerate(parts, 1):
             index: str | int = part
-            if isinstance(node, list) and part.isdecimal() and int(part) < len(node):
+            numbers = range(len(node)) if isinstance(node, list) else node
+            if isinstance(node, list | dict) and part.isdecimal() and int(part) in numbers:
                 index = int(part)
             elif not isinstance(node, dict):
                 raise UsageError(f"command line: {dotted(key)} has no entry {part}.")

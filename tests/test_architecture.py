@@ -7,7 +7,7 @@ LAYERS = [
     ("cli", "__main__"),
     ("estimate",),
     ("launch",),
-    ("builder", "config", "yaml_file"),
+    ("builder", "imports", "config", "yaml_file"),
     ("trainer", "zoo"),
     ("profiler",),
     ("profiler.views", "profiler.capture"),

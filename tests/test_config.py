@@ -8,9 +8,12 @@ from torch import nn
 from minitrain.cli import main
 from minitrain.config import load_config
 from minitrain.registry import HOOKS, Registry
-from tests.helpers import TOY, python, report, train_steps, write
+from minitrain.trainer import load_weights
+from tests.helpers import TOY, python, report, same_weights, train_steps, write
 
 MERGED = "optimizer:\n  <<: {type: AdamW, lr: 0.5}\n  lr: 0.001\n"
+LLAMA = """{type: transformers.LlamaModel,
+    config: {type: transformers.LlamaConfig, hidden_size: 16, num_attention_heads: 3}}"""
 BOMB = "a0: &a0 [x, x]\n" + "".join(
     f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(30)
 )
@@ -98,6 +101,12 @@ def test_an_override_leaves_an_aliased_section_alone():
         (TOY, ["engine.activation_checkpointing=[Liner]"], ["Linear?"]),
         (TOY, ["log_dir=c.yaml/run"], ["cannot create"]),
         (TOY, ["--fast"], ["--fast"]),
+        (TOY, ["optimizer.betas=(0.9, 0.99)"], ["AdamW refused", "write a list as"]),
+        (TOY, ["optimizer.lr='0.1'"], ["AdamW refused", "no quotes"]),
+        (TOY, ["model={type: GPT, heads: 0}"], ["GPT refused"]),
+        (TOY, [f"model={LLAMA}"], ["model.config", "attention heads (3)"]),
+        (TOY, ["data.test=gc.enable"], ["data.test is a NoneType, not a data set"]),
+        (TOY, ["imports=[~no-such-user/a.py]"], ["a.py does not exist"]),
     ],
     ids=lambda value: str(value)[-24:],
 )
@@ -208,3 +217,53 @@ def test_an_override_adds_an_argument_to_a_bare_name():
     config = settings(TOY, *names, "criterion.label_smoothing=0.1", "trainer.hooks.0.priority=3")
     assert config.criterion == {"type": "CrossEntropyLoss", "label_smoothing": 0.1}
     assert config.trainer.hooks == [{"type": "AccuracyHook", "priority": 3}]
+
+
+def test_an_override_reaches_a_key_that_is_a_number():
+    config = settings(TOY, "data.train.weights={0: 1, 1: 2}", "data.train.weights.1=9")
+    assert config.data.train["weights"] == {0: 1, 1: 9}
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("optimizer.amsgrad=None", "optimizer.amsgrad is the text 'None': write null"),
+        ("lr_scheduler={type: MultiStepLR, milestones: '2,4'}", "milestones .* write a list"),
+        ("lr_scheduler={type: ReduceLROnPlateau, mode: max}", "training loss: use mode min"),
+    ],
+)
+def test_a_slip_that_torch_would_train_with_gets_a_warning(override, words):
+    with pytest.warns(UserWarning, match=words):
+        assert main(["train", write("c.yaml", TOY), override]) == 0
+
+
+def test_a_loss_function_and_a_located_object_need_no_class():
+    train = ["train", write("c.yaml", TOY), "trainer.hooks=[CheckpointHook]"]
+    main([*train, "log_dir=module"])
+    dtype = "model.dtype={type: pkgutil.resolve_name, name: torch.float32}"
+    main([*train, "log_dir=function", "criterion=torch.nn.functional.cross_entropy", dtype])
+    same_weights(load_weights("module"), load_weights("function"))
+
+
+def test_own_code_that_another_of_its_name_hides_gets_a_warning():
+    for folder in ("old", "new"):
+        Path(folder).mkdir()
+        write(f"{folder}/layers.py", "class Linear: ...")
+    imports = "imports=[old/layers.py, new/layers.py]"
+    printed = python("-m", "minitrain", "train", write("c.yaml", TOY), imports).stderr
+    assert f"layers is {Path('new/layers.py').resolve()}, and not {Path.cwd()}/old" in printed
+    assert "Linear is the one in torch.nn.modules.linear. For your own, write layers.Lin" in printed
+
+
+def labelled(label):
+    return [(torch.ones(8), 1)] * 64
+
+
+@pytest.mark.parametrize("label", ["12e34", "089", "1_0", "no", "0x10"])
+def test_a_resume_names_the_settings_that_changed_and_no_others(label, capsys):
+    data = f"data.train={{type: {__name__}.labelled, label: '{label}'}}"
+    train = ["train", write("c.yaml", TOY), data, "profiler.enabled=false"]
+    main([*train, "log_dir=run", "seed=3", "optimizer.lr=0.5", "data.shuffle=true"])
+    main([*train, "--resume", "run"])
+    changes = "seed from 3 to 0, optimizer.lr from 0.5 to 0.001."
+    assert f"Changed since the run began: {changes}\n" in capsys.readouterr().err

@@ -315,7 +315,7 @@ def saved_rate(run):
     return torch.load(newest / "rank-0.pt")["optimizer"]["param_groups"][0]["lr"]
 
 
-PLATEAU = "{type: ReduceLROnPlateau, mode: max, factor: 0.5, threshold: 10, patience: %d}"
+PLATEAU = "{type: ReduceLROnPlateau, factor: 0.5, threshold: 0.9, patience: %d}"
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ def claim(log_dir: str | os.PathLike[str], rank: int = 0, world_size: int = 1) -
 
     The ranks of one job arrive at the same folder without talking to each other.
     """
-    base = Path(os.path.abspath(Path(log_dir).expanduser()))
+    base = Path(os.path.abspath(os.path.expanduser(log_dir)))
     for number in itertools.count(1):
         folder = RunFolder(base if number == 1 else Path(f"{base}-{number}"), rank)
         try:
@@ -108,7 +108,7 @@ def last_written(run: Path) -> float:
 
 def resolve_run(path: str | os.PathLike[str]) -> Path:
     """`path` if it is a run, or else the newest run below it."""
-    root = Path(path).expanduser()
+    root = Path(os.path.expanduser(path))
     if not root.is_dir():
         raise UsageError(f"{root} is not a folder. Give a run's folder, or one above runs.")
     runs = [root] if (root / MARKER).exists() else find_runs(root)

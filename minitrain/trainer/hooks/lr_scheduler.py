@@ -56,6 +56,10 @@ class LRSchedulerHook(BaseHook):
 
     def after_train_epoch(self, trainer: Trainer) -> None:
         if isinstance(self.lr_scheduler, ReduceLROnPlateau):
+            if self.lr_scheduler.mode == "max":
+                warnings.warn(
+                    "ReduceLROnPlateau is given the training loss: use mode min.", stacklevel=1
+                )
             self.lr_scheduler.step(trainer.states["metrics"]["train"]["loss"])
         elif self.by_epoch:
             self.lr_scheduler.step()

@@ -43,7 +43,7 @@ class TensorBoardHook(BaseHook):
     def after_hook_is_attached(self, trainer: Trainer) -> None:
         folder = trainer._folder
         if self.log_dir is not None:
-            folder = RunFolder(Path(self.log_dir).expanduser())
+            folder = RunFolder(Path(os.path.expanduser(self.log_dir)))
         if folder is None:
             raise UsageError("TensorBoardHook needs a log_dir, its own or the Trainer's.")
         if parallel.rank() == 0:
