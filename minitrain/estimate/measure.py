@@ -18,29 +18,38 @@ from minitrain.profiler.analysis.summary import Summary, summarize
 from minitrain.profiler.capture.failure import is_out_of_memory
 from minitrain.profiler.run.reader import read_run
 
-STEPS = 3
+WORST_STEPS = 3
+FIRST_STEPS = 8  # RAdam takes more memory from its sixth on
 
 
-class _WorstCase(launch.Job):
+class _FirstSteps(launch.Job):
+    """The run as it would begin, with one evaluation step."""
+
+    repeats: tuple[str, ...] = ("test",)  # the splits that are replaced by their largest samples
+
     def dataset(self, split: str) -> Any:
         dataset = super().dataset(split)
-        if dataset is None:
-            return None
+        if dataset is None or split not in self.repeats:
+            return dataset
         self.kept: Largest = find_largest(dataset, self.collate())
         size = self.config.data.batch_size
         if split == "test":
             return self.kept.repeated(min(size, self.kept.size or size), size)
         group = size * self.config.engine.gradient_accumulation
         short = self.kept.size is not None and self.kept.size < group
-        return self.kept.repeated(len(dataset) if short else group * STEPS, size)
+        return self.kept.repeated(len(dataset) if short else group * WORST_STEPS, size)
 
 
-def _run(path: str, overrides: list[str], log: Path) -> None:
+class _WorstCase(_FirstSteps):
+    repeats = ("train", "test")
+
+
+def _run(job: type[launch.Job], path: str, overrides: list[str], log: Path) -> None:
     with log.open("w") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
     try:
-        launch.train(_WorstCase(*load_config(path, overrides)))
+        launch.train(job(*load_config(path, overrides)))
     except UsageError as error:
         log.write_text(str(error))
         sys.exit(2)
@@ -50,29 +59,45 @@ def _run(path: str, overrides: list[str], log: Path) -> None:
 
 
 def measure(path: str, overrides: Sequence[str], limit: int | None) -> Summary | None:
-    """The run, with hooks and one evaluation step. None if it ran out of memory."""
+    """The higher of two runs, or None if one ran out of memory.
+
+    The largest samples miss what depends on a batch's values, such as which experts it wakes.
+    """
+    overrides = [*overrides, *[f"profiler.limit={limit}"] * (limit is not None)]
+    # Shuffled, some batches would miss the longest samples.
+    worst, failure = _try(_WorstCase, path, [*overrides, "data.shuffle=false"], WORST_STEPS)
+    if failure is not None:
+        raise failure
+    if worst is None:
+        return None
+    if worst.peak_bytes is None:
+        raise UsageError(f"--measure cannot measure. {' '.join(worst.rank.notes)}")
+    steps = min(FIRST_STEPS, load_config(path, overrides)[0].trainer.max_steps or FIRST_STEPS)
+    # Its steps count even if it then fails, as when a short stream is used up.
+    first, failure = _try(_FirstSteps, path, overrides, steps)
+    if first is None:
+        return None if failure is None else worst
+    return max(worst, first, key=lambda run: run.peak_bytes or 0)
+
+
+def _try(
+    job: type[launch.Job], path: str, overrides: list[str], steps: int
+) -> tuple[Summary | None, BaseException | None]:
+    """What was recorded, and the error to report. Neither, if it ran out of memory."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])  # or each try would spend seconds importing torch
     with tempfile.TemporaryDirectory(prefix="minitrain-") as scratch:
         run, log = Path(scratch, "run"), Path(scratch, "output")
-        own = [f"log_dir='{run}'", f"trainer.max_steps={STEPS}", "trainer.epochs=null"]
-        own += ["data.shuffle=false"]  # or some batches would miss the longest samples
+        own = [f"log_dir='{run}'", f"trainer.max_steps={steps}", "trainer.epochs=null"]
         # Only the first step's trace can tell cuBLAS's workspaces from what the user keeps.
-        own += ["profiler.enabled=true", f"profiler.trace=[0, {STEPS - 1}]"]
-        own += [f"profiler.limit={limit}"] * (limit is not None)
-        process = context.Process(target=_run, args=(path, [*overrides, *own], log))
+        own += ["profiler.enabled=true", f"profiler.trace=[0, {steps - 1}]"]
+        process = context.Process(target=_run, args=(job, path, [*overrides, *own], log))
         process.start()
         process.join()
-        if process.exitcode == 2:
-            raise UsageError(log.read_text())
-        if process.exitcode not in (0, -signal.SIGKILL):  # which is how the system says no
-            sys.stderr.write(log.read_text(errors="replace"))
-            raise SystemExit(1)
         summary = None
         with contextlib.suppress(UsageError):  # the model itself did not fit, so no run began
             summary = summarize(read_run(run))
-    if summary is None or summary.status != "finished":
-        return None
-    if summary.peak_bytes is None:
-        raise UsageError(f"--measure cannot measure. {' '.join(summary.rank.notes)}")
-    return summary
+        if process.exitcode in (0, -signal.SIGKILL):  # which is how the system says no
+            return summary if summary and summary.status == "finished" else None, None
+        output = log.read_text(errors="replace")
+        return summary, UsageError(output) if process.exitcode == 2 else SystemExit(output.rstrip())

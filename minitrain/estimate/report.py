@@ -5,7 +5,6 @@ import shlex
 from typing import Any
 
 from minitrain.estimate.answer import Answer, Fit
-from minitrain.estimate.measure import STEPS
 from minitrain.profiler.analysis.peak import total_by
 from minitrain.profiler.run.records import FORMAT
 from minitrain.profiler.views.as_json import peak_json
@@ -40,7 +39,7 @@ def print_answer(answer: Answer) -> None:
     if answer.measured_bytes is not None:
         was = f" The estimate was {estimate}." * (answer.estimated_bytes is not None)
         size = format_size(answer.measured_bytes)
-        out.line(f"Measured peak {size} {where}, over {STEPS} real steps.{was}", "bold")
+        out.line(f"Measured peak {size} {where}, in real steps.{was}", "bold")
     elif answer.estimated_bytes is not None:
         out.line(f"Estimated peak {estimate} {where}.", "bold")
     limit = f" under a limit of {format_size(answer.limit_bytes)}" * bool(answer.limit_bytes)
