@@ -14,7 +14,9 @@ from minitrain.estimate.what_if import WhatIf, what_if
 from minitrain.profiler.analysis.peak import Peak
 
 _LARGEST_BATCH = 2**20
-_HIDES_SCRATCH = re.compile("convolution|rnn|lstm|gru|fft|linalg_(?!vector_norm)|sort|cdist")
+_HIDES_SCRATCH = re.compile(
+    "convolution|rnn|lstm|gru|fft|linalg_(?!vector_norm)|sort|cdist|encoder_layer|multi_head"
+)
 
 
 @dataclass(slots=True)
@@ -137,6 +139,13 @@ def _notes(predictor: Predictor, answer: Answer) -> list[str]:
             "Samples vary in size: every one is taken to be as large as the largest of up to "
             f"{SCANNED:,} that were read, and padded as the longest would have it."
         )
+    if answer.measured:
+        notes.append(
+            "Measured on the largest samples, and on the run's own first steps. Where memory "
+            "depends on a batch's values or on chance, a later step can take more."
+        )
+    else:
+        notes += [f"{doubt} Check with --measure." for doubt in sorted(predictor.doubts)]
     context = "the CUDA context and the allocator's slack, " * (answer.device == "cuda")
     if answer.measured_bytes is not None or answer.peak is None:
         return [*notes, f"Left out: {context}Python and its libraries."]

@@ -1,5 +1,6 @@
 """A batch of any size, from how a small one grows by a sample. A real one might not fit."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -10,15 +11,32 @@ from minitrain.estimate.errors import MEASURE, NeedsValues
 from minitrain.estimate.sample import Collate, Largest
 
 Maker = Callable[[int], Any]
+_TRIED = (4, 16, 64, 256, 1024)  # batch sizes
+_SMALL = 2**20  # bytes
 
 
 def batch_maker(largest: Largest, collate: Collate) -> Maker:
     count = len(largest.indices)
-    chosen = largest.repeated(count, count)
-    samples = [chosen[place] for place in range(count)]
+    samples = largest.batch(count)
     groups = (samples[:size] for size in range(1, count + 1))
     makers = [_grower(collate(group), collate([*group, samples[0]])) for group in groups]
     return lambda size: makers[min(size, count) - 1](max(0, size - count))
+
+
+def outgrown_at(make: Maker, largest: Largest, collate: Collate) -> int | None:
+    """A size at which a real batch is larger than a made one. Only small ones are tried."""
+    with contextlib.suppress(Exception):  # `make` or `collate` may refuse a size that no run has
+        for size in (size for size in _TRIED if size <= (largest.size or size)):
+            real = _bytes(collate(largest.batch(size)))
+            if real > 1.02 * _bytes(make(size)):
+                return size
+            if real > _SMALL:
+                break
+    return None
+
+
+def _bytes(batch: Any) -> int:
+    return sum(tensor.nbytes for tensor in tensors_in(batch))
 
 
 def _grower(small: Any, larger: Any) -> Maker:

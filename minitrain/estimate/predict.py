@@ -3,17 +3,20 @@
 import dataclasses
 import gc
 import logging
+import pickle
+import random
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy
 import torch
 from torch import nn
 
 from minitrain.config import load_config
 from minitrain.engine import Engine, parallel
 from minitrain.engine.group import Group, MicroBatch
-from minitrain.estimate.batch import batch_maker
+from minitrain.estimate.batch import batch_maker, outgrown_at
 from minitrain.estimate.errors import MEASURE, NeedsValues
 from minitrain.estimate.sample import find_largest
 from minitrain.estimate.weightless import make_fake, without_weights
@@ -47,6 +50,9 @@ class Predictor:
         largest = find_largest(self.job.dataset("train"), self.job.collate())
         self._test_data = self.job.dataset("test")  # on the CPU, its tensors count
         self.make_batch = batch_maker(largest, self.job.collate())
+        self.doubts: set[str] = set()  # why real steps may take more
+        if size := outgrown_at(self.make_batch, largest, self.job.collate()):
+            self.doubts.add(f"A batch of {size} is larger than small ones foretell, as in packing.")
         self.largest = dataclasses.replace(largest, samples=[])  # or they would count
         self._peaks: dict[tuple[str, ...], Peak] = {}
         self.block_classes: list[str] = []
@@ -84,12 +90,16 @@ class Predictor:
             engine = job.engine(model, criterion)
             self._adapt(engine)
             self._step(engine, job.config.data.batch_size, None)  # makes the optimizer's state
+            if isinstance(engine.optimizer, torch.optim.RAdam):
+                for state in engine.optimizer.state.values():
+                    state["step"] += 100  # its first few steps take a cheaper branch
             census = Census(meter, model, engine.optimizer)
             phases = PhaseLog(census, lambda _: None, _raise)
             tracer = Tracer(census, MemTracerOpHook(), lambda _: DispatchRecorder(meter), "data")
-            phases.tracer = tracer
+            phases.tracer, drawn = tracer, _draws()
             try:
                 self._step(engine, job.config.data.batch_size, phases)
+                self.doubts.update(_doubts(model, mode, _draws() != drawn))
                 return tracer.finish(1, "train", lambda _: False)
             finally:
                 tracer.cancel()
@@ -116,6 +126,19 @@ class Predictor:
         # From the second on, every micro-batch has the same peak.
         run = [MicroBatch(batch, 1 / len(batches)) for batch in batches[: 2 if phases else 1]]
         engine._run_group(Group(run, samples, 1))
+
+
+def _draws() -> bytes:
+    return pickle.dumps((random.getstate(), numpy.random.get_state()))
+
+
+def _doubts(model: nn.Module, mode: FakeFloats, drew: bool) -> Iterator[str]:
+    if mode.reads_values:
+        yield f"{mode.reads_values} reads a tensor's values, which other batches may change."
+    if drew:
+        yield "The step draws Python's or NumPy's random numbers, and this is one outcome."
+    if any(getattr(module, "sparse", None) is True for module in model.modules()):
+        yield "Sparse gradients, and the optimizer's work on them, are left out."
 
 
 def _raise(error: Exception) -> None:

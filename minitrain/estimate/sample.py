@@ -32,6 +32,10 @@ class Largest:
             return Subset(self.dataset, [self.indices[place] for place in chosen])
         return [self.samples[place] for place in chosen]
 
+    def batch(self, size: int) -> list[Any]:
+        samples = self.repeated(size, size)
+        return [samples[place] for place in range(size)]
+
 
 def find_largest(dataset: Any, collate: Collate) -> Largest:
     size = None

@@ -1,20 +1,31 @@
 """A model or a criterion whose tensors take no memory."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from minitrain.profiler.capture.patch import patch
 from minitrain.profiler.capture.tracing.fake import FakeFloats
 
 
 def without_weights(build: Callable[[], Any]) -> Any:
+    undo = patch(torch, "save", lambda _: _refuse)
     try:
-        with torch.device("meta"):
+        with torch.device("meta"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
             return build()
     except Exception:  # it loads its weights, or computes with them; a real bug comes back below
-        return build()
+        pass
+    finally:
+        undo()
+    return build()
+
+
+def _refuse(*_args: Any, **_kwargs: Any) -> None:
+    raise RuntimeError("A cache on disk must not be filled with tensors that have no values.")
 
 
 def make_fake(root: nn.Module, mode: FakeFloats, device: torch.device) -> None:

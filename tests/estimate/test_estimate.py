@@ -461,3 +461,100 @@ def test_fake_tensors_that_torch_compile_keeps_are_not_counted(capsys):
         foreign = torch.empty(MIB)
     main(command)
     assert json.loads(capsys.readouterr().out)["peak_bytes"] == alone < foreign.nbytes
+
+
+def real_peak(*arguments):
+    gc.collect()
+    main(["train", *arguments, "log_dir=real"])
+    return report("real")["peak_bytes"]
+
+
+def test_a_mixture_of_experts_is_estimated_in_fp32(capsys):
+    experts = ", intermediate_size: 64, num_key_value_heads: 2, num_local_experts: 4"
+    arguments = [*hugging_face("MixtralForCausalLM", "MixtralConfig", experts), "device=cpu"]
+    guess = estimate(capsys, *arguments, "--no-what-if")
+    assert guess["peak_bytes"] == pytest.approx(real_peak(*arguments), rel=0.02)
+
+
+def test_radam_is_estimated_past_its_cheaper_first_steps(capsys):
+    arguments = [write("c.yaml", TOY), f"model.out_features={MIB // 32}", "optimizer.type=RAdam"]
+    arguments += ["data.batch_size=1", "trainer.max_steps=8", "device=cpu"]
+    guess = estimate(capsys, *arguments, "--no-what-if")
+    assert guess["peak_bytes"] == pytest.approx(real_peak(*arguments), rel=0.02)
+
+
+def counted_up():
+    return [(torch.tensor([number]), 0) for number in range(64)]
+
+
+class Unsure(nn.Embedding):
+    def __init__(self, how):
+        super().__init__(64, 2, sparse=how == "sparse")
+        self.how = how
+
+    def forward(self, ids):
+        copies = len(ids.unique()) if self.how == "values" else 1
+        copies = random.randint(1, 2) if self.how == "chance" else copies
+        return super().forward(ids[:, 0]) + torch.zeros(copies, MIB // 4).sum()
+
+
+UNSURE = [f"data.train={HERE}.counted_up", "optimizer.type=SGD", "engine.gradient_clipping=null"]
+
+
+@pytest.mark.parametrize(
+    ("how", "words"),
+    [
+        ("values", line_of(Unsure.forward, "unique")),
+        ("chance", "random numbers"),
+        ("sparse", "Sparse gradients"),
+        ("nothing", None),
+    ],
+)
+def test_what_one_fake_step_cannot_show_is_named(how, words, capsys):
+    notes = toy_peak(capsys, *UNSURE, f"model={{type: {HERE}.Unsure, how: {how}}}")["notes"]
+    assert [words in note for note in notes if "--measure" in note] == [True] * bool(words)
+
+
+def test_measuring_sees_what_only_distinct_samples_take(capsys):
+    found = toy_peak(capsys, *UNSURE, f"model={{type: {HERE}.Unsure, how: values}}", "--measure")
+    assert found["estimated_bytes"] == pytest.approx(MIB, rel=0.01)
+    assert found["measured_bytes"] == pytest.approx(8 * MIB, rel=0.01)
+
+
+def packed(samples):
+    rows = torch.stack([x for x, _ in samples])
+    rows = nn.functional.pad(rows, (0, 0, 0, -len(rows) % 10))
+    return rows, torch.zeros(len(rows), dtype=torch.int64)
+
+
+def test_a_batch_that_grows_in_jumps_is_named(capsys):
+    notes = toy_peak(capsys, f"data.collate_fn={HERE}.packed")["notes"]
+    assert notes[0].startswith("A batch of 16 is larger")
+
+
+class Stored(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 2)
+        if not Path("weights.pt").exists():
+            torch.save({"weight": torch.ones(2, 8), "bias": torch.ones(2)}, "weights.pt")
+        self.load_state_dict(torch.load("weights.pt"))
+
+
+def test_a_file_that_the_model_writes_gets_real_values_and_loads_quietly(capsys, recwarn):
+    for _ in range(2):
+        toy_peak(capsys, f"model={HERE}.Stored")
+    assert torch.load("weights.pt")["bias"].tolist() == [1, 1] and not recwarn
+
+
+class FrozenEncoder(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 2)
+        self.layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).requires_grad_(False)
+
+    def forward(self, x):
+        return super().forward(self.layer.eval()(x[None])[0])
+
+
+def test_the_fused_encoder_layer_is_named_for_its_scratch_memory(capsys):
+    notes = toy_peak(capsys, f"model={HERE}.FrozenEncoder")["notes"]
+    assert "_transformer_encoder_layer_fwd. Check with --measure." in notes[-1]

@@ -59,9 +59,12 @@ def stack() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def calling_line() -> str | None:
-    users = (frame for frame in stack() if is_users(frame.f_code.co_filename))
-    return next((source(frame.f_code.co_filename, frame.f_lineno) for frame in users), None)
+def calling_line(own: bool = False) -> str | None:
+    """The innermost of the user's lines. With `own`, None if that is in an installed library."""
+    frame = next((frame for frame in stack() if is_users(frame.f_code.co_filename)), None)
+    if frame is None or (own and not is_own_code(frame.f_code.co_filename)):
+        return None
+    return source(frame.f_code.co_filename, frame.f_lineno)
 
 
 def shares_variables(code: CodeType) -> bool:

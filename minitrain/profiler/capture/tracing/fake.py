@@ -1,6 +1,5 @@
 """A meter and a recorder for fake tensors, which have shapes and lifetimes but no memory."""
 
-import contextlib
 import re
 import sys
 import time
@@ -24,6 +23,7 @@ from minitrain.engine.gradients import HALF
 from minitrain.engine.nested import map_tensors, tensors_in
 from minitrain.profiler.capture.census import dtype_name, instances_of
 from minitrain.profiler.capture.meters import Meter
+from minitrain.profiler.capture.source import calling_line
 from minitrain.profiler.capture.tracing.events import Events, Op, Use
 
 _MOST_REAL = 2**22  # elements
@@ -45,6 +45,7 @@ class FakeFloats(FakeTensorMode):
         self._stand_ins = WeakIdKeyDictionary()
         # The storages of fake views of real tensors, which are counted already.
         self.mirrors: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.reads_values: str | None = None  # a line of the user's own that goes by real ones
 
     def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
         """A fake tensor that lives as long as `tensor`, and shares a storage where that does."""
@@ -60,6 +61,12 @@ class FakeFloats(FakeTensorMode):
             types = (FakeTensor,)
         if func.__name__.startswith("nll_loss"):  # the real kernel takes uint8 labels as they are
             args = map_tensors(lambda t: t.long() if t.dtype is torch.uint8 else t, args)
+        if func.__name__.startswith("_grouped_mm") and args[0].dtype is not torch.bfloat16:
+            # Only the fake kernel insists on bf16.
+            halves = [self._cast(tensor, torch.bfloat16) for tensor in args[:2]]
+            return self._cast(
+                self.dispatch(func, types, (*halves, *args[2:]), kwargs), args[0].dtype
+            )
         unknown = types or "empty" in func.__name__
         if unknown or not all(map(_is_index, tensors_in((args, kwargs)))):
             result = super().dispatch(func, types, args, kwargs or {})
@@ -67,11 +74,16 @@ class FakeFloats(FakeTensorMode):
                 views = (t for t in tensors_in(result) if t.layout == torch.strided)
                 self.mirrors.update(view.untyped_storage() for view in views)
             return result
-        with contextlib.suppress(*_NEEDS_VALUES):
+        try:
             fake = super().dispatch(func, types, args, kwargs or {})
             if not all(_is_index(tensor) for tensor in tensors_in(fake)):
                 return fake
+        except _NEEDS_VALUES:
+            self.reads_values = self.reads_values or calling_line(own=True)
         return func(*args, **(kwargs or {}))
+
+    def _cast(self, tensor: torch.Tensor, dtype: torch.dtype) -> Any:
+        return super().dispatch(torch.ops.aten._to_copy.default, (), (tensor,), {"dtype": dtype})
 
 
 def _left_on_meta(tensor: torch.Tensor) -> bool:
