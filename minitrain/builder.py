@@ -31,7 +31,10 @@ _REFUSALS = (
 )
 _NUMBER = r"[-+]?[\d.]+([eE][-+]?\d+)?"
 # Python's spellings, which YAML reads as text, and what to write for each.
-_SPELLINGS = {"None": "null", rf"\(?{_NUMBER}(, ?{_NUMBER})+\)?": "a list as [1, 2]"}
+_SPELLINGS = {
+    "None": "null",
+    rf"\(?{_NUMBER}(, ?{_NUMBER})+\)?": "a list as [1, 2] and a decimal as 0.5",
+}
 
 
 def _parameters(factory: Callable[..., Any]) -> Mapping[str, inspect.Parameter] | None:

@@ -124,9 +124,11 @@ class Job:
 
     def dataset(self, split: str) -> Any:
         seed_everything(self.config.seed)
-        if getattr(self.config.data, split) is None:
-            return None
         dataset = self._one("data", split)
+        if dataset is None and split == "test":
+            if self.config.data.test is not None:
+                warnings.warn("data.test returned None, so nothing is evaluated.", stacklevel=1)
+            return None
         if not hasattr(dataset, "__getitem__") and not hasattr(dataset, "__iter__"):
             raise self.document.error(
                 ("data", split), f"is a {type(dataset).__name__}, not a data set."

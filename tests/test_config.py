@@ -105,7 +105,7 @@ def test_an_override_leaves_an_aliased_section_alone():
         (TOY, ["optimizer.lr='0.1'"], ["AdamW refused", "no quotes"]),
         (TOY, ["model={type: GPT, heads: 0}"], ["GPT refused"]),
         (TOY, [f"model={LLAMA}"], ["model.config", "attention heads (3)"]),
-        (TOY, ["data.test=gc.enable"], ["data.test is a NoneType, not a data set"]),
+        (TOY, ["data.train=gc.enable"], ["data.train is a NoneType, not a data set"]),
         (TOY, ["imports=[~no-such-user/a.py]"], ["a.py does not exist"]),
     ],
     ids=lambda value: str(value)[-24:],
@@ -230,9 +230,10 @@ def test_an_override_reaches_a_key_that_is_a_number():
         ("optimizer.amsgrad=None", "optimizer.amsgrad is the text 'None': write null"),
         ("lr_scheduler={type: MultiStepLR, milestones: '2,4'}", "milestones .* write a list"),
         ("lr_scheduler={type: ReduceLROnPlateau, mode: max}", "training loss: use mode min"),
+        ("data.test=gc.enable", "data.test returned None"),
     ],
 )
-def test_a_slip_that_torch_would_train_with_gets_a_warning(override, words):
+def test_a_slip_that_still_trains_gets_a_warning(override, words):
     with pytest.warns(UserWarning, match=words):
         assert main(["train", write("c.yaml", TOY), override]) == 0
 

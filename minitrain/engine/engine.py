@@ -67,7 +67,6 @@ class Engine:
         self._dtype = _PRECISIONS[precision.lower()]
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self._dtype is torch.float16)
         self._loss_scale = 1.0
-        self._unscaled = False  # the update has begun, and nothing will unscale a new gradient
         self._interrupted = False  # the latest step did not get to free its gradients
 
         if isinstance(criterion, nn.Module):
@@ -95,7 +94,7 @@ class Engine:
 
     @model.setter
     def model(self, model: nn.Module) -> None:
-        if unwrap(model) is not unwrap(self._runner):
+        if unwrap(model) is not unwrap(getattr(self, "_runner", model)):
             warnings.warn(
                 "The engine goes on running the model that it was built with. Swap the weights "
                 "with load_state_dict, or build another Engine.",
@@ -164,7 +163,7 @@ class Engine:
         loss = loss if self._loss_scale == 1 else loss * self._loss_scale
         try:
             with contextlib.nullcontext() if self._loss_scale else muted(loss):
-                (loss if self._unscaled else self.scaler.scale(loss)).backward()
+                self.scaler.scale(loss).backward()
         finally:
             self._ophooks.close_backward()
 
@@ -196,7 +195,7 @@ class Engine:
         if self.training:  # a hook may evaluate in the middle of a step
             if self._interrupted:
                 self.optimizer.zero_grad()
-            self.grad_norm, self._unscaled, self._interrupted = None, False, True
+            self.grad_norm, self._interrupted = None, True
         total, ranks = None, parallel.world_size()
         for index, micro in enumerate(group.micro_batches, 1):
             result = None  # or the previous output would live through this forward
@@ -230,12 +229,16 @@ class Engine:
         if not self.skipped_update:
             if self.gradient_clipping:
                 self.grad_norm = clip_gradients(self._parameters(), self.gradient_clipping)
-            self._unscaled = True  # for a second backward, as in SAM or a closure
-            self.schedule.optimizer_step(self)
+            # A second backward, as in SAM or a closure, must add unscaled gradients too.
+            scales, self.scaler._enabled = self.scaler.is_enabled(), False
+            try:
+                self.schedule.optimizer_step(self)
+            finally:
+                self.scaler._enabled = scales
         for hook in self._ophooks.hooks:
             hook.post_iter()
         self.optimizer.zero_grad()
-        self._unscaled = self._interrupted = False
+        self._interrupted = False
 
     def _parameters(self) -> list[nn.Parameter]:
         return [p for group in self.optimizer.param_groups for p in group["params"]]

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import tempfile
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -73,8 +74,10 @@ def measure(path: str, overrides: Sequence[str], limit: int | None) -> Summary |
     if worst.peak_bytes is None:
         raise UsageError(f"--measure cannot measure. {' '.join(worst.rank.notes)}")
     steps = min(FIRST_STEPS, load_config(path, overrides)[0].trainer.max_steps or FIRST_STEPS)
-    # Its steps count even if it then fails, as when a short stream is used up.
     first, failure = _try(_FirstSteps, path, overrides, steps)
+    if failure is not None:  # the steps before it still count
+        cause = str(failure).rpartition("\n")[2]
+        warnings.warn(f"The run's own first steps failed: {cause}", stacklevel=1)
     if first is None:
         return None if failure is None else worst
     return max(worst, first, key=lambda run: run.peak_bytes or 0)

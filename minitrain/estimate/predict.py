@@ -6,6 +6,7 @@ import logging
 import pickle
 import random
 import traceback
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -44,6 +45,7 @@ class Predictor:
     """Estimates a config under any further overrides. The data sets are built once."""
 
     def __init__(self, path: str, overrides: Sequence[str]) -> None:
+        warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
         self.path, self.overrides = path, tuple(overrides)
         self.job = self._job(())
         self.compiles = load_config(path, overrides)[0].engine.compile

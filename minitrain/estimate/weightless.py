@@ -1,21 +1,21 @@
 """A model or a criterion whose tensors take no memory."""
 
-import warnings
+import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from minitrain.engine.nested import tensors_in
 from minitrain.profiler.capture.patch import patch
 from minitrain.profiler.capture.tracing.fake import FakeFloats
 
 
 def without_weights(build: Callable[[], Any]) -> Any:
-    undo = patch(torch, "save", lambda _: _refuse)
+    undo = patch(torch, "save", _only_with_values)
     try:
-        with torch.device("meta"), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
+        with torch.device("meta"):
             return build()
     except Exception:  # it loads its weights, or computes with them; a real bug comes back below
         pass
@@ -24,8 +24,13 @@ def without_weights(build: Callable[[], Any]) -> Any:
     return build()
 
 
-def _refuse(*_args: Any, **_kwargs: Any) -> None:
-    raise RuntimeError("A cache on disk must not be filled with tensors that have no values.")
+def _only_with_values(save: Callable[..., None]) -> Callable[..., None]:
+    def checked(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        if isinstance(f, str | os.PathLike) and any(t.is_meta for t in tensors_in(obj, True)):
+            raise RuntimeError("A cache on disk must not be filled with meta tensors.")
+        save(obj, f, *args, **kwargs)
+
+    return checked
 
 
 def make_fake(root: nn.Module, mode: FakeFloats, device: torch.device) -> None:

@@ -73,14 +73,13 @@ class MemProfiler:
             {"enabled": enabled, "warmup": warmup, "refreshrate": refreshrate}
             | {"trace": trace, "limit": limit}
         )
-        self._engine, ophooks = None, []
-        if isinstance(model, Engine):  # its optimizer may be replaced, and must then be let go
-            self._engine, ophooks, optimizer, model = model, model.ophooks, None, model.model
+        ophooks = model.ophooks if isinstance(model, Engine) else []
+        if isinstance(model, Engine):
+            optimizer, model = model.optimizer, model.model
         if not isinstance(model, nn.Module):
             raise TypeError(f"MemProfiler takes an Engine or a torch.nn.Module, not {model!r}.")
-        if not isinstance(optimizer, torch.optim.Optimizer | None):
-            raise TypeError(f"MemProfiler takes one optimizer, not a {type(optimizer).__name__}.")
-        self._model, self._optimizer, self._log_dir = model, _real(optimizer), log_dir
+        self._model, self._log_dir = model, log_dir
+        self._use(optimizer)
         own = (hook for hook in ophooks if isinstance(hook, MemTracerOpHook))
         self.ophook = next(own, None) or MemTracerOpHook()
         self._folder = log_dir if isinstance(log_dir, RunFolder) else None
@@ -88,6 +87,11 @@ class MemProfiler:
         self._counts = {"train": 0, "test": 0}
         self._resumed = False
         self._earlier_error = 0  # the id of what the interpreter last reported before `enable`
+
+    def _use(self, optimizer: torch.optim.Optimizer | None) -> None:
+        if not isinstance(optimizer, torch.optim.Optimizer | None):
+            raise TypeError(f"MemProfiler takes one optimizer, not a {type(optimizer).__name__}.")
+        self._optimizer = _real(optimizer)
 
     @property
     def log_dir(self) -> Path | None:
@@ -101,8 +105,7 @@ class MemProfiler:
         if MemProfiler._active is not None:
             warnings.warn("Only one MemProfiler can record: the other one stops.", stacklevel=2)
             MemProfiler._active.disable()
-        optimizer = self._optimizer if self._engine is None else _real(self._engine.optimizer)
-        census = Census(meter_for(device_of(self._model)), self._model, optimizer)
+        census = Census(meter_for(device_of(self._model)), self._model, self._optimizer)
         self._recording = Recording(
             census, self.ophook, self._options, self._claim(), self._counts, self._resumed
         )
@@ -212,7 +215,7 @@ def _real(optimizer: torch.optim.Optimizer | None) -> torch.optim.Optimizer | No
             return _real(inner)
     warnings.warn(
         f"{type(optimizer).__name__} takes no hooks, so its phase and state are not told apart.",
-        stacklevel=3,
+        stacklevel=4,
     )
     return None
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from minitrain.engine import Engine, parallel
 from minitrain.engine.intercept import unwrap
@@ -18,6 +18,7 @@ from minitrain.profiler.run.folder import RunFolder, resolve_run
 from minitrain.trainer import checkpoint_files as files
 from minitrain.trainer.changed_settings import carry_over, group_setup, schedule_setup
 from minitrain.trainer.data import Position
+from minitrain.trainer.engine_parts import part_states, restore_parts
 from minitrain.trainer.randomness import random_state
 
 if TYPE_CHECKING:
@@ -25,13 +26,9 @@ if TYPE_CHECKING:
 
 
 def _hooks_with_state(trainer: Trainer) -> dict[str, Any]:
-    """The schedule counts as one, and so does a criterion that the optimizer trains."""
     seen: Counter[str] = Counter()
-    hooks, engine = {}, trainer.engine
-    weights = engine.criterion.parameters() if isinstance(engine.criterion, nn.Module) else ()
-    # Another's buffers are settings, such as class weights, which the user may have changed.
-    trained = not set(weights).isdisjoint(engine._parameters())
-    for hook in (*trainer.hooks, engine.schedule, *[engine.criterion] * trained):
+    hooks = {}
+    for hook in trainer.hooks:
         if hasattr(hook, "state_dict") and hasattr(hook, "load_state_dict"):
             name = type(hook).__name__
             hooks[f"{name}.{seen[name]}"] = hook
@@ -77,6 +74,7 @@ def save(trainer: Trainer, run: Path, keep: int) -> None:
         "group_setup": group_setup(engine.optimizer),
         "schedule_setup": schedule_setup(hooks),
         "scaler": engine.scaler.state_dict(),
+        "parts": part_states(engine),
         "hooks": {name: hook.state_dict() for name, hook in hooks.items()},
     }
     files.write(run, states["step"], tensors, rest, keep, engine.device)
@@ -96,6 +94,7 @@ def restore(trainer: Trainer, resume: str | os.PathLike[str]) -> dict[str, Any]:
     rest = files.read_rest(path, rank if rank < manifest["world_size"] else 0)
     carry_over(engine.optimizer, _hooks_with_state(trainer), rest, manifest["step"])
     _restore_tensors(engine, path, rest)
+    restore_parts(engine, rest.get("parts", {}))
     if rest["scaler"]:
         engine.scaler.load_state_dict(rest["scaler"])
     trainer.states |= {"step": manifest["step"], "epoch": rest["epoch"], "metrics": rest["metrics"]}

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import io
 import json
 import os
 import pickle
@@ -109,10 +110,25 @@ def _discard(path: Path) -> None:
     shutil.rmtree(path.rename(trash))
 
 
+def _load(file: Path | io.BytesIO) -> Any:
+    with torch.serialization.safe_globals([defaultdict, dict, list, int, float]):
+        return torch.load(file, map_location="cpu", weights_only=True)
+
+
+def is_plain(state: Any) -> bool:
+    """Whether it could be read back."""
+    try:
+        torch.save(_without_numpy(state), file := io.BytesIO())
+        file.seek(0)
+        _load(file)
+    except (pickle.PickleError, AttributeError, TypeError):  # the last two, as for a lambda
+        return False
+    return True
+
+
 def read_rest(path: Path, rank: int) -> dict[str, Any]:
     try:
-        with torch.serialization.safe_globals([defaultdict, dict, list, int, float]):
-            return torch.load(path / f"rank-{rank}.pt", map_location="cpu", weights_only=True)
+        return _load(path / f"rank-{rank}.pt")
     except (OSError, EOFError, RuntimeError) as error:  # the last, for a zip file that is cut short
         raise _unread(path, error) from None
     except pickle.UnpicklingError as error:

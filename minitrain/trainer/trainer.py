@@ -94,8 +94,6 @@ class Trainer:
         Evaluates after every `test_interval` epochs, and after the last. With `resume`, a run's
         folder, it goes on from the newest checkpoint, whose steps count towards the limits.
         """
-        if test_dataloader is not None and test_interval < 1:
-            raise UsageError("test_interval must be 1 or more.")
         if self._unfinished is not None and self._unfinished is not train_dataloader:
             self._position = Position()
         states, self._unfinished = self.states, train_dataloader
@@ -120,7 +118,8 @@ class Trainer:
                 self._test(test_dataloader)  # resuming voids the last one, which may have failed
             while not done():
                 self._train_epoch(train_dataloader, done)
-                if test_dataloader is not None and (done() or not states["epoch"] % test_interval):
+                due = done() or (test_interval and not states["epoch"] % test_interval)
+                if test_dataloader is not None and due:
                     self._test(test_dataloader)
             self._dispatcher.call("after_train", self)
         self._unfinished = None
@@ -221,8 +220,9 @@ class Trainer:
         modes = {module: module.training for module in self.engine.model.modules()}
         training, mode = self.engine.training, self.states["mode"]
         if isinstance(criterion := self.engine.criterion, torch.nn.Module):
-            modes |= {module: module.training for module in criterion.modules()}
-            criterion.eval()
+            # Not `eval()`, which an exported module refuses. A frozen one has no mode.
+            for module in [own for own in criterion.modules() if getattr(own, "training", False)]:
+                modes[module], module.training = True, False
         self.engine.eval()
         try:
             yield

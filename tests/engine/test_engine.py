@@ -215,7 +215,8 @@ def test_a_schedule_may_take_batches_of_its_own_form():
     same_weights(model, twin, **CLOSE)
 
 
-def test_a_closures_gradients_have_their_true_size_in_fp16(device):
+@pytest.mark.parametrize("by_scaler", [False, True])
+def test_a_second_backwards_gradients_have_their_true_size_in_fp16(by_scaler, device):
     batch = torch.ones(1, 1, device=device), torch.zeros(1, 1, device=device)
 
     class WithClosure(NonPipelineSchedule):
@@ -224,14 +225,19 @@ def test_a_closures_gradients_have_their_true_size_in_fp16(device):
                 engine.optimizer.zero_grad()
                 engine.backward(engine.forward(batch)[2])
 
-            engine.optimizer.step(closure)
+            if by_scaler:
+                closure()
+                engine.scaler.step(engine.optimizer)
+                engine.scaler.update()
+            else:
+                engine.optimizer.step(closure)
 
     model = nn.Linear(1, 1, bias=False).to(device)
     nn.init.constant_(model.weight, 0.25)
     engine = Engine(model, sgd(model, 0.25), nn.MSELoss(), schedule=WithClosure(), precision="fp16")
     for weight in (0.125, 0.0625):  # the gradient of w squared is 2w
         engine.step(batch)
-        assert model.weight.item() == weight
+        assert model.weight.item() == weight and engine.scaler.get_scale() == 2**16
 
 
 def test_a_step_that_failed_leaves_no_gradient_to_the_next():

@@ -521,6 +521,12 @@ def test_measuring_sees_what_only_distinct_samples_take(capsys):
     assert found["measured_bytes"] == pytest.approx(8 * MIB, rel=0.01)
 
 
+def test_a_failure_of_the_runs_own_steps_is_reported_beside_the_measurement(capsys):
+    model = "model={type: Sequential, args: [{type: Embedding, args: [1, 2]}, {type: Flatten}]}"
+    with pytest.warns(UserWarning, match="own first steps failed: IndexError"):
+        assert toy_peak(capsys, *UNSURE, model, "--measure")["measured_bytes"]
+
+
 def packed(samples):
     rows = torch.stack([x for x, _ in samples])
     rows = nn.functional.pad(rows, (0, 0, 0, -len(rows) % 10))
@@ -535,6 +541,10 @@ def test_a_batch_that_grows_in_jumps_is_named(capsys):
 class Stored(nn.Linear):
     def __init__(self):
         super().__init__(8, 2)
+        if not Path("sizes.pt").exists():
+            with open("sizes.pt", "wb") as file:
+                torch.save({"in": 8}, file)
+        assert torch.load("sizes.pt") == {"in": 8}
         if not Path("weights.pt").exists():
             torch.save({"weight": torch.ones(2, 8), "bias": torch.ones(2)}, "weights.pt")
         self.load_state_dict(torch.load("weights.pt"))

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from collections import deque
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -177,6 +178,7 @@ def test_a_schedules_state_and_a_trained_criterion_are_resumed():
     def run(max_steps, **options):
         torch.manual_seed(0)
         model, criterion = nn.Linear(8, 2), nn.Linear(2, 2)
+        criterion.model = model  # as for a penalty on its weights
         criterion.forward = lambda scores, labels: nn.functional.cross_entropy(
             scores @ criterion.weight, labels
         )
@@ -188,7 +190,20 @@ def test_a_schedules_state_and_a_trained_criterion_are_resumed():
         return nn.Sequential(model, criterion)
 
     run(3)
+    parts = torch.load("run/checkpoints/step-000003/rank-0.pt", weights_only=True)["parts"]
+    assert set(parts["criterion Linear"]) == {"weight", "bias"}  # and not the model's again
     same_weights(run(6, resume="run"), run(6))
+
+
+@pytest.mark.parametrize("share", [deque(), lambda: 0], ids=["unread", "unwritten"])
+def test_a_schedules_state_that_is_not_plain_is_left_out_with_a_warning(share):
+    model, schedule = nn.Linear(8, 2), Fading()
+    schedule.state_dict = lambda: {"share": share}
+    optimizer = torch.optim.Adam(model.parameters())
+    engine = Engine(model, optimizer, nn.CrossEntropyLoss(), schedule=schedule)
+    with pytest.warns(UserWarning, match="schedule Fading is not plain data"):
+        Trainer(engine, [CheckpointHook()], "run").fit(DataLoader(Points(8), 8))
+    same_weights(load_weights("run"), model)
 
 
 def test_ctrl_c_in_the_last_evaluation_is_not_swallowed():

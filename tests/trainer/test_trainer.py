@@ -1,4 +1,5 @@
 import gc
+import math
 import weakref
 from pathlib import Path
 
@@ -327,7 +328,7 @@ def test_an_evaluation_inside_a_step_leaves_that_steps_figures_alone(event):
     reads.after_train_iter = lambda *_: norms.append(float(trainer.engine.grad_norm))
     trainer.fit(right, hooks=[evaluates, reads, AccuracyHook()])
     assert [own["accuracy"] for own in trainer.states["metrics"].values()] == [1, 0]
-    assert norms == pytest.approx([4 / (1 + torch.e)])  # 16 entries, each the wrong class's share
+    assert norms == pytest.approx([4 / (1 + math.e)])  # 16 entries, each the wrong class's share
     assert "accuracy" not in trainer.evaluate([])
 
 
@@ -368,6 +369,7 @@ def test_the_criterion_evaluates_in_eval_mode_and_gets_its_own_modes_back():
     trainer, modes = trainer_of(), []
     criterion = trainer.engine.criterion
     criterion.frozen = nn.Dropout().eval()
+    criterion.exported = torch.export.export(nn.ReLU(), (torch.ones(1),)).module()
     criterion.register_forward_hook(
         lambda own, *_: modes.append((own.training, own.frozen.training))
     )
@@ -375,8 +377,18 @@ def test_the_criterion_evaluates_in_eval_mode_and_gets_its_own_modes_back():
     assert modes == [(True, False), (False, False)] * 2
 
 
-def test_a_test_interval_of_0_is_refused_before_training():
-    trainer, data = trainer_of(), [blobs()[:]]
-    with pytest.raises(ValueError, match="test_interval"):
-        trainer.fit(data, epochs=2, test_dataloader=data, test_interval=0)
-    assert trainer.states["step"] == 0
+def test_a_test_interval_of_0_evaluates_only_after_the_last_epoch():
+    data, events = [blobs()[:]], []
+    hooks = [recorder(events, "", 0)]
+    trainer_of().fit(data, epochs=3, test_dataloader=data, test_interval=0, hooks=hooks)
+    assert events.count(("after_test", "")) == 1 and events[-2] == ("after_test", "")
+
+
+def test_the_figures_of_an_epoch_that_was_given_up_are_dropped():
+    trainer, hooks, inputs = first_is_positive(), [LossHook(), AccuracyHook()], torch.ones(4, 8)
+    right, wrong = ((inputs, torch.full((4,), label)) for label in (1, 0))
+    with pytest.raises(RuntimeError, match="shapes"):
+        trainer.fit([wrong, (torch.ones(4, 7), wrong[1])], hooks=hooks)
+    trainer.fit([right], hooks=hooks)
+    metrics = trainer.states["metrics"]["train"]
+    assert (metrics["accuracy"], metrics["loss"]) == (1, pytest.approx(math.log(1 + 1 / math.e)))

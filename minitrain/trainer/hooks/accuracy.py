@@ -29,8 +29,10 @@ class AccuracyHook(BaseHook):
         self._totals = {"train": [0.0, 0.0], "test": [0.0, 0.0]}  # right and all, over all ranks
         self._new = {"train": [0, 0], "test": [0, 0]}  # on this rank, and not yet added to those
 
-    def on_exception(self, trainer: Trainer, error: BaseException) -> None:
-        self._new["train"] = [0, 0]  # the step made no update
+    def before_train(self, trainer: Trainer) -> None:
+        self._new["train"] = [0, 0]  # of a step that was interrupted
+        if not trainer._position.batches:
+            self._totals["train"] = [0.0, 0.0]
 
     def after_train_epoch(self, trainer: Trainer) -> None:
         self._totals["train"] = [0.0, 0.0]

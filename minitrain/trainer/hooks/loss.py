@@ -32,7 +32,9 @@ class LossHook(BaseHook):
     def before_train(self, trainer: Trainer) -> None:
         total, weight = self._sums["train"]
         steps = -(-trainer._position.batches // trainer.engine.gradient_accumulation)
-        if _summed(trainer) and weight > steps:  # a checkpoint may have them weighted by targets
+        if not steps:  # an interrupted epoch may have been given up
+            self._sums["train"] = [0.0, 0.0]
+        elif _summed(trainer) and weight > steps:  # a checkpoint may have them weighted by targets
             self._sums["train"] = [total / weight * steps, steps]
 
     def after_train_epoch(self, trainer: Trainer) -> None:
