@@ -73,14 +73,14 @@ class _Interceptor:
 
 def observe(module: nn.Module, observer: Observer) -> Callable[[], None]:
     """Tell `observer` of each call of `module`, until the returned function is called."""
-    slots = vars(module)
-    current = slots.get(_SLOT)
+    current = vars(module).get(_SLOT)
     interceptor = current if isinstance(current, _Interceptor) else _Interceptor(module)
-    slots[_SLOT] = interceptor
+    vars(module)[_SLOT] = interceptor
     interceptor.observers += (observer,)
 
     def stop() -> None:
         interceptor.observers = tuple(o for o in interceptor.observers if o is not observer)
+        slots = getattr(interceptor.module(), "__dict__", {})  # held, it would keep the weights
         if not interceptor.observers and slots.get(_SLOT) is interceptor:
             del slots[_SLOT]
             if interceptor.compiled is not None:

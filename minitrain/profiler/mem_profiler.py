@@ -78,8 +78,14 @@ class MemProfiler:
             optimizer, model = model.optimizer, model.model
         if not isinstance(model, nn.Module):
             raise TypeError(f"MemProfiler takes an Engine or a torch.nn.Module, not {model!r}.")
-        self._model, self._log_dir = model, log_dir
-        self._use(optimizer)
+        if not isinstance(optimizer, torch.optim.Optimizer | None):
+            raise TypeError(f"MemProfiler takes one optimizer, not a {type(optimizer).__name__}.")
+        optimizer = _real(optimizer)
+        self._model, self._log_dir = weakref.ref(model), log_dir
+        self._optimizer = (lambda: None) if optimizer is None else weakref.ref(optimizer)
+        # Until `disable`, since it may be a wrapper that nothing else holds, as of a GAN's halves.
+        self._held = model if self._options.enabled else None
+        self._children = weakref.WeakValueDictionary(model.named_children())
         own = (hook for hook in ophooks if isinstance(hook, MemTracerOpHook))
         self.ophook = next(own, None) or MemTracerOpHook()
         self._folder = log_dir if isinstance(log_dir, RunFolder) else None
@@ -87,11 +93,6 @@ class MemProfiler:
         self._counts = {"train": 0, "test": 0}
         self._resumed = False
         self._earlier_error = 0  # the id of what the interpreter last reported before `enable`
-
-    def _use(self, optimizer: torch.optim.Optimizer | None) -> None:
-        if not isinstance(optimizer, torch.optim.Optimizer | None):
-            raise TypeError(f"MemProfiler takes one optimizer, not a {type(optimizer).__name__}.")
-        self._optimizer = _real(optimizer)
 
     @property
     def log_dir(self) -> Path | None:
@@ -105,7 +106,11 @@ class MemProfiler:
         if MemProfiler._active is not None:
             warnings.warn("Only one MemProfiler can record: the other one stops.", stacklevel=2)
             MemProfiler._active.disable()
-        census = Census(meter_for(device_of(self._model)), self._model, self._optimizer)
+        if (model := self._model()) is None:
+            model = nn.Module()
+            model._modules.update(self._children)
+        self._held, self._model = model, weakref.ref(model)
+        census = Census(meter_for(device_of(model)), model, self._optimizer())
         self._recording = Recording(
             census, self.ophook, self._options, self._claim(), self._counts, self._resumed
         )
@@ -144,6 +149,7 @@ class MemProfiler:
         MemProfiler._active = None
         clean_exit = isinstance(error, SystemExit) and not error.code
         failure = recording.close(None if clean_exit or isinstance(error, GeneratorExit) else error)
+        self._held = None
         if failure is not None and failure.out_of_memory:
             findings = []
             with contextlib.suppress(ValueError):  # the disk may have failed too
@@ -203,21 +209,15 @@ class MemProfiler:
 def recording_profiler(model: nn.Module) -> MemProfiler | None:
     """The profiler that is recording `model` now, if there is one."""
     active = MemProfiler._active
-    return active if active is not None and active._model is model else None
+    return active if active is not None and active._held is model else None
 
 
 def _real(optimizer: torch.optim.Optimizer | None) -> torch.optim.Optimizer | None:
-    """A wrapper such as Accelerate's never runs Optimizer.__init__, so it cannot take hooks."""
+    """The one inside a wrapper such as Accelerate's, which never runs Optimizer.__init__."""
     if optimizer is None or hasattr(optimizer, "_optimizer_step_pre_hooks"):
         return optimizer
-    for inner in vars(optimizer).values():
-        if isinstance(inner, torch.optim.Optimizer):
-            return _real(inner)
-    warnings.warn(
-        f"{type(optimizer).__name__} takes no hooks, so its phase and state are not told apart.",
-        stacklevel=4,
-    )
-    return None
+    inner = (own for own in vars(optimizer).values() if isinstance(own, torch.optim.Optimizer))
+    return _real(next(inner, None))
 
 
 def _remove_scratch(path: str, owner: int) -> None:

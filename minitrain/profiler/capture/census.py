@@ -77,7 +77,10 @@ class Census:
         self.meter = meter
         self._model = weakref.ref(model)
         self._optimizer = None if optimizer is None else weakref.ref(optimizer)
-        self.names = weakref.WeakKeyDictionary(module_names(model))
+        self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        if optimizer is not None:
+            self._optimizers[id(optimizer)] = optimizer
+        self._look_at_model()
         self._storages: dict[int, tuple[weakref.ref[Any], Block]] = {}
         self._ownerless: dict[tuple[int, int], Block] = {}  # by address and size
 
@@ -89,6 +92,20 @@ class Census:
     @property
     def optimizer(self) -> torch.optim.Optimizer | None:
         return self._optimizer() if self._optimizer else None
+
+    def _look_at_model(self) -> None:
+        self.names = weakref.WeakKeyDictionary(module_names(self.model))
+        self._weights = {id(parameter) for parameter, _ in self.parameters()}
+
+    def follows(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Whether it trains these weights, as a second one or a replacement does."""
+        if id(optimizer) in self._optimizers:
+            return True
+        own = (id(parameter) for group in optimizer.param_groups for parameter in group["params"])
+        if self._weights.isdisjoint(own):
+            return False
+        self._optimizers[id(optimizer)] = optimizer
+        return True
 
     def adopt(self, tensor: Tensor) -> Iterator[tuple[int, Tensor]]:
         """Make sure that the meter counts a tensor. Yields its parts and their addresses."""
@@ -154,7 +171,7 @@ class Census:
 
     def roles(self) -> dict[int, Label]:
         """Parameters, buffers, gradients and optimizer state, as they are now."""
-        self.names = weakref.WeakKeyDictionary(module_names(self.model))
+        self._look_at_model()
         return self.gradients() | self.label(self._persistent())
 
     def _persistent(self) -> Iterator[tuple[Tensor, str, str | None]]:
@@ -166,14 +183,16 @@ class Census:
         for owner, name in self.names.items():
             yield from ((b, "buffers", name) for b in owner._buffers.values() if b is not None)
         modules = {id(parameter): module for parameter, module in parameters}
-        for key, state in self.optimizer_state().items():
-            for tensor in tensors_in(state):
+        for key, state in (item for own in self.optimizer_states() for item in own.items()):
+            for tensor in tensors_in(state, in_objects=True):
                 yield tensor, "optimizer_state", modules.get(id(key))
 
-    def optimizer_state(self) -> dict[Any, Any]:
-        """By parameter. ZeroRedundancyOptimizer keeps this rank's share in an inner optimizer."""
-        inner = getattr(self.optimizer, "optim", None)
-        return getattr(self.optimizer, "state", None) or getattr(inner, "state", {})
+    def optimizer_states(self) -> list[dict[Any, Any]]:
+        """Each by parameter. ZeroRedundancyOptimizer keeps a rank's share in an inner optimizer."""
+        return [
+            getattr(own, "state", None) or getattr(getattr(own, "optim", None), "state", {})
+            for own in self._optimizers.values()
+        ]
 
     def search(self, among: list[Any] | None = None) -> dict[int, list[Tensor]]:
         """The tensors that Python can reach, by address. The meter counts them from now on."""

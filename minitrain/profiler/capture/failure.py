@@ -100,7 +100,7 @@ class FailureReporter:
         start = self._step_start
         if reading is not None and (start is None or start.live_bytes != reading.live_bytes):
             graded = {id(own) for own, _ in self._census.parameters() if own.grad is not None}
-            states = len(self._census.optimizer_state())
+            states = sum(map(len, self._census.optimizer_states()))
             self._step_start = _StepStart(reading.live_bytes, graded, states)
 
     def note_trace(self, trace: Trace, nodes: dict[int, tuple[str, Place]], step: OpenStep) -> None:
@@ -197,7 +197,9 @@ class FailureReporter:
         start = self._step_start
         if start is None:
             return self._first_retained
-        states = list(self._census.optimizer_state().values())[: start.states]
+        states = [s for own in self._census.optimizer_states() for s in own.values()][
+            : start.states
+        ]
         # A parameter is the size of the gradient that it had.
         tensors = [own for own, _ in self._census.parameters() if id(own) in start.with_gradients]
         had = self._census.label((tensor, "", None) for tensor in tensors_in([tensors, states]))

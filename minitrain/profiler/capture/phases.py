@@ -8,6 +8,10 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from minitrain.engine import autograd
 from minitrain.engine.intercept import never_compiled, observable, observe, unwrap
@@ -98,7 +102,7 @@ class PhaseLog:
         self.phase = self._activity = "data"
         self.failed_in: tuple[int, str] | None = None  # id of an exception, and where it began
         self._has_trained = self._has_used_graph = False
-        self._optimizing = False
+        self._optimizing = 0  # the id of the outermost optimizer that is running
         self._depth = 0  # of calls to the modules that are observed
         self._parts: list[Callable[[], None]] = []  # each stops observing one
         self._parts_final = False
@@ -113,12 +117,11 @@ class PhaseLog:
             patch(torch.autograd, "backward", self._wrap_backward),
             observe(census.model, self),
             self._forget_parts,
+            register_optimizer_step_pre_hook(self._before_optimizer).remove,
+            register_optimizer_step_post_hook(self._after_optimizer).remove,
         ]
         if getattr(getattr(census.model, "forward", None), "__qualname__", None) in _NO_FORWARD:
             self._observe_parts()
-        if (optimizer := census.optimizer) is not None:
-            self._undo.append(optimizer.register_step_pre_hook(self._before_optimizer).remove)
-            self._undo.append(optimizer.register_step_post_hook(self._after_optimizer).remove)
 
     def close(self) -> None:
         while self._undo:
@@ -131,7 +134,7 @@ class PhaseLog:
         if not step.evaluated and self._has_trained:
             # A validation may never call the model, but an averaged copy, or `model.encode`.
             step.evaluated = not _is_training(self._census.model)
-        self.step, self._activity = OpenStep(step.index + 1), "data"
+        self.step, self._activity, self._optimizing = OpenStep(step.index + 1), "data", 0
         self.phase = self._regions[-1] if self._regions else "data"
         return step, reading
 
@@ -287,16 +290,20 @@ class PhaseLog:
         self._switch("optimizer" if self._optimizing else "other")  # L-BFGS runs backward itself
 
     @guarded
-    def _before_optimizer(self, *_: Any) -> None:
-        self.step.trained = self._optimizing = True
+    def _before_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        # A step that is taken inside backward is part of that.
+        if not self._census.follows(optimizer) or autograd.running_backward() is not None:
+            return
+        self.step.trained, self._optimizing = True, self._optimizing or id(optimizer)
         if self.tracer is not None:
             self.tracer.note_gradients()  # the loop may have assigned them itself
         self._switch("optimizer")
 
     @guarded
-    def _after_optimizer(self, *_: Any) -> None:
-        self._optimizing = False
-        self._switch("other")
+    def _after_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if self._optimizing == id(optimizer):
+            self._optimizing = 0
+            self._switch("other")
 
     @guarded
     def _on_gc(self, event: str, info: dict[str, int]) -> None:

@@ -28,17 +28,14 @@ class MemTraceHook(BaseHook):
     ) -> None:
         super().__init__(priority)
         self.profiler, self._options = profiler, options
-        self._made_it = self._started_it = False
+        self._started_it = False
 
     def after_hook_is_attached(self, trainer: Trainer) -> None:
-        if self.profiler is not None and self._made_it:
-            self.profiler._use(trainer.engine.optimizer)  # it may be another since the last call
         if self.profiler is None:
             options = {"log_dir": trainer._folder, **self._options}
             joined = recording_profiler(trainer.engine.model)
             self.profiler = joined or MemProfiler(trainer.engine, **options)
-            self._made_it = joined is None
-            if self._made_it and trainer._recorded and self.profiler._folder is trainer._folder:
+            if not joined and trainer._recorded and self.profiler._folder is trainer._folder:
                 self.profiler._counts = trainer._recorded  # an earlier call's profile goes on
         self._started_it = self.profiler._recording is None
         if trainer._resumed and trainer._folder is not None:

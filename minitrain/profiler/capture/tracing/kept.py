@@ -79,9 +79,11 @@ def find_kept(
         kept.append(_kept(saved, unsure=bool(sure)))
     if state := [b for b in live.values() if b.start and b.category == "optimizer_state"]:
         # State fills up and stops, as L-BFGS's history does, but SGD's sparse momentum never does.
-        tensors = tensors_in(census.optimizer_state())
-        how = "sparse" if any(tensor.is_sparse for tensor in tensors) else None
-        kept.append(_kept(state, "the optimizer", bounded=how is None, how=how))
+        states = census.optimizer_states()
+        how = "sparse" if any(tensor.is_sparse for tensor in tensors_in(states)) else None
+        most = max(Counter(id(key) for own in states for key in own).values(), default=0)
+        holder = f"{most} optimizers of the same weights" if most > 2 else "the optimizer"
+        kept.append(_kept(state, holder, bounded=how is None and most <= 2, how=how))
     return sorted(kept, key=lambda item: -item.bytes)
 
 
