@@ -1,5 +1,6 @@
 """One stretch of profiling, from `enable` to `disable`: capture joined to the run folder."""
 
+import functools
 import os
 import socket
 import sys
@@ -16,12 +17,12 @@ from tqdm import tqdm
 from minitrain.engine import parallel
 from minitrain.errors import plain
 from minitrain.profiler.analysis.modules import module_figures
-from minitrain.profiler.analysis.peak import autotuning, disagreement, find_peak
+from minitrain.profiler.analysis.peak import autotuning, disagreement, find_peak, held_by_tracing
 from minitrain.profiler.capture.census import Census, instances_of
 from minitrain.profiler.capture.failure import FailureReporter, is_out_of_memory
 from minitrain.profiler.capture.monitor import AsyncMemoryMonitor
 from minitrain.profiler.capture.phases import OpenStep, PhaseLog, guarded
-from minitrain.profiler.capture.tracing.kineto import KinetoRecorder
+from minitrain.profiler.capture.tracing.kineto import KinetoRecorder, before_swaps
 from minitrain.profiler.capture.tracing.ophook import MemTracerOpHook
 from minitrain.profiler.capture.tracing.other_profilers import OtherProfilers
 from minitrain.profiler.capture.tracing.tracer import Tracer
@@ -54,6 +55,7 @@ class Recording:
         self.latest: Step | None = None
         self._errors: set[str] = set()
         self._trace_began, self._guesses = 0.0, 0
+        self._shapes = True  # until recording them has got in the program's way
         self._tests = self._tests_before = 0  # steps of this evaluation, and of the one before
         resumed_at = counts["train"] if resumed else None
         self.start = Start(
@@ -75,6 +77,7 @@ class Recording:
             census.search(found)  # what was made before the allocator was set, or outside it
         self._others = OtherProfilers(self._yield_to_other_profiler, found)
         del found
+        self._unpatch = before_swaps(self._yield_to_swap)
         self._failures = FailureReporter(census)
         self._monitor = AsyncMemoryMonitor(_SAMPLE_SECONDS, self._heartbeat)
         self.phases = PhaseLog(census, self._on_call, self.on_error)
@@ -141,18 +144,29 @@ class Recording:
         if self._others.active():
             return self._note_skipped_trace()
         self._trace_began = time.monotonic()
-        self.phases.tracer = Tracer(self._census, self._ophook, KinetoRecorder, self.phases.phase)
+        recorder = functools.partial(KinetoRecorder, shapes=self._shapes)
+        self.phases.tracer = Tracer(self._census, self._ophook, recorder, self.phases.phase)
 
     def _cancel_trace(self) -> None:
         tracer, self.phases.tracer = self.phases.tracer, None
         if tracer is not None:
-            tracer.cancel()
+            tracer.abandon()
 
     @guarded
     def _yield_to_other_profiler(self) -> None:
         if self.phases.tracer is not None:
             self._cancel_trace()
             self._note_skipped_trace()
+
+    @guarded
+    def _yield_to_swap(self) -> None:
+        if self.phases.tracer is not None and self._shapes:
+            self._cancel_trace()
+            self._watch.postpone(self._counts["train"])
+            self._shapes = "swap" not in self._errors  # once may be only the model's set-up
+            self._errors.add("swap")
+            later = "" if self._shapes else " Later traces have fewer shapes, which allows that."
+            self._writer.note(f"A trace was given up, since tensors were swapped.{later}")
 
     def _note_skipped_trace(self) -> None:
         if "skipped" not in self._errors:
@@ -233,6 +247,11 @@ class Recording:
         self.phases.tracer = None
         peak = find_peak(trace)
         trace.notes.extend(disagreement(peak, step))
+        if tracer.transformed and self._shapes:
+            reading = self._meter.read()  # what the trace held is no part of the next step's peak
+            if note := held_by_tracing(step, reading and reading.live_bytes):
+                trace.notes.append(note)
+                self._shapes = False
         if self._meter.device.type == "cuda" and cudnn.benchmark:
             trace.notes.extend(autotuning(peak))
         self._writer.trace(trace, self._counts["train"])
@@ -277,6 +296,7 @@ class Recording:
         self._cancel_trace()
         self.phases.close()
         self._others.close()
+        self._unpatch()
 
 
 def _figures_of(trace: Trace) -> Callable[[], dict[str, dict[str, int | None]]]:

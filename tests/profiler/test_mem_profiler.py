@@ -12,6 +12,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.tensorboard import SummaryWriter
 
@@ -102,7 +103,7 @@ def test_no_tensor_is_kept_alive_and_nothing_is_left_behind():
     finally:
         gc.enable()
     assert before == (torch.autograd.backward, gc.callbacks, [vars(m) for m in model.modules()])
-    assert not optimizer._optimizer_step_pre_hooks
+    assert not _global_optimizer_pre_hooks and not _global_optimizer_post_hooks
 
 
 def test_a_profiled_model_dies_without_the_garbage_collector():
@@ -367,16 +368,22 @@ def test_a_trace_lets_go_of_what_torch_func_wraps():
                 weights = {name: p.detach() for name, p in model.named_parameters()}
                 torch.vmap(torch.func.grad(loss), (None, 0))(weights, torch.ones(8, 64))
                 profiler.step()
-        ends.append(report(profiler)["steps"][-1]["peak_bytes"])
+        ends.append([step["peak_bytes"] for step in report(profiler)["steps"][1:]])
     assert ends[0] == ends[1]
+    assert "Under torch.func" in report(profiler, step=0)["trace"]["notes"][-1]
 
 
-def test_parameters_can_be_swapped_while_profiled():
-    model, twos = nn.Linear(4, 4), nn.Parameter(torch.full((4, 4), 2.0))
-    with MemProfiler(model, trace=[]) as profiler:
-        profiler.step()
-        torch.utils.swap_tensors(model.weight, twos)  # as `to` does for a tensor subclass
+@pytest.mark.parametrize(("swaps", "traced"), [([0], [1, 2]), ([1], [0, 2]), (range(4), [2])])
+def test_parameters_can_be_swapped_while_profiled(swaps, traced):
+    model = nn.Linear(4, 4)
+    with MemProfiler(model) as profiler:
+        for step in range(4):
+            model(torch.ones(4)).sum().backward()
+            if step in swaps:  # as `to` does for a tensor subclass
+                torch.utils.swap_tensors(model.weight, nn.Parameter(torch.full((4, 4), 2.0)))
+            profiler.step()
     assert model.weight.sum() == 32
+    assert [trace["step"] for trace in report(profiler)["traced"]] == traced
 
 
 class Wrapper(torch.optim.Optimizer):
@@ -392,10 +399,79 @@ def test_a_wrapped_optimizer_is_profiled(shows_inner, recwarn):
     inner = torch.optim.SGD(model.parameters(), momentum=0.9)
     wrapper = Wrapper(inner.step, inner.zero_grad, inner if shows_inner else None)
     result = loop(model, wrapper, lambda own: own(torch.ones(8, 64)).sum(), trace=[2])
-    state = nbytes(model.parameters()) * shows_inner
-    assert result["trace"]["categories"]["optimizer_state"] == state
-    assert ("optimizer" in result["steps"][2]["phases"]) == shows_inner
-    assert any("takes no hooks" in str(own.message) for own in recwarn) != shows_inner
+    assert result["trace"]["categories"]["optimizer_state"] == nbytes(model.parameters())
+    assert "optimizer" in result["steps"][2]["phases"] and not recwarn
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_every_optimizer_of_the_models_weights_is_followed_and_no_other(in_backward, device):
+    model, other = mlp().to(device), mlp().to(device)
+    own = {weight: torch.optim.SGD([weight], momentum=0.9) for weight in model.parameters()}
+    foreign = torch.optim.SGD(other.parameters(), momentum=0.9)
+    for weight in own if in_backward else ():
+        weight.register_post_accumulate_grad_hook(lambda weight: own[weight].step())
+    with MemProfiler(model, own[model[2].weight], trace=[2]) as profiler:
+        for _ in range(3):
+            other(model(torch.ones(512, 64, device=device))).sum().backward()
+            for optimizer in (foreign,) if in_backward else (foreign, *own.values()):
+                optimizer.step()
+            profiler.step()
+    result = report(profiler)
+    assert result["trace"]["categories"]["optimizer_state"] == nbytes(model.parameters())
+    assert ("optimizer" in result["steps"][2]["phases"]) != in_backward
+
+
+def test_optimizers_that_pile_up_are_a_leak():
+    model, kept = mlp(256), []
+    with MemProfiler(model) as profiler:
+        for _ in range(12):
+            model(torch.ones(256)).sum().backward()
+            kept.append(torch.optim.SGD(model.parameters(), momentum=0.9))
+            kept[-1].step()
+            profiler.step()
+    (leak,) = report(profiler)["findings"]
+    assert leak["bytes"] == nbytes(model.parameters()) and "optimizers of the" in leak["message"]
+
+
+@pytest.mark.parametrize("called", [True, False], ids=["the model", "its parts"])
+def test_what_the_loop_lets_go_is_freed_while_the_profiler_lives(called):
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    with MemProfiler(model, optimizer, trace=[2]) as profiler:
+        for _ in range(2):
+            (model if called else model[0])(torch.ones(64)).sum().backward()
+            optimizer.step()
+            profiler.step()
+        old = weakref.ref(model[0].weight), weakref.ref(optimizer)
+        model[0], optimizer = nn.Linear(64, 64), None
+        assert [own() for own in old] == [None, None]
+    weight = weakref.ref(model[2].weight)
+    del model
+    assert weight() is None and profiler.log_dir.exists()
+
+
+def test_a_wrapper_that_only_the_profiler_has_is_followed_each_time():
+    halves = mlp(), mlp()
+    profiler = MemProfiler(nn.ModuleList(halves), trace=[0, 1])
+    for _ in range(2):
+        with profiler:
+            halves[1](halves[0](torch.ones(64))).sum().backward()
+            profiler.step()
+    for trace in (report(profiler, step=step)["trace"] for step in (0, 1)):
+        assert trace["categories"]["parameters"] == 4 * (64 * 64 + 64) * 4
+        assert "1.2" in [module["name"] for module in trace["modules"]]
+
+
+def test_mapped_tensors_that_a_trace_sees_being_loaded_count_once():
+    torch.save([torch.ones(MIB // 4), torch.ones(MIB // 4)], "weights.pt")
+    model = nn.Identity()
+    gc.collect()
+    with MemProfiler(model, trace=[1]) as profiler:
+        profiler.step()
+        model(torch.load("weights.pt", mmap=True))
+        profiler.step()
+    result = report(profiler)
+    assert result["trace"]["peak_bytes"] == result["steps"][0]["end_bytes"] + 2 * MIB
 
 
 def test_a_model_with_no_forward_is_followed_from_its_first_step():

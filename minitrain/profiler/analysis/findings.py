@@ -58,10 +58,12 @@ def _upcasts(peak: Peak) -> Iterator[Finding]:
         if not notable(size, peak.bytes) or not (at_peak or size >= weights):
             continue
         where = f" in {phase}" if phase not in OWN_PHASES else ""
+        later = [name for start, name in peak.trace.phases if start > largest.start]
+        chunk = phase == "other" and later[:1] == ["backward"]  # of a loss, between two backwards
         advice = (
             "If it is for the loss, compute that in chunks; if not, checkpoint that layer, or stay "
             "in half precision where accuracy allows."
-            if phase == "forward"
+            if phase == "forward" or chunk
             else "Cast and reduce one tensor at a time; minitrain.engine.total_norm does for norms."
         )
         yield Finding(

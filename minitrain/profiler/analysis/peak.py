@@ -93,12 +93,25 @@ def disagreement(peak: Peak, step: Step) -> Iterator[str]:
             "A trace misses what comes before its start or after it is cut short, "
             "and on CUDA, the program's other threads."
             if traced < counted
-            else "On CUDA, another thread freed tensors, or the program reset the peak counter."
+            else "Mapped or shared tensors were found only at its end; or on CUDA, another thread "
+            "freed tensors, or the program reset the peak counter."
         )
         yield (
             f"This trace peaks at {format_size(traced)}, but the step's counters saw "
             f"{format_size(counted)}. {cause}"
         )
+
+
+def held_by_tracing(step: Step, live_after: int | None) -> str | None:
+    """A note, if much was freed when torch's profiler let go of its events."""
+    held = (step.end_bytes or 0) - (live_after or 0)
+    if not notable(held, step.peak_bytes or 0):
+        return None
+    return (
+        f"{format_size(held)} was freed when this trace ended. Under torch.func, a trace holds "
+        "what the transforms wrap, so this step's figures are too high. Later traces hold "
+        "nothing, and have fewer shapes."
+    )
 
 
 def autotuning(peak: Peak) -> Iterator[str]:

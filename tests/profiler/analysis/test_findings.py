@@ -329,6 +329,18 @@ def test_logits_cast_to_fp32_at_the_peak(dtype):
     assert [(f["kind"], f["bytes"], f["source"].endswith(line)) for f in findings] == expected
 
 
+def test_a_loss_that_is_computed_in_chunks_gets_no_advice_about_norms():
+    model, labels = nn.Linear(4, 4096).bfloat16(), torch.randint(4096, (256,))
+    with MemProfiler(model) as profiler:
+        for _ in range(3):
+            logits = model(torch.ones(256, 4, dtype=torch.bfloat16)).detach().requires_grad_()
+            for rows in (slice(8), slice(8, None)):
+                nn.functional.cross_entropy(logits[rows].float(), labels[rows]).backward()
+            profiler.step()
+    (upcast,) = report(profiler)["findings"]
+    assert "If it is for the loss" in upcast["message"]
+
+
 def test_outputs_that_an_evaluation_gathered_are_no_spike_in_the_step_after_it():
     model = nn.Linear(256, 256)
     with MemProfiler(model) as profiler:

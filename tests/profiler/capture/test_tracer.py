@@ -446,3 +446,13 @@ def test_the_state_inside_a_zero_redundancy_optimizer_is_optimizer_state(tmp_pat
     finally:
         torch.distributed.destroy_process_group()
     assert trace["categories"]["optimizer_state"] == 64 * 64 * 4
+
+
+def test_a_gradient_that_a_product_reads_transposed_has_its_own_shape():
+    model, labels = nn.Linear(8, 512), torch.zeros(64, dtype=torch.int64)
+    optimizer = torch.optim.SGD(model.parameters())
+    result = loop(
+        model, optimizer, lambda own: nn.functional.cross_entropy(own(torch.ones(64, 8)), labels)
+    )
+    shapes = [t["shape"] for t in result["trace"]["tensors"] if t["op"] == "LogSoftmaxBackward0"]
+    assert shapes == [[64, 512]]

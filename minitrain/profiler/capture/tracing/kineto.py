@@ -1,13 +1,16 @@
 """Record every allocation with torch's profiler: one code path for the CPU and CUDA."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._C._profiler import RecordScope, _ExtraFields_Allocation, _ExtraFields_TorchOp
 
+from minitrain.engine import autograd
 from minitrain.engine.gradients import HALF
 from minitrain.profiler.capture.census import dtype_name
+from minitrain.profiler.capture.patch import patch
 from minitrain.profiler.capture.tracing.events import Events, Op, Use
 from minitrain.profiler.capture.tracing.other_profilers import OwnProfile
 
@@ -25,10 +28,11 @@ _VIEWS = frozenset(
 
 
 class KinetoRecorder:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, shapes: bool) -> None:
+        """With `shapes`, torch refers weakly to every tensor that an op is given."""
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints a line at each start and stop
         self._device, self._process = device, os.getpid()
-        self._profile = OwnProfile(profile_memory=True, record_shapes=True)
+        self._profile = OwnProfile(profile_memory=True, record_shapes=shapes)
         self._profile.__enter__()
         # torch's tree drops a CUDA event that has no parent, such as the free at a `del`.
         self._root = torch.autograd.profiler.record_function(_ROOT)
@@ -107,8 +111,24 @@ class KinetoRecorder:
         if fields.device != self._device:
             return False
         size = fields.alloc_size
+        if size > 0 and not fields.total_allocated:
+            return False  # a mapped file, whose tensors the meter adopts one by one
         events.memory.append((event.start_time_ns, fields.ptr, size, op, cast))
         return bool(size > 8)  # nobody needs the shape of a scalar inside an op
+
+
+def before_swaps(stop: Callable[[], None]) -> Callable[[], None]:
+    """`swap_tensors` refuses a tensor that a profile has seen, and `Module.to` may call it."""
+
+    def wrap(swap: Callable[..., None]) -> Callable[..., None]:
+        def swapped(*tensors: torch.Tensor) -> None:
+            if autograd.running_backward() is None:  # torch cannot stop inside backward
+                stop()
+            swap(*tensors)
+
+        return swapped
+
+    return patch(torch._C, "_swap_tensor_impl", wrap)
 
 
 def _drop_inherited_profile() -> None:
@@ -139,5 +159,8 @@ def _inputs(fields: Any) -> list[Use]:
     for value in fields.inputs:
         for item in value if type(value) is list else (value,):
             if address := getattr(item, "storage_data_ptr", None):
-                uses.append((address, item.sizes, item.dtype))
+                shape = item.sizes
+                if len(shape) == 2 and item.strides == [1, shape[0]] and min(shape) > 1:
+                    shape.reverse()  # a product's transposed view of it
+                uses.append((address, shape, item.dtype))
     return uses

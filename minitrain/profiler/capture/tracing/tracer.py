@@ -28,7 +28,7 @@ _LOOSE = ("inputs", "activations", "temporaries", "retained", "buffers")  # a st
 
 
 class Tracer:
-    """Traces from creation until `finish` or `cancel`."""
+    """Traces from creation until `finish`, `cancel` or `abandon`."""
 
     def __init__(
         self,
@@ -42,6 +42,7 @@ class Tracer:
         self._labels: list[tuple[int, dict[int, Label]]] = []
         self._notes: list[str] = []
         self._recording, self._calls = False, 0
+        self.transformed = False  # whether a module has run under torch.func
         self.nodes: dict[int, tuple[str, Place]] = {}
         reading = self._meter.read(reset_peak=False)
         if reading is None:
@@ -101,6 +102,7 @@ class Tracer:
     def _on_module(self) -> None:
         self._lines.follow_this_thread()
         self._calls += 1
+        self.transformed |= torch._C._are_functorch_transforms_active()
         if not self._calls % _CHECK_EVERY:
             self._check_size(self._calls)
 
@@ -125,6 +127,11 @@ class Tracer:
             self._ophooks.remove(self._ophook)
             self._unseen = self._meter.stop_log()
             self._recorder.stop()
+
+    def abandon(self) -> None:
+        """Stop, and drop the events now, and not when this object's cycle is collected."""
+        self.cancel()
+        del self._recorder
 
     def finish(self, step: int, mode: str, inspect: Callable[[int], bool]) -> Trace:
         """`inspect(blocks gained)` decides whether to look for the holders of what was kept."""
