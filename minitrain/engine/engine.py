@@ -67,6 +67,7 @@ class Engine:
         self._dtype = _PRECISIONS[precision.lower()]
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self._dtype is torch.float16)
         self._loss_scale = 1.0
+        self._ran_backward = False
         self._interrupted = False  # the latest step did not get to free its gradients
 
         if isinstance(criterion, nn.Module):
@@ -161,6 +162,7 @@ class Engine:
         if not self.training or (self._loss_scale == 0 and parallel.world_size() == 1):
             return
         loss = loss if self._loss_scale == 1 else loss * self._loss_scale
+        self._ran_backward = True
         try:
             with contextlib.nullcontext() if self._loss_scale else muted(loss):
                 self.scaler.scale(loss).backward()
@@ -229,12 +231,14 @@ class Engine:
         if not self.skipped_update:
             if self.gradient_clipping:
                 self.grad_norm = clip_gradients(self._parameters(), self.gradient_clipping)
-            # A second backward, as in SAM or a closure, must add unscaled gradients too.
-            scales, self.scaler._enabled = self.scaler.is_enabled(), False
-            try:
-                self.schedule.optimizer_step(self)
-            finally:
-                self.scaler._enabled = scales
+            scaling, self._ran_backward = self.scaler.state_dict(), False
+            self.schedule.optimizer_step(self)
+            if scaling and self._ran_backward and scaling == self.scaler.state_dict():
+                warnings.warn(
+                    "In fp16, a backward inside optimizer_step gives scaled gradients, so this "
+                    "update is far too large. Use engine.scaler's step and update, or bf16.",
+                    stacklevel=1,
+                )
         for hook in self._ophooks.hooks:
             hook.post_iter()
         self.optimizer.zero_grad()

@@ -216,28 +216,26 @@ def test_a_schedule_may_take_batches_of_its_own_form():
 
 
 @pytest.mark.parametrize("by_scaler", [False, True])
-def test_a_second_backwards_gradients_have_their_true_size_in_fp16(by_scaler, device):
+def test_a_second_backward_in_fp16_goes_through_the_scaler_or_gets_a_warning(
+    by_scaler, device, recwarn
+):
     batch = torch.ones(1, 1, device=device), torch.zeros(1, 1, device=device)
 
-    class WithClosure(NonPipelineSchedule):
+    class Again(NonPipelineSchedule):
         def optimizer_step(self, engine):
-            def closure():
-                engine.optimizer.zero_grad()
-                engine.backward(engine.forward(batch)[2])
-
+            engine.optimizer.zero_grad()
+            engine.backward(engine.forward(batch)[2])
             if by_scaler:
-                closure()
                 engine.scaler.step(engine.optimizer)
                 engine.scaler.update()
             else:
-                engine.optimizer.step(closure)
+                engine.optimizer.step()
 
     model = nn.Linear(1, 1, bias=False).to(device)
     nn.init.constant_(model.weight, 0.25)
-    engine = Engine(model, sgd(model, 0.25), nn.MSELoss(), schedule=WithClosure(), precision="fp16")
-    for weight in (0.125, 0.0625):  # the gradient of w squared is 2w
-        engine.step(batch)
-        assert model.weight.item() == weight and engine.scaler.get_scale() == 2**16
+    Engine(model, sgd(model, 0.25), nn.MSELoss(), schedule=Again(), precision="fp16").step(batch)
+    assert (model.weight.item() == 0.125) == by_scaler  # the gradient of w squared is 2w
+    assert any("scaled gradients" in str(own.message) for own in recwarn) != by_scaler
 
 
 def test_a_step_that_failed_leaves_no_gradient_to_the_next():
