@@ -26,7 +26,8 @@ def without_weights(build: Callable[[], Any]) -> Any:
 
 def _only_with_values(save: Callable[..., None]) -> Callable[..., None]:
     def checked(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-        if isinstance(f, str | os.PathLike) and any(t.is_meta for t in tensors_in(obj, True)):
+        tensors = tensors_in(obj.state_dict() if isinstance(obj, nn.Module) else obj, True)
+        if isinstance(f, str | os.PathLike) and any(tensor.is_meta for tensor in tensors):
             raise RuntimeError("A cache on disk must not be filled with meta tensors.")
         save(obj, f, *args, **kwargs)
 

@@ -24,6 +24,7 @@ from minitrain.profiler.capture.census import Census
 from minitrain.profiler.capture.failure import is_out_of_memory
 from minitrain.profiler.capture.meters import meter_for
 from minitrain.profiler.capture.phases import PhaseLog
+from minitrain.profiler.capture.subject import Subject
 from minitrain.profiler.capture.tracing.ophook import MemTracerOpHook
 from minitrain.profiler.options import ProfilerOptions
 from minitrain.profiler.recording import Recording
@@ -80,12 +81,7 @@ class MemProfiler:
             raise TypeError(f"MemProfiler takes an Engine or a torch.nn.Module, not {model!r}.")
         if not isinstance(optimizer, torch.optim.Optimizer | None):
             raise TypeError(f"MemProfiler takes one optimizer, not a {type(optimizer).__name__}.")
-        optimizer = _real(optimizer)
-        self._model, self._log_dir = weakref.ref(model), log_dir
-        self._optimizer = (lambda: None) if optimizer is None else weakref.ref(optimizer)
-        # Until `disable`, since it may be a wrapper that nothing else holds, as of a GAN's halves.
-        self._held = model if self._options.enabled else None
-        self._children = weakref.WeakValueDictionary(model.named_children())
+        self._subject, self._log_dir = Subject(model, optimizer), log_dir
         own = (hook for hook in ophooks if isinstance(hook, MemTracerOpHook))
         self.ophook = next(own, None) or MemTracerOpHook()
         self._folder = log_dir if isinstance(log_dir, RunFolder) else None
@@ -106,11 +102,8 @@ class MemProfiler:
         if MemProfiler._active is not None:
             warnings.warn("Only one MemProfiler can record: the other one stops.", stacklevel=2)
             MemProfiler._active.disable()
-        if (model := self._model()) is None:
-            model = nn.Module()
-            model._modules.update(self._children)
-        self._held, self._model = model, weakref.ref(model)
-        census = Census(meter_for(device_of(model)), model, self._optimizer())
+        model, optimizer = self._subject.take()
+        census = Census(meter_for(device_of(model)), model, optimizer)
         self._recording = Recording(
             census, self.ophook, self._options, self._claim(), self._counts, self._resumed
         )
@@ -149,7 +142,7 @@ class MemProfiler:
         MemProfiler._active = None
         clean_exit = isinstance(error, SystemExit) and not error.code
         failure = recording.close(None if clean_exit or isinstance(error, GeneratorExit) else error)
-        self._held = None
+        self._subject.model = None
         if failure is not None and failure.out_of_memory:
             findings = []
             with contextlib.suppress(ValueError):  # the disk may have failed too
@@ -209,15 +202,7 @@ class MemProfiler:
 def recording_profiler(model: nn.Module) -> MemProfiler | None:
     """The profiler that is recording `model` now, if there is one."""
     active = MemProfiler._active
-    return active if active is not None and active._held is model else None
-
-
-def _real(optimizer: torch.optim.Optimizer | None) -> torch.optim.Optimizer | None:
-    """The one inside a wrapper such as Accelerate's, which never runs Optimizer.__init__."""
-    if optimizer is None or hasattr(optimizer, "_optimizer_step_pre_hooks"):
-        return optimizer
-    inner = (own for own in vars(optimizer).values() if isinstance(own, torch.optim.Optimizer))
-    return _real(next(inner, None))
+    return active if active is not None and active._subject.model is model else None
 
 
 def _remove_scratch(path: str, owner: int) -> None:

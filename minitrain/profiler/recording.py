@@ -1,35 +1,29 @@
 """One stretch of profiling, from `enable` to `disable`: capture joined to the run folder."""
 
-import functools
 import os
 import socket
 import sys
 import time
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import psutil
 from torch import Tensor, is_grad_enabled
-from torch.backends import cudnn
 from tqdm import tqdm
 
 from minitrain.engine import parallel
 from minitrain.errors import plain
-from minitrain.profiler.analysis.modules import module_figures
-from minitrain.profiler.analysis.peak import autotuning, disagreement, find_peak, held_by_tracing
 from minitrain.profiler.capture.census import Census, instances_of
 from minitrain.profiler.capture.failure import FailureReporter, is_out_of_memory
 from minitrain.profiler.capture.monitor import AsyncMemoryMonitor
 from minitrain.profiler.capture.phases import OpenStep, PhaseLog, guarded
-from minitrain.profiler.capture.tracing.kineto import KinetoRecorder, before_swaps
 from minitrain.profiler.capture.tracing.ophook import MemTracerOpHook
 from minitrain.profiler.capture.tracing.other_profilers import OtherProfilers
-from minitrain.profiler.capture.tracing.tracer import Tracer
 from minitrain.profiler.options import ProfilerOptions
 from minitrain.profiler.run.folder import RunFolder
 from minitrain.profiler.run.records import End, Failure, Heartbeat, Start, Step, Trace, gc_paused
 from minitrain.profiler.run.writer import RunWriter
+from minitrain.profiler.traces import Traces
 from minitrain.profiler.views.event_file import EventFile
 from minitrain.profiler.views.scalars import MemoryScalars
 from minitrain.profiler.watch import Watch
@@ -49,13 +43,12 @@ class Recording:
         counts: dict[str, int],
         resumed: bool,
     ) -> None:
-        self._census, self._meter, self._ophook = census, census.meter, ophook
+        self._census, self._meter = census, census.meter
         self._options, self._counts, self._first = options, counts, dict(counts)
         self.mode: str | None = None  # None: read it off the model
         self.latest: Step | None = None
         self._errors: set[str] = set()
-        self._trace_began, self._guesses = 0.0, 0
-        self._shapes = True  # until recording them has got in the program's way
+        self._guesses = 0
         self._tests = self._tests_before = 0  # steps of this evaluation, and of the one before
         resumed_at = counts["train"] if resumed else None
         self.start = Start(
@@ -75,19 +68,18 @@ class Recording:
         found = instances_of(Tensor, OtherProfilers.KIND)  # one walk over the heap serves both
         with gc_paused():
             census.search(found)  # what was made before the allocator was set, or outside it
-        self._others = OtherProfilers(self._yield_to_other_profiler, found)
-        del found
-        self._unpatch = before_swaps(self._yield_to_swap)
+        found = [item for item in found if issubclass(type(item), OtherProfilers.KIND)]
         self._failures = FailureReporter(census)
         self._monitor = AsyncMemoryMonitor(_SAMPLE_SECONDS, self._heartbeat)
         self.phases = PhaseLog(census, self._on_call, self.on_error)
+        self._traces = Traces(census, ophook, self.phases, self._watch, self._writer, counts, found)
         self._monitor.start()
         self._meter.watch(options.limit, self._failures.on_refusal)
         self.begin(None)
 
     def on_error(self, error: Exception) -> None:
         """Drop the trace, say so once, and let training go on."""
-        self._cancel_trace()
+        self._traces.cancel()
         text = f"The profiler hit {type(error).__name__}: {error}"
         if type(error).__name__ not in self._errors:
             self._errors.add(type(error).__name__)
@@ -113,7 +105,7 @@ class Recording:
         # In the middle of a plain loop's evaluation, the next step's calls have to tell.
         likely = self.mode or self._tests in (0, self._tests_before)
         if likely and self._watch.wants(mode, self._counts[mode]):
-            self._start_trace()
+            self._traces.start()
 
     def _on_call(self, training: bool) -> None:
         """A plain loop's step that begins in eval mode may yet turn out to train."""
@@ -122,11 +114,11 @@ class Recording:
         if self._tests and self.latest is not None:
             trains = training or (is_grad_enabled() and not self.latest.eval_graph)
             if trains and self._watch.wants("train", self._counts["train"]):
-                return self._start_trace()
+                return self._traces.start()
         wanted = not training and self._watch.wants("test", self._counts["test"])
         if wanted and (self._guesses < 2 or self._tests):
             self._guesses += 1
-            self._start_trace()
+            self._traces.start()
 
     @guarded
     def note_batches(self, batches: list[Any]) -> None:
@@ -135,43 +127,8 @@ class Recording:
         size, _ = self.phases.step.batch("train")
         large = self.mode == "train" and self._watch.wants_batch(size)
         if large and self.phases.tracer is None:
-            self._start_trace()
+            self._traces.start()
             self.note_batches(batches)
-
-    def _start_trace(self) -> None:
-        if self.phases.tracer is not None:
-            return
-        if self._others.active():
-            return self._note_skipped_trace()
-        self._trace_began = time.monotonic()
-        recorder = functools.partial(KinetoRecorder, shapes=self._shapes)
-        self.phases.tracer = Tracer(self._census, self._ophook, recorder, self.phases.phase)
-
-    def _cancel_trace(self) -> None:
-        tracer, self.phases.tracer = self.phases.tracer, None
-        if tracer is not None:
-            tracer.abandon()
-
-    @guarded
-    def _yield_to_other_profiler(self) -> None:
-        if self.phases.tracer is not None:
-            self._cancel_trace()
-            self._note_skipped_trace()
-
-    @guarded
-    def _yield_to_swap(self) -> None:
-        if self.phases.tracer is not None and self._shapes:
-            self._cancel_trace()
-            self._watch.postpone(self._counts["train"])
-            self._shapes = "swap" not in self._errors  # once may be only the model's set-up
-            self._errors.add("swap")
-            later = "" if self._shapes else " Later traces have fewer shapes, which allows that."
-            self._writer.note(f"A trace was given up, since tensors were swapped.{later}")
-
-    def _note_skipped_trace(self) -> None:
-        if "skipped" not in self._errors:
-            self._errors.add("skipped")
-            self._notice("A trace was skipped: torch.profiler is in use, and only one can run.")
 
     def _mode_of(self, seen: OpenStep) -> str:
         return self.mode or ("test" if seen.evaluated and not seen.trained else "train")
@@ -239,26 +196,10 @@ class Recording:
             )
 
     def _finish_trace(self, step: Step, seen: OpenStep) -> Trace:
-        tracer = self.phases.tracer
-        assert tracer is not None
         later = step.mode == "train" and step.step > self._first["train"]
-        suspicious = self._watch.suspicious()
-        trace = tracer.finish(step.step, step.mode, lambda more: suspicious or (later and more > 0))
-        self.phases.tracer = None
-        peak = find_peak(trace)
-        trace.notes.extend(disagreement(peak, step))
-        if tracer.transformed and self._shapes:
-            reading = self._meter.read()  # what the trace held is no part of the next step's peak
-            if note := held_by_tracing(step, reading and reading.live_bytes):
-                trace.notes.append(note)
-                self._shapes = False
-        if self._meter.device.type == "cuda" and cudnn.benchmark:
-            trace.notes.extend(autotuning(peak))
-        self._writer.trace(trace, self._counts["train"])
-        self._watch.traced(trace, step, time.monotonic() - self._trace_began)
-        if step.mode == "train" and tracer.nodes:
-            self._failures.note_trace(trace, tracer.nodes, seen)
-            self._ophook.figures = _figures_of(trace)
+        trace, nodes = self._traces.finish(step, later)
+        if step.mode == "train" and nodes:
+            self._failures.note_trace(trace, nodes, seen)
         return trace
 
     def close(self, error: BaseException | None) -> Failure | None:
@@ -277,7 +218,7 @@ class Recording:
                 began = seen.evaluated or seen.trained or is_out_of_memory(error)
                 if self.phases.tracer is not None and began:
                     trace = self._finish_trace(Step(failure.step, mode, {}), seen)
-                self._cancel_trace()
+                self._traces.cancel()
                 failure = self._failures.describe(error, failure.step, mode, phase, seen, trace)
         except Exception as own:
             self.on_error(own)
@@ -293,16 +234,5 @@ class Recording:
 
     def detach(self) -> None:
         """Take everything off torch and the interpreter, and write nothing."""
-        self._cancel_trace()
+        self._traces.close()
         self.phases.close()
-        self._others.close()
-        self._unpatch()
-
-
-def _figures_of(trace: Trace) -> Callable[[], dict[str, dict[str, int | None]]]:
-    def figures() -> dict[str, dict[str, int | None]]:
-        keys = ("kept_bytes", "forward_peak_bytes", "backward_peak_bytes")
-        modules = module_figures(find_peak(trace))
-        return {name: {key: getattr(own, key) for key in keys} for name, own in modules.items()}
-
-    return figures

@@ -121,7 +121,7 @@ def is_plain(state: Any) -> bool:
         torch.save(_without_numpy(state), file := io.BytesIO())
         file.seek(0)
         _load(file)
-    except (pickle.PickleError, AttributeError, TypeError):  # the last two, as for a lambda
+    except Exception:  # an object may raise anything when it is pickled
         return False
     return True
 

@@ -33,7 +33,7 @@ def part_states(engine: Engine) -> dict[str, Any]:
         state = _if_trained(part, engine) if isinstance(part, nn.Module) else part.state_dict()
         if not is_plain(state):
             warnings.warn(f"The state of the {name} is not plain data: not saved.", stacklevel=1)
-        elif state:
+        else:
             states[name] = state
     return states
 

@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy
@@ -27,6 +28,7 @@ from tests.helpers import (
     TOY,
     environment,
     kinds,
+    line_of,
     loop,
     mlp,
     nbytes,
@@ -386,6 +388,50 @@ def test_parameters_can_be_swapped_while_profiled(swaps, traced):
     assert [trace["step"] for trace in report(profiler)["traced"]] == traced
 
 
+def test_a_swap_on_another_thread_leaves_the_trace_running():
+    with MemProfiler(nn.Identity()) as profiler, ThreadPoolExecutor() as pool:
+        pool.submit(lambda: torch.utils.swap_tensors(torch.ones(1), torch.ones(1))).result()
+        profiler.step()
+    assert report(profiler)["trace"]["step"] == 0 and not torch.autograd._profiler_enabled()
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda own: pickle.loads(pickle.dumps(own))])
+def test_a_copy_of_an_idle_profiler_follows_the_copy_of_its_model(copied):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters())
+    model.profiler = MemProfiler(model, optimizer)
+    model, optimizer = copied((model, optimizer))
+    with model.profiler as profiler:
+        model(torch.ones(64)).sum().backward()
+        optimizer.step()
+        profiler.step()
+    assert {"forward", "optimizer"} <= report(profiler)["steps"][0]["phases"].keys()
+
+
+def test_an_optimizer_that_adapts_a_new_layer_in_an_evaluation_makes_no_train_step():
+    model = mlp().eval()
+    with MemProfiler(model, trace=[]) as profiler:
+        model[0] = nn.Linear(64, 64)
+        (model[0].bias.grad,) = torch.autograd.grad(model(torch.ones(64)).sum(), model[0].bias)
+        torch.optim.SGD([model[0].bias]).step()
+        profiler.step()
+    (step,) = report(profiler)["steps"]
+    assert step["mode"] == "test" and "optimizer" in step["phases"]
+
+
+def test_a_workers_batch_that_is_kept_has_the_line_where_it_arrived():
+    def train():
+        model, kept = nn.Linear(256, 1), []
+        with MemProfiler(model) as profiler:
+            for inputs in DataLoader(torch.ones(96, 256), 8, num_workers=1):
+                kept.append(inputs)
+                model(inputs).sum().backward()
+                profiler.step()
+        return report(profiler)["findings"]
+
+    assert train()[0]["source"].endswith(line_of(train, "DataLoader"))
+
+
 class Wrapper(torch.optim.Optimizer):
     """As Accelerate's, it leaves out Optimizer.__init__."""
 
@@ -452,14 +498,14 @@ def test_what_the_loop_lets_go_is_freed_while_the_profiler_lives(called):
 
 def test_a_wrapper_that_only_the_profiler_has_is_followed_each_time():
     halves = mlp(), mlp()
-    profiler = MemProfiler(nn.ModuleList(halves), trace=[0, 1])
+    profiler = MemProfiler(nn.ModuleList([nn.Sequential(*halves)]), trace=[0, 1])
     for _ in range(2):
         with profiler:
             halves[1](halves[0](torch.ones(64))).sum().backward()
             profiler.step()
     for trace in (report(profiler, step=step)["trace"] for step in (0, 1)):
         assert trace["categories"]["parameters"] == 4 * (64 * 64 + 64) * 4
-        assert "1.2" in [module["name"] for module in trace["modules"]]
+        assert "0.1.2" in [module["name"] for module in trace["modules"]]
 
 
 def test_mapped_tensors_that_a_trace_sees_being_loaded_count_once():

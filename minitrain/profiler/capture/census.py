@@ -78,6 +78,7 @@ class Census:
         self._model = weakref.ref(model)
         self._optimizer = None if optimizer is None else weakref.ref(optimizer)
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._foreign = self._optimizers.copy()
         if optimizer is not None:
             self._optimizers[id(optimizer)] = optimizer
         self._look_at_model()
@@ -101,11 +102,14 @@ class Census:
         """Whether it trains these weights, as a second one or a replacement does."""
         if id(optimizer) in self._optimizers:
             return True
-        own = (id(parameter) for group in optimizer.param_groups for parameter in group["params"])
-        if self._weights.isdisjoint(own):
+        if id(optimizer) in self._foreign:
             return False
-        self._optimizers[id(optimizer)] = optimizer
-        return True
+        own = [id(parameter) for group in optimizer.param_groups for parameter in group["params"]]
+        if self._weights.isdisjoint(own):
+            self._look_at_model()  # it may have new layers
+        kind = self._foreign if self._weights.isdisjoint(own) else self._optimizers
+        kind[id(optimizer)] = optimizer
+        return kind is self._optimizers
 
     def adopt(self, tensor: Tensor) -> Iterator[tuple[int, Tensor]]:
         """Make sure that the meter counts a tensor. Yields its parts and their addresses."""

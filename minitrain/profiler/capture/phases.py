@@ -294,7 +294,8 @@ class PhaseLog:
         # A step that is taken inside backward is part of that.
         if not self._census.follows(optimizer) or autograd.running_backward() is not None:
             return
-        self.step.trained, self._optimizing = True, self._optimizing or id(optimizer)
+        self._optimizing = self._optimizing or id(optimizer)
+        self.step.trained |= optimizer is self._census.optimizer  # another may adapt in a test
         if self.tracer is not None:
             self.tracer.note_gradients()  # the loop may have assigned them itself
         self._switch("optimizer")

@@ -29,6 +29,7 @@ class Events:
     # Time, 0, 0, op, and something that `read_uses` turns into the tensors seen at that time.
     uses: list[tuple[int, int, int, Op, Any]] = field(default_factory=list)
     ops: list[Op] = field(default_factory=list)  # those that make autograd nodes, and the nodes
+    mapped: dict[int, int] = field(default_factory=dict)  # by address, when a file was mapped
     compiled: bool = False
     read_uses: Callable[[Any], Iterable[Use]] = list
 

@@ -112,6 +112,7 @@ class KinetoRecorder:
             return False
         size = fields.alloc_size
         if size > 0 and not fields.total_allocated:
+            events.mapped[fields.ptr] = event.start_time_ns
             return False  # a mapped file, whose tensors the meter adopts one by one
         events.memory.append((event.start_time_ns, fields.ptr, size, op, cast))
         return bool(size > 8)  # nobody needs the shape of a scalar inside an op
@@ -155,12 +156,12 @@ def _cast(name: str, fields: Any) -> str | None:
 
 
 def _inputs(fields: Any) -> list[Use]:
-    uses = []
+    uses, product = [], fields.name == "aten::mm"
     for value in fields.inputs:
         for item in value if type(value) is list else (value,):
             if address := getattr(item, "storage_data_ptr", None):
                 shape = item.sizes
-                if len(shape) == 2 and item.strides == [1, shape[0]] and min(shape) > 1:
-                    shape.reverse()  # a product's transposed view of it
+                if product and item.strides == [1, shape[0]] and min(shape) > 1:
+                    shape.reverse()  # backward gives it a transposed view
                 uses.append((address, shape, item.dtype))
     return uses

@@ -19,10 +19,9 @@ class OtherProfilers:
     KIND = profiler.profile
 
     def __init__(self, before_start: Callable[[], None], among: list[Any]) -> None:
-        """`among` holds every live instance of `KIND`."""
+        """`among` is the live instances of `KIND`."""
         # One that is warming up has claimed torch's profiler, but does not show as enabled.
-        found = (item for item in among if issubclass(type(item), self.KIND))
-        self._known = weakref.WeakSet(other for other in found if type(other) is not OwnProfile)
+        self._known = weakref.WeakSet(other for other in among if type(other) is not OwnProfile)
 
         def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
             @functools.wraps(original)

@@ -49,7 +49,7 @@ class Replay:
         places: Places,
         padding: Callable[[int], int],
     ) -> None:
-        self._places, self._padding = places, padding
+        self._places, self._padding, self._mapped = places, padding, events.mapped
         self._phases, self._phase_times = phases, [when for when, _ in phases]
         self._times: list[int] = []  # of moments 1, 2, ...
         self._live = {a: _Draft(0, block.bytes, inherited=block) for a, block in before.items()}
@@ -99,6 +99,8 @@ class Replay:
         if size > 0:
             self._times.append(when)
             draft = self._live[address] = _Draft(len(self._times), size, when, op, cast)
+            if op is None:  # a worker's batch is adopted some lines after it arrives
+                draft.born = min(when, self._mapped.get(address, when))
             if op is self._operands[0]:
                 draft.operands = self._operands[1]
             self._drafts.append(draft)

@@ -1,0 +1,124 @@
+"""Start and finish a recording's traces, and give them up where they are in the program's way."""
+
+import functools
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from torch.backends import cudnn
+
+from minitrain.profiler.analysis.modules import module_figures
+from minitrain.profiler.analysis.peak import autotuning, disagreement, find_peak, held_by_tracing
+from minitrain.profiler.capture.census import Census
+from minitrain.profiler.capture.phases import PhaseLog, guarded
+from minitrain.profiler.capture.tracing.kineto import KinetoRecorder, before_swaps
+from minitrain.profiler.capture.tracing.ophook import MemTracerOpHook
+from minitrain.profiler.capture.tracing.other_profilers import OtherProfilers
+from minitrain.profiler.capture.tracing.places import Place
+from minitrain.profiler.capture.tracing.tracer import Tracer
+from minitrain.profiler.run.records import Step, Trace
+from minitrain.profiler.run.writer import RunWriter
+from minitrain.profiler.watch import Watch
+
+_SKIPPED = "A trace was skipped: torch.profiler is in use, and only one can run."
+
+
+class Traces:
+    """The running trace is `phases.tracer`."""
+
+    def __init__(
+        self,
+        census: Census,
+        ophook: MemTracerOpHook,
+        phases: PhaseLog,
+        watch: Watch,
+        writer: RunWriter,
+        counts: dict[str, int],
+        others: list[Any],
+    ) -> None:
+        """`others` is the live instances of `OtherProfilers.KIND`."""
+        self._census, self._ophook, self._phases = census, ophook, phases
+        self._watch, self._writer, self._counts = watch, writer, counts
+        self.on_error = phases.on_error
+        self._began, self._thread = 0.0, 0
+        self._skipped = self._swapped = False
+        self._shapes = True  # until recording them has got in the way
+        self._others = OtherProfilers(self._yield_to_other_profiler, others)
+        self._unpatch = before_swaps(self._yield_to_swap)
+
+    def start(self) -> None:
+        if self._phases.tracer is not None:
+            return
+        if self._others.active():
+            return self._note_skipped()
+        self._began, self._thread = time.monotonic(), threading.get_ident()
+        recorder = functools.partial(KinetoRecorder, shapes=self._shapes)
+        self._phases.tracer = Tracer(self._census, self._ophook, recorder, self._phases.phase)
+
+    def finish(self, step: Step, later: bool) -> tuple[Trace, dict[int, tuple[str, Place]]]:
+        """The trace, and its backward nodes. A `later` train step should gain no blocks."""
+        tracer, meter, suspicious = (
+            self._phases.tracer,
+            self._census.meter,
+            self._watch.suspicious(),
+        )
+        assert tracer is not None
+        trace = tracer.finish(step.step, step.mode, lambda more: suspicious or (later and more > 0))
+        self._phases.tracer = None
+        peak = find_peak(trace)
+        trace.notes.extend(disagreement(peak, step))
+        if tracer.transformed and self._shapes:
+            reading = meter.read()  # what the trace held is no part of the next step's peak
+            if note := held_by_tracing(step, reading and reading.live_bytes):
+                trace.notes.append(note)
+                self._shapes = False
+        if meter.device.type == "cuda" and cudnn.benchmark:
+            trace.notes.extend(autotuning(peak))
+        self._writer.trace(trace, self._counts["train"])
+        self._watch.traced(trace, step, time.monotonic() - self._began)
+        if step.mode == "train" and tracer.nodes:
+            self._ophook.figures = _figures_of(trace)
+        return trace, tracer.nodes
+
+    def cancel(self) -> None:
+        tracer, self._phases.tracer = self._phases.tracer, None
+        if tracer is not None:
+            tracer.abandon()
+
+    def close(self) -> None:
+        self.cancel()
+        self._others.close()
+        self._unpatch()
+
+    @guarded
+    def _yield_to_other_profiler(self) -> None:
+        if self._phases.tracer is not None:
+            self.cancel()
+            self._note_skipped()
+
+    def _note_skipped(self) -> None:
+        if not self._skipped:
+            self._skipped = True
+            self._writer.note(_SKIPPED)
+            warnings.warn(_SKIPPED, stacklevel=1)
+
+    @guarded
+    def _yield_to_swap(self) -> None:
+        # Only the thread that started torch's profiler can stop it.
+        if self._phases.tracer and self._shapes and self._thread == threading.get_ident():
+            self.cancel()
+            self._watch.postpone(self._counts["train"])
+            self._shapes, self._swapped = not self._swapped, True  # once may be only the set-up
+            later = "" if self._shapes else " Later traces have fewer shapes, which allows that."
+            self._writer.note(f"A trace was given up, since tensors were swapped.{later}")
+
+
+def _figures_of(trace: Trace) -> Callable[[], dict[str, dict[str, int | None]]]:
+    def figures() -> dict[str, dict[str, int | None]]:
+        keys = ("kept_bytes", "forward_peak_bytes", "backward_peak_bytes")
+        modules = module_figures(find_peak(trace))
+        return {name: {key: getattr(own, key) for key in keys} for name, own in modules.items()}
+
+    return figures
