@@ -566,5 +566,8 @@ class FrozenEncoder(nn.Linear):
 
 
 def test_the_fused_encoder_layer_is_named_for_its_scratch_memory(capsys):
+    op = torch.ops.aten._transformer_encoder_layer_fwd.default
+    if not op.has_kernel_for_dispatch_key(torch.DispatchKey.Meta):
+        pytest.skip("this torch has no fake kernel for the layer, so an estimate refuses it")
     notes = toy_peak(capsys, f"model={HERE}.FrozenEncoder")["notes"]
     assert "_transformer_encoder_layer_fwd. Check with --measure." in notes[-1]
