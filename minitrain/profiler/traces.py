@@ -59,12 +59,9 @@ class Traces:
 
     def finish(self, step: Step, later: bool) -> tuple[Trace, dict[int, tuple[str, Place]]]:
         """The trace, and its backward nodes. A `later` train step should gain no blocks."""
-        tracer, meter, suspicious = (
-            self._phases.tracer,
-            self._census.meter,
-            self._watch.suspicious(),
-        )
+        tracer, meter = self._phases.tracer, self._census.meter
         assert tracer is not None
+        suspicious = self._watch.suspicious()
         trace = tracer.finish(step.step, step.mode, lambda more: suspicious or (later and more > 0))
         self._phases.tracer = None
         peak = find_peak(trace)

@@ -31,10 +31,10 @@ def part_states(engine: Engine) -> dict[str, Any]:
     states = {}
     for name, part in _parts(engine).items():
         state = _if_trained(part, engine) if isinstance(part, nn.Module) else part.state_dict()
-        if not is_plain(state):
-            warnings.warn(f"The state of the {name} is not plain data: not saved.", stacklevel=1)
-        else:
+        if is_plain(state):
             states[name] = state
+        else:
+            warnings.warn(f"The state of the {name} is not plain data: not saved.", stacklevel=1)
     return states
 
 

@@ -197,9 +197,8 @@ class FailureReporter:
         start = self._step_start
         if start is None:
             return self._first_retained
-        states = [s for own in self._census.optimizer_states() for s in own.values()][
-            : start.states
-        ]
+        states = [state for own in self._census.optimizer_states() for state in own.values()]
+        del states[start.states :]  # made in this step
         # A parameter is the size of the gradient that it had.
         tensors = [own for own, _ in self._census.parameters() if id(own) in start.with_gradients]
         had = self._census.label((tensor, "", None) for tensor in tensors_in([tensors, states]))
