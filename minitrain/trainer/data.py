@@ -13,9 +13,12 @@ from typing import Any
 import numpy
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.weak import WeakIdKeyDictionary
 
 from minitrain.engine import parallel
 from minitrain.trainer.randomness import Seeded, random_state, seed_everything, set_random_state
+
+_TOKENS = WeakIdKeyDictionary()
 
 
 class _Batches:
@@ -127,6 +130,14 @@ class Loader:
         if self._batches is not None:
             self._batches.epoch, self._batches.skip = epoch, samples
         return self._batches is not None
+
+
+def token_of(loader: Iterable[Any]) -> object:
+    """An object that stands for this loader alone, and if possible does not keep its data."""
+    try:
+        return _TOKENS.setdefault(loader, object())
+    except TypeError:  # a list takes no weak reference, and its id may go to the next list
+        return loader
 
 
 @dataclass(slots=True)

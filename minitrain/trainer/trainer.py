@@ -17,7 +17,7 @@ from minitrain.profiler.mem_profiler import recording_profiler
 from minitrain.profiler.run.folder import RunFolder, claim
 from minitrain.trainer import checkpoint
 from minitrain.trainer.changed_settings import group_setup
-from minitrain.trainer.data import Position
+from minitrain.trainer.data import Position, token_of
 from minitrain.trainer.dispatch import Dispatcher
 from minitrain.trainer.hooks import (
     AccuracyHook,
@@ -64,7 +64,7 @@ class Trainer:
         self._dispatcher = Dispatcher(())  # it has hooks only inside `fit` and `evaluate`
         self._scored = False  # whether an evaluation has had an AccuracyHook
         self._position = Position()
-        self._unfinished: Iterable[Any] | None = None  # the loader of a `fit` that has not returned
+        self._unfinished: object = None  # stands for the loader of a `fit` that has not returned
         self._log_dir = log_dir
         self._folder = log_dir if isinstance(log_dir, RunFolder) else None
         self._resumed = False
@@ -94,9 +94,10 @@ class Trainer:
         Evaluates after every `test_interval` epochs, and after the last. With `resume`, a run's
         folder, it goes on from the newest checkpoint, whose steps count towards the limits.
         """
-        if self._unfinished is not None and self._unfinished is not train_dataloader:
+        states, token = self.states, token_of(train_dataloader)
+        if self._unfinished is not None and self._unfinished is not token:
             self._position = Position()
-        states, self._unfinished = self.states, train_dataloader
+        self._unfinished = token
         epochs = 1 if epochs is None and max_steps is None else epochs
         last_step = None if max_steps is None else states["step"] + max_steps
         last_epoch = None if epochs is None else states["epoch"] + epochs

@@ -346,6 +346,16 @@ def test_a_fit_after_ctrl_c_goes_on_in_the_same_loader_and_starts_another_afresh
     assert trainer.states["step"] == steps
 
 
+def test_a_fit_that_failed_does_not_keep_its_data():
+    trainer, inputs = trainer_of(), torch.ones(4, 7)
+    data = weakref.ref(inputs)
+    with pytest.raises(RuntimeError, match="shapes"):
+        trainer.fit(DataLoader([(row, 0) for row in inputs], 4))
+    del inputs
+    gc.collect()
+    assert data() is None
+
+
 def test_a_second_fit_goes_on_with_the_step_numbers_of_the_folders_profile():
     trainer, data = Trainer(trainer_of().engine, log_dir="run"), [blobs()[:]] * 2
     for _ in range(2):
