@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from minitrain.engine import Engine
+from minitrain.errors import UsageError
 from minitrain.trainer.checkpoint_files import is_plain
 
 
@@ -18,13 +19,20 @@ def _parts(engine: Engine) -> dict[str, Any]:
     }
 
 
+def _tensors(module: nn.Module) -> dict[str, Tensor]:
+    return dict(module.named_parameters()) | dict(module.named_buffers())
+
+
 def _if_trained(module: nn.Module, engine: Engine) -> dict[str, Tensor]:
-    """An untrained module's tensors are settings, such as class weights, which may be changed."""
-    models = {*engine.model.parameters(), *engine.model.buffers()}  # it may hold the model
-    tensors = dict(module.named_parameters()) | dict(module.named_buffers())
-    own = {name: tensor for name, tensor in tensors.items() if tensor not in models}
-    trained = not set(own.values()).isdisjoint(engine._parameters())
-    return {name: tensor.detach() for name, tensor in own.items() if trained}
+    """What is not trained is a setting that may be changed, such as class weights or a teacher."""
+    trained = set(engine._parameters()) - set(engine.model.parameters())  # it may hold the model
+    if trained.isdisjoint(module.parameters()):
+        return {}
+    others = set(_tensors(engine.model).values())
+    for inner in module.modules():
+        if (weights := set(inner.parameters())) and weights.isdisjoint(trained):
+            others.update(_tensors(inner).values())
+    return {name: own.detach() for name, own in _tensors(module).items() if own not in others}
 
 
 def part_states(engine: Engine) -> dict[str, Any]:
@@ -40,6 +48,22 @@ def part_states(engine: Engine) -> dict[str, Any]:
 
 def restore_parts(engine: Engine, states: dict[str, Any]) -> None:
     for name, part in _parts(engine).items():
-        if name in states:
-            options = {"strict": False} if isinstance(part, nn.Module) else {}
-            part.load_state_dict(states[name], **options)
+        if name in states and isinstance(part, nn.Module):
+            _load_tensors(part, states[name], name)
+        elif name in states:
+            part.load_state_dict(states[name])
+
+
+def _load_tensors(module: nn.Module, saved: dict[str, Tensor], title: str) -> None:
+    """Not `load_state_dict`, which in a quantized layer or the user's own class wants every key."""
+    for name, tensor in _tensors(module).items():
+        if name not in saved:
+            continue
+        if nn.parameter.is_lazy(tensor):
+            tensor.materialize(saved[name].shape)
+        if not isinstance(tensor, nn.Parameter):  # a buffer may have grown, as a memory bank does
+            tensor.data = saved[name].to(tensor.device)
+        elif tensor.shape == saved[name].shape:
+            tensor.detach().copy_(saved[name])
+        else:
+            raise UsageError(f"The checkpoint is of another {title}: {name} does not match.")

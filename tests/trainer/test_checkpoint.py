@@ -195,6 +195,36 @@ def test_a_schedules_state_and_a_trained_criterion_are_resumed():
     same_weights(run(6, resume="run"), run(6))
 
 
+class Contrastive(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.temperature = nn.Parameter(torch.ones(()))
+        self.register_buffer("bank", torch.zeros(1, 2))
+        self.teacher = nn.BatchNorm1d(2).requires_grad_(False)
+
+    def forward(self, scores, labels):
+        self.bank = torch.cat([self.bank, scores.detach()])
+        return nn.functional.cross_entropy(scores * self.temperature - self.bank.mean(0), labels)
+
+    def load_state_dict(self, state):
+        raise KeyError("As a quantized layer's does, this wants keys of its own.")
+
+
+def test_a_criterions_growing_buffer_is_resumed_and_its_frozen_teacher_is_not_saved():
+    def run(max_steps, **options):
+        torch.manual_seed(0)
+        model, criterion = nn.Linear(8, 2), Contrastive()
+        optimizer = torch.optim.Adam([*model.parameters(), criterion.temperature], lr=0.1)
+        trainer = Trainer(Engine(model, optimizer, criterion), [CheckpointHook()], "run")
+        trainer.fit(DataLoader(Points(37), 8), max_steps=max_steps, **options)
+        return nn.Sequential(model, criterion)
+
+    run(3)
+    parts = torch.load("run/checkpoints/step-000003/rank-0.pt", weights_only=True)["parts"]
+    assert set(parts["criterion Contrastive"]) == {"temperature", "bank"}
+    same_weights(run(6, resume="run"), run(6))
+
+
 @pytest.mark.parametrize("share", [deque(), lambda: 0], ids=["unread", "unwritten"])
 def test_a_schedules_state_that_is_not_plain_is_left_out_with_a_warning(share):
     model, schedule = nn.Linear(8, 2), Fading()
