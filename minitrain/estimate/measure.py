@@ -66,15 +66,18 @@ def measure(path: str, overrides: Sequence[str], limit: int | None) -> Summary |
     """
     overrides = [*overrides, *[f"profiler.limit={limit}"] * (limit is not None)]
     # Shuffled, some batches would miss the longest samples.
-    worst, failure = _try(_WorstCase, path, [*overrides, "data.shuffle=false"], WORST_STEPS)
+    own = ["data.shuffle=false", "trainer.epochs=null"]
+    worst, failure = _try(_WorstCase, path, [*overrides, *own], WORST_STEPS)
     if failure is not None:
         raise failure
     if worst is None:
         return None
     if worst.peak_bytes is None:
         raise UsageError(f"--measure cannot measure. {' '.join(worst.rank.notes)}")
-    steps = min(FIRST_STEPS, load_config(path, overrides)[0].trainer.max_steps or FIRST_STEPS)
-    first, failure = _try(_FirstSteps, path, overrides, steps)
+    length = load_config(path, overrides)[0].trainer  # a schedule may allow no step past its end
+    own = ["trainer.epochs=1"] * (length.epochs is None and length.max_steps is None)
+    steps = min(FIRST_STEPS, length.max_steps or FIRST_STEPS)
+    first, failure = _try(_FirstSteps, path, [*overrides, *own], steps)
     if failure is not None:  # the steps before it still count
         cause = str(failure).rpartition("\n")[2]
         warnings.warn(f"The run's own first steps failed: {cause}", stacklevel=1)
@@ -91,9 +94,9 @@ def _try(
     context.set_forkserver_preload([__name__])  # or each try would spend seconds importing torch
     with tempfile.TemporaryDirectory(prefix="minitrain-") as scratch:
         run, log = Path(scratch, "run"), Path(scratch, "output")
-        own = [f"log_dir='{run}'", f"trainer.max_steps={steps}", "trainer.epochs=null"]
+        own = [f"log_dir='{run}'", f"trainer.max_steps={steps}"]
         # Only the first step's trace can tell cuBLAS's workspaces from what the user keeps.
-        own += ["profiler.enabled=true", f"profiler.trace=[0, {steps - 1}]"]
+        own += ["profiler.enabled=true", f"profiler.trace={[0, WORST_STEPS - 1, steps - 1]}"]
         process = context.Process(target=_run, args=(job, path, [*overrides, *own], log))
         process.start()
         process.join()

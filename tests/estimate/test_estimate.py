@@ -527,6 +527,12 @@ def test_a_failure_of_the_runs_own_steps_is_reported_beside_the_measurement(caps
         assert toy_peak(capsys, *UNSURE, model, "--measure")["measured_bytes"]
 
 
+def test_measuring_takes_no_more_of_the_runs_own_steps_than_it_has(capsys, recwarn):
+    schedule = "lr_scheduler={type: OneCycleLR, max_lr: 0.1, total_steps: 4}"
+    found = toy_peak(capsys, "trainer.max_steps=null", "data.train.size=32", schedule, "--measure")
+    assert found["measured_bytes"] and not recwarn
+
+
 def packed(samples):
     rows = torch.stack([x for x, _ in samples])
     rows = nn.functional.pad(rows, (0, 0, 0, -len(rows) % 10))
