@@ -456,3 +456,10 @@ def test_a_gradient_that_a_product_reads_transposed_has_its_own_shape():
     )
     shapes = [t["shape"] for t in result["trace"]["tensors"] if t["op"] == "LogSoftmaxBackward0"]
     assert shapes == [[64, 512]]
+
+
+def test_a_column_major_factor_keeps_its_shape_in_forward():
+    model, rows = nn.Linear(512, 64, bias=False), torch.ones(64, 256)
+    optimizer = torch.optim.SGD(model.parameters())
+    result = loop(model, optimizer, lambda own: torch.mm(rows.t() * 2, own.weight).sum())
+    assert [t["shape"] for t in result["trace"]["tensors"] if t["op"] == "aten::mul"] == [[256, 64]]

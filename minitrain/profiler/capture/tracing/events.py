@@ -31,7 +31,7 @@ class Events:
     ops: list[Op] = field(default_factory=list)  # those that make autograd nodes, and the nodes
     mapped: dict[int, int] = field(default_factory=dict)  # by address, when a file was mapped
     compiled: bool = False
-    read_uses: Callable[[Any], Iterable[Use]] = list
+    read_uses: Callable[[Op, Any], Iterable[Use]] = lambda _op, uses: uses
 
 
 class Recorder(Protocol):

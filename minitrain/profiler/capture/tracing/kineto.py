@@ -46,7 +46,7 @@ class KinetoRecorder:
         self._root.__exit__(None, None, None)  # last, since the user's scopes may still be open
 
     def events(self) -> Events:
-        events = Events(read_uses=_inputs)
+        events = Events(read_uses=lambda op, fields: _inputs(fields, op.node is not None))
         assert self._profile.kineto_results is not None
         # Let go of them now: their weak references keep what torch.func's wrappers hold.
         results, self._profile.kineto_results = self._profile.kineto_results, None
@@ -155,8 +155,8 @@ def _cast(name: str, fields: Any) -> str | None:
     return dtype_name(inputs[0][2]) if inputs[0][2] in HALF else None
 
 
-def _inputs(fields: Any) -> list[Use]:
-    uses, product = [], fields.name == "aten::mm"
+def _inputs(fields: Any, in_backward: bool = False) -> list[Use]:
+    uses, product = [], in_backward and fields.name == "aten::mm"
     for value in fields.inputs:
         for item in value if type(value) is list else (value,):
             if address := getattr(item, "storage_data_ptr", None):

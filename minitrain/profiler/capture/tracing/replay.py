@@ -62,7 +62,7 @@ class Replay:
             if size:
                 self._count(when, address, size, op, detail)
             elif op is not None:
-                self._use(when, op, events.read_uses(detail))
+                self._use(when, op, events.read_uses(op, detail))
             else:
                 for address in detail.keys() & self._live.keys():
                     self._live[address].label = detail[address]
