@@ -235,8 +235,9 @@ class Engine:
             self.schedule.optimizer_step(self)
             if scaling and self._ran_backward and scaling == self.scaler.state_dict():
                 warnings.warn(
-                    "In fp16, a backward inside optimizer_step gives scaled gradients, so this "
-                    "update is far too large. Use engine.scaler's step and update, or bf16.",
+                    "In fp16, a backward inside optimizer_step gives scaled gradients. Unless you "
+                    "unscale them, the update is far too large. Use engine.scaler's step and "
+                    "update, or bf16.",
                     stacklevel=1,
                 )
         for hook in self._ophooks.hooks:
