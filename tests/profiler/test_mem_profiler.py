@@ -13,6 +13,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
+from torch._dynamo.utils import counters
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.tensorboard import SummaryWriter
@@ -116,6 +117,24 @@ def test_a_profiled_model_dies_without_the_garbage_collector():
         Trainer(Engine(model, optimizer, nn.MSELoss())).fit([(torch.ones(64),) * 2], hooks=[hook])
         del model, optimizer, hook
         assert weight() is None
+    finally:
+        gc.enable()
+
+
+def test_a_report_keeps_none_of_its_callers_variables():
+    def train():
+        model, optimizer, loss_of = small()
+        with MemProfiler(model, optimizer) as profiler:
+            loss_of(model).backward()
+            profiler.step()
+        (profiler.log_dir / "rank-0/heartbeat.json").unlink(missing_ok=True)  # as in a short run
+        profiler.show()
+        return weakref.ref(model)
+
+    train()  # a first import may leave cycles of its own
+    gc.disable()
+    try:
+        assert train()() is None
     finally:
         gc.enable()
 
@@ -271,7 +290,21 @@ def test_enabling_again_goes_on_with_the_same_run():
     assert [step["step"] for step in report(profiler)["steps"]] == [0, 1]
 
 
+def test_enabling_again_does_not_recompile_an_optimizers_step():
+    model, optimizer, loss_of = small()
+    profiler, step = MemProfiler(model, optimizer), torch.compile(optimizer.step, backend="eager")
+    compiled = []
+    for _ in range(4):
+        with profiler:
+            loss_of(model).backward()
+            step()
+            profiler.step()
+        compiled.append(counters["frames"]["total"])
+    assert 0 < compiled[1] == compiled[3]
+
+
 def test_a_peak_after_the_last_step_is_kept_when_enabling_again(capsys):
+    gc.collect()
     model, optimizer, loss_of = small()
     profiler = MemProfiler(model, optimizer)
     for size in (64 * MIB, 0):
@@ -447,6 +480,26 @@ def test_a_wrapped_optimizer_is_profiled(shows_inner, recwarn):
     result = loop(model, wrapper, lambda own: own(torch.ones(8, 64)).sum(), trace=[2])
     assert result["trace"]["categories"]["optimizer_state"] == nbytes(model.parameters())
     assert "optimizer" in result["steps"][2]["phases"] and not recwarn
+
+
+class Delegate(torch.optim.Optimizer):
+    """As Lightning Fabric's, it answers with the attributes of the one inside."""
+
+    def __init__(self, inner):
+        self.inner, self.step = inner, inner.step
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+def test_a_wrapped_optimizers_step_alone_makes_a_train_step():
+    model = nn.Linear(8, 2).eval()
+    optimizer = Delegate(adam(model))
+    with MemProfiler(model, optimizer) as profiler:
+        (model.weight.grad,) = torch.autograd.grad(model(torch.ones(8)).sum(), model.weight)
+        optimizer.step()
+        profiler.step()
+    assert report(profiler)["steps"][0]["mode"] == "train"
 
 
 @pytest.mark.parametrize("in_backward", [False, True])

@@ -2,16 +2,14 @@
 
 import functools
 import gc
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from minitrain.engine import autograd
 from minitrain.engine.intercept import never_compiled, observable, observe, unwrap
@@ -40,6 +38,13 @@ def guarded(method: Method) -> Method:
                 self.on_error(error)
 
     return cast(Method, run)
+
+
+def _hook_optimizers(hooks: dict[int, Any], hook: Callable[..., None]) -> Callable[[], Any]:
+    """Under the same key each time. With a new one, every `enable` would recompile their steps."""
+    key = next(key for key in itertools.count(-1, -1) if key not in hooks)
+    hooks[key] = hook
+    return functools.partial(hooks.pop, key, None)
 
 
 def _wants_graph(inputs: Any) -> bool:
@@ -117,8 +122,8 @@ class PhaseLog:
             patch(torch.autograd, "backward", self._wrap_backward),
             observe(census.model, self),
             self._forget_parts,
-            register_optimizer_step_pre_hook(self._before_optimizer).remove,
-            register_optimizer_step_post_hook(self._after_optimizer).remove,
+            _hook_optimizers(_global_optimizer_pre_hooks, self._before_optimizer),
+            _hook_optimizers(_global_optimizer_post_hooks, self._after_optimizer),
         ]
         if getattr(getattr(census.model, "forward", None), "__qualname__", None) in _NO_FORWARD:
             self._observe_parts()
@@ -294,8 +299,10 @@ class PhaseLog:
         # A step that is taken inside backward is part of that.
         if not self._census.follows(optimizer) or autograd.running_backward() is not None:
             return
-        self._optimizing = self._optimizing or id(optimizer)
-        self.step.trained |= optimizer is self._census.optimizer  # another may adapt in a test
+        self._optimizing, given = self._optimizing or id(optimizer), self._census.optimizer
+        # The given one may wrap this one. Any other may only be adapting the model in a test.
+        if optimizer is given or optimizer.param_groups is getattr(given, "param_groups", None):
+            self.step.trained = True
         if self.tracer is not None:
             self.tracer.note_gradients()  # the loop may have assigned them itself
         self._switch("optimizer")

@@ -55,7 +55,8 @@ def _tolerating_damage(notes: list[str], note: str) -> Iterator[None]:
         yield
     except NewerFormat:
         raise
-    except _DAMAGE:
+    except _DAMAGE as error:
+        error.__traceback__ = None  # from Python 3.12 a cycle, with every caller's variables in it
         notes.append(note)
 
 
