@@ -4,7 +4,6 @@ import os
 import socket
 import sys
 import time
-import warnings
 from typing import Any
 
 import psutil
@@ -64,7 +63,7 @@ class Recording:
                 "Per-step tensor figures" if self._meter.traceable else "Tensor figures and traces"
             )
             lost += " are off" + (", and the limit" * bool(options.limit))
-            self._notice(f"{lost}: {self._meter.missing}.")
+            self._writer.warn(f"{lost}: {self._meter.missing}.")
         found = instances_of(Tensor, OtherProfilers.KIND)  # one walk over the heap serves both
         with gc_paused():
             census.search(found)  # what was made before the allocator was set, or outside it
@@ -83,11 +82,7 @@ class Recording:
         text = f"The profiler hit {type(error).__name__}: {error}"
         if type(error).__name__ not in self._errors:
             self._errors.add(type(error).__name__)
-            self._notice(f"{text}. Training goes on; some figures may be missing.")
-
-    def _notice(self, text: str) -> None:
-        self._writer.note(text)
-        warnings.warn(text, stacklevel=1)
+            self._writer.warn(f"{text}. Training goes on; some figures may be missing.")
 
     def _heartbeat(self) -> None:
         mode = self.mode or "train"
@@ -190,7 +185,7 @@ class Recording:
         device = self._meter.device
         others = {str(p.device) for p, _ in self._census.parameters() if p.device != device}
         if names := ", ".join(sorted(others)):
-            self._notice(
+            self._writer.warn(
                 f"Only {device} is measured, but there are parameters on {names}. "
                 "Move the model to its device before the profiler starts."
             )

@@ -3,7 +3,6 @@
 import functools
 import threading
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -98,8 +97,7 @@ class Traces:
     def _note_skipped(self) -> None:
         if not self._skipped:
             self._skipped = True
-            self._writer.note(_SKIPPED)
-            warnings.warn(_SKIPPED, stacklevel=1)
+            self._writer.warn(_SKIPPED)
 
     @guarded
     def _yield_to_swap(self) -> None:

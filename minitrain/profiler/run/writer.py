@@ -4,6 +4,7 @@ import dataclasses
 import gzip
 import io
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,11 @@ class RunWriter:
 
     def note(self, text: str) -> None:
         self._append({"note": text})
+
+    def warn(self, text: str) -> None:
+        """A note that the user should also see now."""
+        self.note(text)
+        warnings.warn(text, stacklevel=1)
 
     def trace(self, trace: Trace, after_steps: int) -> None:
         name = f"trace-{trace.mode}-{trace.step}.json.gz"
