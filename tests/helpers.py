@@ -40,6 +40,13 @@ def blobs(size=64):
     return TensorDataset(points, (points.sum(1) > 0).long())
 
 
+def unpicklable_blobs():
+    """Only a forked worker can be given these."""
+    data = blobs()
+    data.transform = lambda sample: sample
+    return data
+
+
 def write(name, text):
     Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
     return name

@@ -49,6 +49,8 @@ def _run(job: type[launch.Job], path: str, overrides: list[str], log: Path) -> N
     with log.open("w") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
+    # Or the loader's workers would be started as this process was, and not as in a real run.
+    multiprocessing.set_start_method(None, force=True)
     try:
         launch.train(job(*load_config(path, overrides)))
     except UsageError as error:

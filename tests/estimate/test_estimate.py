@@ -438,6 +438,12 @@ def test_a_stream_that_can_be_read_only_once_is_taken_at_its_longest(flags, caps
     assert guess["trace"]["categories"]["inputs"] == 8 * 500 * (8 + 2) * 4
 
 
+def test_a_measured_run_starts_its_workers_as_a_real_run_does(capsys):
+    data = ["data.train=tests.helpers.unpicklable_blobs", "data.num_workers=1", "device=cpu"]
+    measured = estimate(capsys, write("c.yaml", TOY), *data, "--measure")
+    assert measured["trace"]["categories"]["parameters"] == (8 * 2 + 2) * 4
+
+
 def byte_labels():
     return [(torch.ones(8), torch.tensor(1, dtype=torch.uint8))] * 64
 
