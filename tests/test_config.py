@@ -268,3 +268,9 @@ def test_a_resume_names_the_settings_that_changed_and_no_others(label, capsys):
     main([*train, "--resume", "run"])
     changes = "seed from 3 to 0, optimizer.lr from 0.5 to 0.001."
     assert f"Changed since the run began: {changes}\n" in capsys.readouterr().err
+
+
+def test_loader_workers_share_the_data_set_and_need_no_copy():
+    data = ["data.train=tests.helpers.unpicklable_blobs", "data.num_workers=1"]
+    assert main(["train", write("c.yaml", TOY), *data]) == 0
+    assert len(train_steps(report("runs/c"))) == 4

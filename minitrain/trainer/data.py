@@ -76,6 +76,12 @@ def _exit_when_parent_asks() -> None:
     os._exit(0)
 
 
+def _start_method() -> str | None:
+    """Python 3.14's forkserver would import torch and copy the data, for each worker and epoch."""
+    default = multiprocessing.get_start_method(allow_none=True) in (None, "forkserver")
+    return "fork" if default and sys.platform == "linux" and sys.version_info >= (3, 14) else None
+
+
 class Loader:
     """The loader of a config. It draws nothing from the global random state."""
 
@@ -97,6 +103,7 @@ class Loader:
         self._batches: _Batches | None = None
         options: dict[str, Any] = {"num_workers": num_workers, "pin_memory": pin_memory}
         options |= {"generator": self._generator, "worker_init_fn": _start_worker}
+        options["multiprocessing_context"] = _start_method() if num_workers else None
         if isinstance(dataset, IterableDataset):
             self._loader = DataLoader(
                 dataset, batch_size, collate_fn=collate, drop_last=drop_last, **options

@@ -353,7 +353,8 @@ def test_a_loaders_worker_does_not_inherit_the_trace(device):
         def __getitem__(self, index):
             return torch.autograd._profiler_enabled(), "LineLog" in repr(sys.gettrace())
 
-    loader = torch.utils.data.DataLoader(Reports(), None, num_workers=1, timeout=30)
+    options = {"num_workers": 1, "timeout": 30, "multiprocessing_context": "fork"}
+    loader = torch.utils.data.DataLoader(Reports(), None, **options)
     with MemProfiler(nn.Linear(4, 4).to(device)):
         torch.ones(4, device=device).sum().item()  # on CUDA, the trace now has calls to flush
         assert list(loader) == [[False, False]]
