@@ -29,7 +29,13 @@ def peak_phase(step: Step) -> str | None:
 def find_all(rank: Rank, peaks: list[Peak]) -> list[Finding]:
     """Growth first, since it ends a run, then what raises the peak."""
     highest = max(peaks, key=lambda peak: (peak.bytes, peak.trace.step), default=None)
-    upcasts = {f.source: f for peak in sorted(peaks, key=lambda p: p.bytes) for f in _upcasts(peak)}
+    trained = sorted(peak.trace.step for peak in peaks if peak.trace.mode == "train")
+    first = ("train", trained[0]) if len(trained) > 1 else None
+    upcasts = {
+        finding.source: finding
+        for peak in sorted(peaks, key=lambda peak: peak.bytes)
+        for finding in _upcasts(peak, sets_up=(peak.trace.mode, peak.trace.step) == first)
+    }
     return [
         *find_growth(rank),
         *sorted(upcasts.values(), key=lambda finding: -(finding.bytes or 0))[:3],
@@ -40,11 +46,16 @@ def find_all(rank: Rank, peaks: list[Peak]) -> list[Finding]:
     ]
 
 
-def _upcasts(peak: Peak) -> Iterator[Finding]:
-    """fp32 copies of half-precision tensors, by the line and phase that made them."""
+def _upcasts(peak: Peak, sets_up: bool) -> Iterator[Finding]:
+    """fp32 copies of half-precision tensors, by the line and phase that made them.
+
+    Those that outlive a step which `sets_up` are state, such as averaged weights. If each step
+    makes them anew, a later trace has them too.
+    """
     groups: dict[tuple[str | None, str], list[Block]] = {}
     for block in peak.trace.blocks:
-        if block.cast_from and block.start and block.category in _COPIES:
+        made = block.cast_from and block.start and block.category in _COPIES
+        if made and not (sets_up and block.end is None):
             groups.setdefault((block.source, phase_at(peak.trace, block.start)), []).append(block)
     weights = peak.categories["parameters"]
     for (source, phase), blocks in groups.items():
@@ -57,6 +68,9 @@ def _upcasts(peak: Peak) -> Iterator[Finding]:
         at_peak = any(b.bytes == largest.bytes and b.category in _COPIES for b in heirs)
         if not notable(size, peak.bytes) or not (at_peak or size >= weights):
             continue
+        piece = "tensor" if size > largest.bytes else "chunk"
+        if phase == "optimizer" and piece == "chunk":
+            continue  # its own arithmetic on one weight, as in Muon
         where = f" in {phase}" if phase not in OWN_PHASES else ""
         later = [name for start, name in peak.trace.phases if start > largest.start]
         chunk = phase == "other" and later[:1] == ["backward"]  # of a loss, between two backwards
@@ -64,7 +78,8 @@ def _upcasts(peak: Peak) -> Iterator[Finding]:
             "If it is for the loss, compute that in chunks; if not, checkpoint that layer, or stay "
             "in half precision where accuracy allows."
             if phase == "forward" or chunk
-            else "Cast and reduce one tensor at a time; minitrain.engine.total_norm does for norms."
+            else f"Cast and reduce one {piece} at a time; minitrain.engine.total_norm does for "
+            "norms."
         )
         yield Finding(
             "upcast",
@@ -162,7 +177,8 @@ def _optimizer_peak(rank: Rank, peak: Peak) -> Iterator[Finding]:
             "optimizer_peak",
             size,
             scratch[0].source,
-            f"The optimizer sets the peak: {format_size(size)} of temporaries, apart from its "
+            f"The optimizer sets the peak: {format_size(size)} of temporaries"
+            f"{at(scratch[0].source)}, apart from its "
             f"{format_size(peak.categories['optimizer_state'])} of state. Give it fused=True, "
             f"if it has that option{', or foreach=False' * foreach}.",
         )

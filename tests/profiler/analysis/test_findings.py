@@ -329,6 +329,30 @@ def test_logits_cast_to_fp32_at_the_peak(dtype):
     assert [(f["kind"], f["bytes"], f["source"].endswith(line)) for f in findings] == expected
 
 
+@pytest.mark.parametrize("anew", [False, True])
+def test_fp32_weights_that_the_first_step_makes_for_good_are_no_upcast(anew):
+    model, average = mlp(128, 16).bfloat16(), []
+
+    def update(step):
+        if anew or not step:
+            average.clear()
+            average.extend(p.detach().float() for p in model.parameters())
+
+    inputs, optimizer = torch.ones(1, 128).bfloat16(), torch.optim.SGD(model.parameters())
+    findings = loop(model, optimizer, lambda m: m(inputs).sum(), each=update)["findings"]
+    expected = [("upcast", 16 * (128 * 128 + 128) * 4)] * anew
+    assert [(finding["kind"], finding["bytes"]) for finding in findings] == expected
+
+
+def test_an_upcast_of_one_tensor_is_to_be_chunked_unless_it_is_the_optimizers():
+    model = nn.Linear(512, 512, bias=False).bfloat16()
+    result = fit(lambda hook: model.weight.detach().float().norm(), lengths=[1] * 4, model=model)
+    assert "one chunk at a time" in only(result, "upcast")["message"]
+    model = nn.Linear(256, 256, bias=False)
+    result = loop(model, torch.optim.Muon(model.parameters()), lambda m: m(torch.ones(256)).sum())
+    assert kinds(result) == ["optimizer_peak"]
+
+
 def test_a_loss_that_is_computed_in_chunks_gets_no_advice_about_norms():
     model, labels = nn.Linear(4, 4096).bfloat16(), torch.randint(4096, (256,))
     with MemProfiler(model) as profiler:
@@ -413,6 +437,17 @@ def test_adams_foreach_temporaries_set_the_peak(foreach):
     findings = loop(model, optimizer, lambda m: m(torch.ones(1, 256)).sum())["findings"]
     expected = [("optimizer_peak", pytest.approx(4 * MIB, rel=1e-3))] * foreach
     assert [(finding["kind"], finding["bytes"]) for finding in findings] == expected
+
+
+def test_a_step_hook_that_sets_the_peak_is_named_by_its_line():
+    def flattens(*_):
+        torch.cat([p.detach().flatten() for p in model.parameters()])
+
+    model = mlp(128, 16)
+    optimizer = torch.optim.SGD(model.parameters())
+    optimizer.register_step_post_hook(flattens)
+    finding = only(loop(model, optimizer, lambda m: m(torch.ones(128)).sum()), "optimizer_peak")
+    assert f"temporaries at {line_of(flattens, 'torch.cat')}," in finding["message"]
 
 
 @pytest.mark.parametrize(("reserved", "found"), [(20, [10 * 2**30]), (11, [])])
