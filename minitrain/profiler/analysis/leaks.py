@@ -114,6 +114,7 @@ def _suspects(growth: TensorGrowth, kept: Sequence[Kept]) -> list[Kept]:
 
 _LEAK_ADVICE = {
     "sparse": "Its sparse state gains rows at each step: use SparseAdam, or SGD without momentum.",
+    "weights": "The model gains weights as it trains: make its layers once, or bound their size.",
     "view": "Each entry is a view that keeps its whole storage alive: store a .clone() of it.",
     "graph": "Each entry keeps its autograd graph: store .item(), or use torch.no_grad().",
     None: "Store .item() or a summary in place of the tensor, or bound what is kept.",

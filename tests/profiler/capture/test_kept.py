@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from minitrain.profiler import MemProfiler
-from tests.helpers import kinds, loop, mlp, report
+from tests.helpers import kinds, line_of, loop, mlp, report
 
 ROW = 64 * 4  # bytes
 
@@ -382,6 +382,50 @@ def test_sparse_momentum_grows_without_end(momentum):
     result = loop(model, optimizer, lambda m: m(torch.randint(1000, (8,))).sum(), steps=12)
     assert kinds(result) == ["leak"] * bool(momentum)
     assert all("SparseAdam" in finding["message"] for finding in result["findings"])
+
+
+class Growing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.heads = nn.Parameter(torch.ones(64, 64)), nn.ParameterList()
+
+    def gains_rows(self):
+        self.table = nn.Parameter(torch.cat([self.table.detach(), torch.ones(8, 64)]))
+
+    def gains_a_head(self):
+        self.heads.append(torch.ones(8, 64))
+
+    def is_replaced(self):
+        self.table.data = self.table.data * 0.9
+
+    def forward(self, change):
+        change(self)
+        return self.table[:8].sum()
+
+
+@pytest.mark.parametrize("change", [Growing.gains_rows, Growing.gains_a_head])
+def test_weights_that_grow_are_named(change):
+    model = Growing()
+    with MemProfiler(model) as profiler:
+        for _ in range(12):
+            model(change).backward()
+            model.zero_grad()
+            profiler.step()
+    (leak,) = report(profiler)["findings"]
+    assert leak["bytes"] == 8 * ROW and leak["source"].endswith(line_of(change, "torch.ones"))
+    assert "held by the model's parameters" in leak["message"]
+
+
+@pytest.mark.parametrize("keep", [lambda table: table.data, lambda table: torch.ones(64, 64)])
+def test_weights_that_are_only_replaced_do_not_take_a_lists_blame(keep):
+    model, seen = Growing(), []
+
+    def loss_of(model):
+        seen.append(keep(model.table))
+        return model(Growing.is_replaced)
+
+    (leak,) = loop(model, torch.optim.SGD(model.parameters()), loss_of, 12)["findings"]
+    assert leak["bytes"] == 64 * ROW and "the model's parameters" not in leak["message"]
 
 
 def test_entries_that_point_to_their_owner_are_not_a_filling_list():

@@ -84,7 +84,17 @@ def find_kept(
         most = max(Counter(id(key) for own in states for key in own).values(), default=0)
         holder = f"{most} optimizers of the same weights" if most > 2 else "the optimizer"
         kept.append(_kept(state, holder, bounded=how is None and most <= 2, how=how))
-    return sorted(kept, key=lambda item: -item.bytes)
+    return kept
+
+
+def added_weights(census: Census, before: dict[int, Block], live: dict[int, Block]) -> list[Kept]:
+    """The parameters that a step made, unless they only replace others."""
+    own = {address for weight, _ in census.parameters() for address, _ in census.adopt(weight)}
+    old = [block for block in before.values() if block.category == "parameters"]
+    new = [block for a, block in live.items() if a in own and block.category == "parameters"]
+    made = [block for block in new if block.start]
+    grown = made and sum(block.bytes for block in new) > sum(block.bytes for block in old)
+    return [_kept(made, "the model's parameters", how="weights")] if grown else []
 
 
 def _passing(probes: list[_Probe], added: dict[int, Block]) -> set[int]:
