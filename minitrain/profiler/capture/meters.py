@@ -63,6 +63,13 @@ class Meter:
             # torch keeps one Python object for as long as the storage itself lives.
             self._adopted[address] = size, weakref.ref(storage, lambda _: self._drop(address))
 
+    def moved(self, old: int, storage: torch.UntypedStorage) -> None:
+        """Go on counting a storage whose bytes may have left the address `old`."""
+        if storage.device == self.device and (address := storage.data_ptr()) != old:
+            if old in self._adopted and self._adopted[old][1]() is storage:
+                self._drop(old)
+            self.adopt(address, storage)
+
     def _take(self, address: int, size: int, storage: torch.UntypedStorage) -> bool:
         """Count it if it is new. True if `_drop` must follow its death."""
         if address in self._adopted:

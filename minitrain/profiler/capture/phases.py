@@ -23,6 +23,7 @@ from minitrain.profiler.run.records import EvalGraph, Phases, Step
 
 Method = TypeVar("Method", bound=Callable[..., None])
 _NO_FORWARD = ("_forward_unimplemented", "LightningModule.forward")  # as of a ModuleDict
+_SHARING = ("_share_fd_cpu_", "_share_filename_cpu_")
 
 
 def guarded(method: Method) -> Method:
@@ -120,6 +121,7 @@ class PhaseLog:
         self._undo = [
             lambda: gc.callbacks.remove(self._on_gc),
             patch(torch.autograd, "backward", self._wrap_backward),
+            *(patch(torch.UntypedStorage, name, self._wrap_sharing) for name in _SHARING),
             observe(census.model, self),
             self._forget_parts,
             _hook_optimizers(_global_optimizer_pre_hooks, self._before_optimizer),
@@ -260,6 +262,19 @@ class PhaseLog:
             self._after_backward(args[:1] or kwargs.get("tensors"))
 
         return watched
+
+    def _wrap_sharing(self, share: Callable[..., Any]) -> Callable[..., Any]:
+        # `share_memory()`, a queue and a spawned worker all move a storage out of the allocator.
+        def shared(storage: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
+            old, result = storage.data_ptr(), share(storage, *args, **kwargs)
+            self._after_sharing(old, storage)
+            return result
+
+        return shared
+
+    @guarded
+    def _after_sharing(self, old: int, storage: torch.UntypedStorage) -> None:
+        self._meter.moved(old, storage)
 
     def _forget_parts(self) -> None:
         while self._parts:

@@ -5,6 +5,7 @@ import numpy
 import pytest
 import torch
 
+from minitrain.profiler import MemProfiler
 from minitrain.profiler.capture import native
 from minitrain.profiler.capture.census import Census
 from minitrain.profiler.capture.meters import CudaMeter, _counters_from_stats, meter_for
@@ -93,6 +94,24 @@ def test_a_weight_from_before_the_allocator_is_followed_as_its_storage_is_resize
     assert "unknown size" not in python("-c", OFFLOAD).stderr
     assert [step["end_bytes"] for step in report("run")["steps"]] == [MIB, 0, 2 * MIB]
     assert report("run", step=2)["trace"]["peak_bytes"] == 2 * MIB
+
+
+@pytest.mark.usefixtures("device")
+@pytest.mark.parametrize("trace", [[], [1, 2]])
+@pytest.mark.parametrize("mapped", [False, True])
+def test_weights_count_once_after_they_move_to_shared_memory(mapped, trace):
+    model = torch.nn.Linear(512, 512, bias=False)
+    if mapped:
+        model.weight.data = torch.from_numpy(numpy.ones((512, 512), numpy.float32))
+    with MemProfiler(model, trace=trace) as profiler:
+        for change in (None, model.share_memory, model.share_memory, model.half):
+            if change is not None:
+                change()
+            profiler.step()
+    first, *ends = [step["end_bytes"] for step in report(profiler)["steps"]]
+    assert ends == [first, first, first - MIB // 2]
+    if trace:
+        assert report(profiler, step=2)["trace"]["categories"]["parameters"] == MIB
 
 
 def test_the_reader_of_cudas_counters_builds_against_this_torch():
