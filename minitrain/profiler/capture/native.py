@@ -1,5 +1,6 @@
 """Build the C++ files beside this one against the installed torch on first use, and load them."""
 
+import contextlib
 import ctypes
 import hashlib
 import os
@@ -49,9 +50,11 @@ def _load(stem: str) -> ctypes.PyDLL:
     name = f"{stem}-{hashlib.sha256(source.read_bytes() + build).hexdigest()[:16]}.so"
     try:
         path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "minitrain", name)
-        if not path.exists():
-            _compile(source, path)
-        return ctypes.PyDLL(str(path))  # keeps the GIL: every call is shorter than a handover
+        # It may be missing, or from a node with newer system libraries that shares this home.
+        with contextlib.suppress(OSError):
+            return ctypes.PyDLL(str(path))  # keeps the GIL: every call is shorter than a handover
+        _compile(source, path)
+        return ctypes.PyDLL(str(path))
     except (OSError, RuntimeError) as error:  # the second if the user has no home
         raise Unavailable(f"{error}. Point XDG_CACHE_HOME at a writable folder") from error
 

@@ -1,5 +1,6 @@
 import random
 import threading
+from pathlib import Path
 
 import numpy
 import pytest
@@ -112,6 +113,14 @@ def test_weights_count_once_after_they_move_to_shared_memory(mapped, trace):
     assert ends == [first, first, first - MIB // 2]
     if trace:
         assert report(profiler, step=2)["trace"]["categories"]["parameters"] == MIB
+
+
+def test_a_cached_build_that_does_not_load_is_made_again(monkeypatch, tmp_path):
+    cached = tmp_path / "minitrain" / Path(native.cpu_allocator()._name).name
+    cached.parent.mkdir()
+    cached.touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert native.cpu_allocator()._name == str(cached) and cached.stat().st_size
 
 
 def test_the_reader_of_cudas_counters_builds_against_this_torch():
