@@ -41,7 +41,14 @@ def cuda_counters() -> Callable[[int, bool], Sequence[int]]:
     """A function of a device's index, and of whether to reset its peak."""
     read = _load("cuda_counters").mt_read
     read.argtypes, read.restype = [ctypes.c_int, ctypes.c_bool], _CudaCounters
-    return lambda index, reset_peak: read(index, reset_peak).values[:]
+
+    def counters(index: int, reset_peak: bool) -> Sequence[int]:
+        values = read(index, reset_peak).values[:]
+        if values[0] < 0:
+            raise RuntimeError(f"CUDA's allocator gave no counters for device {index}")
+        return values
+
+    return counters
 
 
 def _load(stem: str) -> ctypes.PyDLL:

@@ -123,8 +123,10 @@ def test_a_cached_build_that_does_not_load_is_made_again(monkeypatch, tmp_path):
     assert native.cpu_allocator()._name == str(cached) and cached.stat().st_size
 
 
-def test_the_reader_of_cudas_counters_builds_against_this_torch():
-    assert callable(native.cuda_counters())  # a failure would only make steps slower, in silence
+def test_the_reader_of_cudas_counters_builds_and_survives_a_missing_device():
+    counters = native.cuda_counters()  # a failure would only make steps slower, in silence
+    with pytest.raises(RuntimeError, match="no counters for device 99"):
+        counters(99, False)
 
 
 @pytest.mark.cuda
