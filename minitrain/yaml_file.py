@@ -15,6 +15,7 @@ MAX_DEPTH = 40
 
 Key = tuple[str | int, ...]
 _TAG = "tag:yaml.org,2002:"
+_FOLDER = "log_dir"  # text as it was typed, even if that is 2024_01_15, 007 or 1e-3
 # YAML 1.2's scalars. PyYAML's own read 1e-3 as text, 010 as eight and 1:30 as ninety.
 _NUMBERS = {
     "int": r"[-+]?\d[\d_]*$",
@@ -65,6 +66,8 @@ class Document:
         if not equals or not all(parts):
             raise UsageError(f"{assignment!r} is not an override. Write key.path=value.")
         value = _parse(text, f"the override {name}", {})
+        if parts == [_FOLDER] and type(value) in (int, float):
+            value = text.strip()
         node: Any = self.values
         key: Key = ()
         for depth, part in enumerate(parts, 1):
@@ -144,7 +147,7 @@ def _inspect(root: yaml.Node, name: str, places: dict[Key, str]) -> None:
                 pending.append(((*key, index), item))
         elif isinstance(node, yaml.MappingNode):
             lines: dict[str, int] = {}
-            for own, value in node.value:
+            for index, (own, value) in enumerate(node.value):
                 line, word = own.start_mark.line + 1, own.value
                 if not isinstance(own, yaml.ScalarNode):
                     raise UsageError(f"{name}:{line}: a key must be a plain word.")
@@ -155,3 +158,5 @@ def _inspect(root: yaml.Node, name: str, places: dict[Key, str]) -> None:
                     )
                 lines[word], places[(*key, word)] = line, f"{name}:{line}"
                 pending.append(((*key, word), value))
+                if (*key, word) == (_FOLDER,) and value.tag.removeprefix(_TAG) in _NUMBERS:
+                    node.value[index] = own, yaml.ScalarNode(_TAG + "str", value.value)

@@ -56,6 +56,13 @@ def test_sizes(text, size):
     assert settings(TOY, f"profiler.limit={text}").profiler.limit == size
 
 
+@pytest.mark.parametrize("name", ["2024_01_15", "007", "1.10", "1e-3"])
+def test_a_folder_named_like_a_number_keeps_its_name(name):
+    assert settings(TOY, f"log_dir={name}").log_dir == name
+    config = settings(TOY.replace("0.001", f"&rate {name}") + "log_dir: *rate")
+    assert (config.log_dir, config.optimizer["lr"]) == (name, float(name))
+
+
 def test_an_override_leaves_an_aliased_section_alone():
     text = TOY.replace("train: {", "train: &set {").replace("  batch", "  test: *set\n  batch")
     data = settings(text, "data.test.size=8").data
