@@ -164,8 +164,8 @@ class Recording:
             seen.collected_bytes or None,
             number < self._first[mode] + self._options.warmup or None,
             trained if mode == "test" else None,
-            seen.largest_unused_graph(),
-            seen.used_late or None,
+            seen.graphs.largest_unused(),
+            seen.graphs.used_late or None,
         )
         self._writer.step(step)
         if number == self._first[mode]:

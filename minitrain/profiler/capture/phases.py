@@ -15,9 +15,9 @@ from minitrain.engine import autograd
 from minitrain.engine.intercept import never_compiled, observable, observe, unwrap
 from minitrain.engine.nested import tensors_in
 from minitrain.profiler.capture.census import Census
+from minitrain.profiler.capture.eval_graphs import EvalGraphs, is_wanted
 from minitrain.profiler.capture.meters import Reading
 from minitrain.profiler.capture.patch import patch
-from minitrain.profiler.capture.source import calling_line
 from minitrain.profiler.capture.tracing.tracer import Tracer
 from minitrain.profiler.run.records import EvalGraph, Phases, Step
 
@@ -48,12 +48,6 @@ def _hook_optimizers(hooks: dict[int, Any], hook: Callable[..., None]) -> Callab
     return functools.partial(hooks.pop, key, None)
 
 
-def _wants_graph(inputs: Any) -> bool:
-    """An export, or gradients with respect to an input, as for saliency or an attack."""
-    asked = (t.requires_grad and t.is_leaf for t in tensors_in(inputs) if type(t) is torch.Tensor)
-    return torch.compiler.is_exporting() or any(asked)
-
-
 def _is_training(module: nn.Module) -> bool:
     return getattr(unwrap(module), "training", False)  # `torch.jit.freeze` drops it
 
@@ -62,30 +56,12 @@ class OpenStep:
     """What has been seen of the step that is running."""
 
     def __init__(self, index: int = 0) -> None:
-        self.index = index  # among the steps of both modes
         self.phases: Phases = {}
         self.batches: dict[str, tuple[int, list[int] | None]] = {}  # the largest, by mode
         self.collected_bytes = 0
         self.trained = self.evaluated = False
         self.first_nodes: list[int] = []  # of each call of the model
-        # The line and bytes of each call in eval mode whose nodes no backward has reached.
-        self.unused_graphs: dict[range, EvalGraph] = {}
-        self.graphs = 0  # used or not
-        self.unfinished_graph: EvalGraph | None = None  # of the latest call, if that raised
-        self.used_late: list[int] = []  # how many steps back, for each whose graphs it has used up
-
-    def largest_unused_graph(self) -> EvalGraph | None:
-        graphs = self.unused_graphs
-        return max(graphs.values(), key=lambda graph: graph[1] or 0) if graphs else None
-
-    def continues_graph(self, inputs: Any) -> bool:
-        """Whether they come from the latest unused graph, as a sampler's do, and so keep it."""
-        if latest := next(reversed(self.unused_graphs), None):
-            for tensor in tensors_in(inputs):
-                behind = autograd.nodes_behind(tensor.grad_fn, latest.stop)
-                if any(autograd.node_number(node) in latest for node in behind):
-                    return True
-        return False
+        self.graphs = EvalGraphs(index)
 
     def batch(self, mode: str) -> tuple[int, list[int] | None]:
         """Bytes and shape. A validation pass inside a train step is not that step's batch."""
@@ -113,8 +89,6 @@ class PhaseLog:
         self._parts: list[Callable[[], None]] = []  # each stops observing one
         self._parts_final = False
         self._regions: list[str] = []
-        self._in_eval_graph = False  # whether the running call builds one
-        self._live_before_graph = 0  # which may span several calls
         self._live_before_gc = 0
         self._meter.read()  # the first peak starts here
         gc.callbacks.append(self._on_gc)
@@ -137,11 +111,11 @@ class PhaseLog:
     def end_step(self) -> tuple[OpenStep, Reading | None]:
         step, reading = self.step, self._meter.read()
         self._end_phase(reading and (reading.peak_bytes, reading.live_bytes))
-        self._has_used_graph |= step.graphs > len(step.unused_graphs)
+        self._has_used_graph |= step.graphs.count > len(step.graphs.unused)
         if not step.evaluated and self._has_trained:
             # A validation may never call the model, but an averaged copy, or `model.encode`.
             step.evaluated = not _is_training(self._census.model)
-        self.step, self._activity, self._optimizing = OpenStep(step.index + 1), "data", 0
+        self.step, self._activity, self._optimizing = OpenStep(step.graphs.index + 1), "data", 0
         self.phase = self._regions[-1] if self._regions else "data"
         return step, reading
 
@@ -149,12 +123,16 @@ class PhaseLog:
         """The end may have come before a backward, unless this loop's eval mode never has one."""
         if self._has_used_graph or (failed and not self._has_trained):
             return None
-        return last.largest_unused_graph() or (last.unfinished_graph if failed else None)
+        return last.graphs.largest_unused() or (last.graphs.unfinished if failed else None)
 
     def was_to_train(self, failed: OpenStep, before: Step | None) -> bool:
         """A loop may train in eval mode, which is how `from_pretrained` leaves a model."""
         trains = before.mode == "train" if before else self._census.optimizer is not None
-        return trains and not self._has_trained and bool(failed.graphs or failed.unfinished_graph)
+        return (
+            trains
+            and not self._has_trained
+            and bool(failed.graphs.count or failed.graphs.unfinished)
+        )
 
     def _end_phase(self, sizes: tuple[int, int] | None) -> None:
         phases, phase = self.step.phases, self.phase
@@ -213,38 +191,20 @@ class PhaseLog:
             self._on_call(training)
         self.step.trained |= training
         self._has_trained |= training
-        self.step.evaluated, self.step.unfinished_graph = True, None
+        self.step.evaluated, self.step.graphs.unfinished = True, None
         self._census.count_shared()
         self.note_batch((*args, *kwargs.values()), "train" if training else "test")
         self._switch("forward")
         if (first := autograd.next_node_number()) not in self.step.first_nodes[-1:]:
             self.step.first_nodes.append(first)
-        if not training and torch.is_grad_enabled() and not _wants_graph((args, kwargs)):
-            if not self.step.continues_graph((args, kwargs)):
-                self._live_before_graph = self._live() or 0
-            self._in_eval_graph = True
+        if not training and torch.is_grad_enabled() and not is_wanted((args, kwargs)):
+            self.step.graphs.begin((args, kwargs), self._live())
 
     @guarded
     def leave(self, module: nn.Module, output: Any) -> None:
         self._depth -= 1
-        if self._depth or not self._in_eval_graph:
-            return
-        before, self._in_eval_graph = self._live_before_graph, False
-        graphs, live = self.step.unused_graphs, self._live()
-        nodes = range(self.step.first_nodes[-1], autograd.next_node_number())
-        lasts = [tensor.grad_fn for tensor in tensors_in(output) if tensor.grad_fn is not None]
-        if lasts:
-            graphs[nodes] = calling_line(), live and live - before
-            self.step.graphs += 1
-        elif nodes and output is None:
-            self.step.unfinished_graph = calling_line(), live and live - before
-        for node in lasts:
-            node.register_prehook(functools.partial(self._used, self.step, nodes))
-
-    def _used(self, maker: OpenStep, key: range, _gradients: object) -> None:
-        graphs = maker.unused_graphs
-        if graphs.pop(key, None) and not graphs and maker is not self.step:
-            self.step.used_late.append(self.step.index - maker.index)
+        if not self._depth and self.step.graphs.first_node is not None:
+            self.step.graphs.end(output, self._live(), lambda: self.step.graphs)
 
     def _live(self) -> int | None:
         reading = self._meter.read(reset_peak=False)
@@ -295,16 +255,8 @@ class PhaseLog:
 
     @guarded
     def _after_backward(self, losses: Any) -> None:
-        if graphs := self.step.unused_graphs:
-            # The loss may come from inner features, or from an output that was changed in place.
-            for loss in tensors_in(losses):
-                # Autocast reuses the casts of weights, whichever call made them.
-                behind = autograd.nodes_behind(loss.grad_fn)
-                reached = {
-                    autograd.node_number(n) for n in behind if "ToCopy" not in autograd.node_name(n)
-                }
-                for nodes in [own for own in graphs if not reached.isdisjoint(own)]:
-                    del graphs[nodes]
+        if self.step.graphs.unused:
+            self.step.graphs.note_backward(losses)
         if self.tracer is not None:
             self.tracer.note_gradients()
         self._switch("optimizer" if self._optimizing else "other")  # L-BFGS runs backward itself
