@@ -3,6 +3,7 @@
 A false alarm costs more than a miss, so each rule asks for a clear margin.
 """
 
+import functools
 import itertools
 import operator
 import statistics
@@ -11,7 +12,7 @@ from collections.abc import Iterator
 from minitrain.profiler.analysis.finding import OWN_PHASES, Finding, at, notable
 from minitrain.profiler.analysis.leaks import find_growth
 from minitrain.profiler.analysis.peak import Peak, curve, phase_at, run_peak, total_by
-from minitrain.profiler.run.records import Block, Rank, Step
+from minitrain.profiler.run.records import Block, Rank, Step, Trace
 from minitrain.sizes import format_size
 
 _COPIES = ("activations", "temporaries", "retained")
@@ -29,13 +30,8 @@ def peak_phase(step: Step) -> str | None:
 def find_all(rank: Rank, peaks: list[Peak]) -> list[Finding]:
     """Growth first, since it ends a run, then what raises the peak."""
     highest = max(peaks, key=lambda peak: (peak.bytes, peak.trace.step), default=None)
-    trained = sorted(peak.trace.step for peak in peaks if peak.trace.mode == "train")
-    first = ("train", trained[0]) if len(trained) > 1 else None
-    upcasts = {
-        finding.source: finding
-        for peak in sorted(peaks, key=lambda peak: peak.bytes)
-        for finding in _upcasts(peak, sets_up=(peak.trace.mode, peak.trace.step) == first)
-    }
+    ordered = sorted(peaks, key=lambda peak: peak.bytes)
+    upcasts = {finding.source: finding for peak in ordered for finding in _upcasts(peak, peaks)}
     return [
         *find_growth(rank),
         *sorted(upcasts.values(), key=lambda finding: -(finding.bytes or 0))[:3],
@@ -46,17 +42,19 @@ def find_all(rank: Rank, peaks: list[Peak]) -> list[Finding]:
     ]
 
 
-def _upcasts(peak: Peak, sets_up: bool) -> Iterator[Finding]:
-    """fp32 copies of half-precision tensors, by the line and phase that made them.
+def _copies(trace: Trace) -> Iterator[Block]:
+    return (b for b in trace.blocks if b.cast_from and b.start and b.category in _COPIES)
 
-    Those that outlive a step which `sets_up` are state, such as averaged weights. If each step
-    makes them anew, a later trace has them too.
-    """
-    groups: dict[tuple[str | None, str], list[Block]] = {}
-    for block in peak.trace.blocks:
-        made = block.cast_from and block.start and block.category in _COPIES
-        if made and not (sets_up and block.end is None):
-            groups.setdefault((block.source, phase_at(peak.trace, block.start)), []).append(block)
+
+def _upcasts(peak: Peak, peaks: list[Peak]) -> Iterator[Finding]:
+    """fp32 copies of half-precision tensors, by the line and phase that made them."""
+    own, groups = peak.trace, dict[tuple[str | None, str], list[Block]]()
+    later = [p.trace for p in peaks if p.trace.mode == own.mode and p.trace.step > own.step]
+    again = functools.cache(lambda: {block.source for trace in later for block in _copies(trace)})
+    for block in _copies(own):
+        # One that lasts, from a line that casts no more, is state, such as averaged weights.
+        if block.end is not None or not later or block.source in again():
+            groups.setdefault((block.source, phase_at(own, block.start)), []).append(block)
     weights = peak.categories["parameters"]
     for (source, phase), blocks in groups.items():
         if phase == "backward" or not notable(sum(b.bytes for b in blocks), peak.bytes):
@@ -69,11 +67,11 @@ def _upcasts(peak: Peak, sets_up: bool) -> Iterator[Finding]:
         if not notable(size, peak.bytes) or not (at_peak or size >= weights):
             continue
         piece = "tensor" if size > largest.bytes else "chunk"
-        if phase == "optimizer" and piece == "chunk":
-            continue  # its own arithmetic on one weight, as in Muon
+        if phase == "optimizer" and piece == "chunk" and largest.op != "aten::to":
+            continue  # an op's own promotion of one weight's update, as in Muon
         where = f" in {phase}" if phase not in OWN_PHASES else ""
-        later = [name for start, name in peak.trace.phases if start > largest.start]
-        chunk = phase == "other" and later[:1] == ["backward"]  # of a loss, between two backwards
+        after = [name for start, name in own.phases if start > largest.start]
+        chunk = phase == "other" and after[:1] == ["backward"]  # of a loss, between two backwards
         advice = (
             "If it is for the loss, compute that in chunks; if not, checkpoint that layer, or stay "
             "in half precision where accuracy allows."

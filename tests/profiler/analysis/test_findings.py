@@ -353,6 +353,27 @@ def test_an_upcast_of_one_tensor_is_to_be_chunked_unless_it_is_the_optimizers():
     assert kinds(result) == ["optimizer_peak"]
 
 
+def test_logits_that_a_variable_keeps_are_an_upcast_at_the_first_steps_size():
+    model = nn.Linear(4, 4096).bfloat16()
+    with MemProfiler(model) as profiler:
+        for rows in (256, 8, 8):
+            logits = model(torch.ones(rows, 4, dtype=torch.bfloat16)).float()
+            logits.logsumexp(1).sum().backward()
+            profiler.step()
+    assert only(report(profiler), "upcast")["bytes"] == 256 * 4096 * 4
+
+
+def test_one_flat_copy_in_a_step_hook_is_an_upcast():
+    def logs(*_):
+        torch.cat([p.grad.flatten() for p in model.parameters()]).float().norm()
+
+    model, inputs = mlp(128, 16).bfloat16(), torch.ones(128).bfloat16()
+    optimizer = torch.optim.SGD(model.parameters())
+    optimizer.register_step_pre_hook(logs)
+    upcast, _ = loop(model, optimizer, lambda m: m(inputs).sum())["findings"]
+    assert (upcast["kind"], upcast["bytes"]) == ("upcast", 16 * (128 * 128 + 128) * 4)
+
+
 def test_a_loss_that_is_computed_in_chunks_gets_no_advice_about_norms():
     model, labels = nn.Linear(4, 4096).bfloat16(), torch.randint(4096, (256,))
     with MemProfiler(model) as profiler:
