@@ -428,6 +428,19 @@ def test_weights_that_are_only_replaced_do_not_take_a_lists_blame(keep):
     assert leak["bytes"] == 64 * ROW and "the model's parameters" not in leak["message"]
 
 
+@pytest.mark.parametrize(("rows", "holder"), [(32, "the list seen"), (0.25, "parameters")])
+def test_growing_weights_are_weighed_by_what_they_gain(rows, holder):
+    model, seen = Growing(), []
+    with MemProfiler(model) as profiler:
+        for _ in range(12):
+            seen.append(torch.ones(int(64 * rows)))
+            model(Growing.gains_rows).backward()
+            model.zero_grad()
+            profiler.step()
+    (leak,) = report(profiler)["findings"]
+    assert leak["bytes"] == (8 + rows) * ROW and holder in leak["message"]
+
+
 def test_entries_that_point_to_their_owner_are_not_a_filling_list():
     owner, draw = types.SimpleNamespace(weights=torch.ones(64)), random.Random(0)
 

@@ -1,5 +1,6 @@
 """What a traced step left behind, and who holds it."""
 
+import dataclasses
 import gc
 from collections import Counter
 from typing import Any, NamedTuple
@@ -87,14 +88,18 @@ def find_kept(
     return kept
 
 
-def added_weights(census: Census, before: dict[int, Block], live: dict[int, Block]) -> list[Kept]:
-    """The parameters that a step made, unless they only replace others."""
+def added_weights(
+    census: Census, before: dict[int, Block], live: dict[int, Block], others: list[Kept]
+) -> list[Kept]:
+    """What the model's parameters gained. One step may show a single change, and no leak."""
     own = {address for weight, _ in census.parameters() for address, _ in census.adopt(weight)}
     old = [block for block in before.values() if block.category == "parameters"]
     new = [block for a, block in live.items() if a in own and block.category == "parameters"]
-    made = [block for block in new if block.start]
-    grown = made and sum(block.bytes for block in new) > sum(block.bytes for block in old)
-    return [_kept(made, "the model's parameters", how="weights")] if grown else []
+    gain = sum(block.bytes for block in new) - sum(block.bytes for block in old)
+    made = _kept([block for block in new if block.start], "the model's parameters", how="weights")
+    blocks, unsure = max(0, len(new) - len(old)), any(item.entries for item in others)
+    net = dataclasses.replace(made, bytes=gain, blocks=blocks, unsure=unsure)
+    return [net] if made.blocks and gain > 0 else []
 
 
 def _passing(probes: list[_Probe], added: dict[int, Block]) -> set[int]:
