@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from minitrain.profiler import MemProfiler
+from minitrain.profiler.run.records import gc_paused
 from tests.helpers import kinds, line_of, loop, mlp, report
 
 ROW = 64 * 4  # bytes
@@ -439,6 +440,42 @@ def test_growing_weights_are_weighed_by_what_they_gain(rows, holder):
             profiler.step()
     (leak,) = report(profiler)["findings"]
     assert leak["bytes"] == (8 + rows) * ROW and holder in leak["message"]
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_cycle_is_found_at_its_own_line_among_batches_of_its_size(copied):
+    def train():
+        for batch in data[:12]:
+            output = model(batch)
+            output.sum().backward()
+            record = types.SimpleNamespace(own=output.data.clone() if copied else output.data)
+            record.me = record
+            profiler.step()
+
+    gc.collect()
+    model, data = nn.Linear(256, 256), [torch.ones(128, 256) for _ in range(200)]
+    with gc_paused(), MemProfiler(model) as profiler:
+        train()
+    (cycle,) = report(profiler)["findings"]
+    assert (cycle["kind"], cycle["bytes"]) == ("reference_cycle", 128 * 256 * 4)
+    assert cycle["source"].endswith(line_of(train, "clone" if copied else "model(batch)"))
+    assert "held by SimpleNamespace.own" in cycle["message"]
+
+
+def test_a_bounded_cache_of_outputs_size_is_not_blamed_on_the_output():
+    @functools.lru_cache(1000)
+    def table(_step):
+        return torch.zeros(128, 256)
+
+    model = nn.Linear(256, 256)
+    with MemProfiler(model) as profiler:
+        for step in range(12):
+            output = model(torch.ones(128, 256))
+            output.sum().backward()
+            table(step)
+            profiler.step()
+    (leak,) = report(profiler)["findings"]
+    assert leak["source"].endswith(line_of(table.__wrapped__, "zeros"))
 
 
 def test_entries_that_point_to_their_owner_are_not_a_filling_list():

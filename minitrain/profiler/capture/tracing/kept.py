@@ -46,10 +46,11 @@ def find_kept(
     """Group `survivors` by holder, without those that only replace one of `freed`."""
     came, went = Counter(b.bytes for b in survivors.values()), Counter(b.bytes for b in freed)
     alike = {address: block for address, block in live.items() if block.bytes in came}
-    older = {b.bytes: a for a, b in alike.items() if not b.start and b.category == "retained"}
+    older = {a: b for a, b in alike.items() if not b.start and b.category == "retained"}
     surplus, resized = came - went, bool(went - came)
     gained = {address: block for address, block in survivors.items() if surplus[block.bytes]}
-    probes, visible = _probe(census, survivors, older, graphs) if survivors else ([], set())
+    earlier = _forerunners(survivors, older)
+    probes, visible = _probe(census, survivors, earlier, graphs) if survivors else ([], set())
     added = {a: b for a, b in survivors.items() if not resized and not went[b.bytes]}
     visible -= _passing(probes, added)
     # Blocks with no tensor that Python can see are held by the autograd graph of one that it can.
@@ -58,6 +59,7 @@ def find_kept(
     surplus -= Counter(block.bytes for block in saved)  # or a variable of their size is blamed
     extra = {a for a in visible & gained.keys() if surplus[gained[a].bytes]}
     culprits = [p for p in probes if p in sure or p.address in extra]
+    culprits.sort(key=lambda probe: probe.address not in earlier)  # between two of one size
     root = _root(probes, saved)
     if root is not None:
         culprits.append(root)
@@ -100,6 +102,15 @@ def added_weights(
     blocks, unsure = max(0, len(new) - len(old)), any(item.entries for item in others)
     net = dataclasses.replace(made, bytes=gain, blocks=blocks, unsure=unsure)
     return [net] if made.blocks and gain > 0 else []
+
+
+def _forerunners(survivors: dict[int, Block], older: dict[int, Block]) -> dict[int, int]:
+    """By address, the like of a survivor from an earlier step: its line's, if a trace saw any."""
+    by_line = {_line(block): address for address, block in older.items() if block.source}
+    seen = {size for *_, size in by_line}
+    by_size = {block.bytes: address for address, block in older.items() if block.bytes not in seen}
+    found = {a: by_line.get(_line(b)) or by_size.get(b.bytes) for a, b in survivors.items()}
+    return {address: other for address, other in found.items() if other}
 
 
 def _passing(probes: list[_Probe], added: dict[int, Block]) -> set[int]:
@@ -174,14 +185,14 @@ def _held_by_python(
 def _probe(
     census: Census, survivors: dict[int, Block], older: dict[int, int], graphs: StepGraphs
 ) -> tuple[list[_Probe], set[int]]:
-    """`older` has, by size, the address of a block that an earlier step left."""
+    """`older` has the address of each survivor's forerunner, if it has one."""
     found, arrays = _held_by_python(census, {*survivors, *older.values()}, graphs)
     visible = found.keys() & survivors.keys()
     largest = sorted(visible, key=lambda a: (-survivors[a].bytes, survivors[a].start))
     by_line = {_line(survivors[a]): a for a in largest}
     # Each line's last result comes first. Spare probes go to the others: only one may be kept.
     chosen = list(dict.fromkeys([*by_line.values(), *largest]))[:_PROBES]
-    twins = {a: found[b][0] for a in chosen if (b := older.get(survivors[a].bytes, 0)) in found}
+    twins = {a: found[b][0] for a in chosen if (b := older.get(a, 0)) in found}
     # A `total += loss` has an old storage and a new graph.
     chosen += [a for a in found if a not in survivors and graphs.made(found[a][0])][:_PROBES]
     keys = {a: [id(tensor) for tensor in found[a]] for a in chosen}
@@ -203,7 +214,9 @@ def _probe(
         how = "graph" if graph else None
         # The newest object of a cycle may still have a name, while the one before it has none.
         twin = None if holder.entries or (graph and graph.chained) else twin_keys.get(address)
-        if holder.cycle or (twin is not None and find_holder(referrers, twin, is_old).cycle):
+        if not holder.cycle and twin and (before := find_holder(referrers, twin, is_old)).cycle:
+            holder = before._replace(name=before.name or holder.name)
+        if holder.cycle:
             how, graph = "cycle", None if graph and graph.chained else graph
         elif tensor.nbytes * 2 <= tensor.untyped_storage().nbytes():
             how = "view"
