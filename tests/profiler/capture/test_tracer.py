@@ -1,5 +1,7 @@
 import gc
 import json
+import re
+import subprocess
 import sys
 
 import pytest
@@ -14,7 +16,7 @@ from minitrain.profiler.run.reader import read_run
 from minitrain.trainer import Trainer
 from minitrain.trainer.hooks import MemTraceHook
 from tests import models
-from tests.helpers import MIB, line_of, loop, mlp, nbytes, python, report, write
+from tests.helpers import MIB, environment, line_of, loop, mlp, nbytes, python, report, write
 
 
 def adam(model):
@@ -296,6 +298,32 @@ def test_a_debuggers_trace_function_keeps_working():
         (t["source"] or "").endswith(line_of(Planted.forward, "a * b"))
         for t in result["trace"]["tensors"]
     )
+
+
+DEBUGGED = """
+import torch
+from minitrain.profiler import MemProfiler
+
+def train(model):
+    with MemProfiler(model, log_dir="run", trace=[0, 1]) as profiler:
+        for step in range(3):
+            if not step:
+                breakpoint()
+            model(torch.ones(4)).sum().backward()
+            profiler.step()
+
+train(torch.nn.Linear(4, 4))
+"""
+
+
+def test_pdb_stops_once_at_each_breakpoint_in_a_traced_step():
+    commands = "break 11\n" + "continue\np 'at', step\n" * 3 + "continue\n"
+    command = [sys.executable, write("debugged.py", DEBUGGED)]
+    done = subprocess.run(
+        command, input=commands, capture_output=True, text=True, env=environment()
+    )
+    assert re.findall(r"'at', (\d)", done.stdout) == ["0", "1", "2"]
+    assert done.returncode == 0 and len(report("run")["traced"]) == 2
 
 
 COVERED = """

@@ -3,6 +3,7 @@
 torch's own `with_stack` has no line for operators such as `a * b`.
 """
 
+import bdb
 import sys
 import threading
 import time
@@ -17,6 +18,14 @@ from minitrain.engine.intercept import never_compiled
 from minitrain.profiler.capture.source import is_users, shares_variables, source, stack, variables
 
 _CHECK_EVERY = 4096
+# From Python 3.14, pdb calls a frame's trace function by itself. Beside `sys.settrace` it would
+# stop twice at each line, so the log gives way to it.
+_PDB = bdb.__file__ if sys.version_info >= (3, 14) else None
+
+
+def _under_pdb() -> bool:
+    monitoring: Any = getattr(sys, "monitoring", None)
+    return bool(_PDB) and monitoring.get_tool(monitoring.DEBUGGER_ID) == "bdbtracer"
 
 
 def _can_follow(frame: FrameType) -> bool:
@@ -54,6 +63,8 @@ class LineLog:
         self._on_call, self._on_line = self._call, self._line  # bound once, to compare by identity
         callback_handler.register_start_callback(self._pause)
         callback_handler.register_end_callback(self._resume)
+        if _under_pdb():
+            return
         in_module = False
         for frame in stack():  # a plain loop is running already
             in_module |= frame.f_code.co_name == "_wrapped_call_impl"
@@ -113,6 +124,8 @@ class LineLog:
                 ours = self._on_line
             elif filename == "<frozen importlib._bootstrap>":
                 self._importing, ours = True, self._until_imported
+            elif filename == _PDB:
+                return sys.settrace(self._previous)
         if self._previous is None or threading.get_ident() != self._thread:
             return ours
         theirs = self._previous(frame, event, arg)
