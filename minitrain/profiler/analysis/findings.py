@@ -56,6 +56,7 @@ def _upcasts(peak: Peak, peaks: list[Peak]) -> Iterator[Finding]:
         if block.end is not None or not later or block.source in again():
             groups.setdefault((block.source, phase_at(own, block.start)), []).append(block)
     weights = peak.categories["parameters"]
+    largest_weight = next((b.bytes for b in peak.blocks if b.category == "parameters"), 0)
     for (source, phase), blocks in groups.items():
         if phase == "backward" or not notable(sum(b.bytes for b in blocks), peak.bytes):
             continue
@@ -67,8 +68,8 @@ def _upcasts(peak: Peak, peaks: list[Peak]) -> Iterator[Finding]:
         if not notable(size, peak.bytes) or not (at_peak or size >= weights):
             continue
         piece = "tensor" if size > largest.bytes else "chunk"
-        if phase == "optimizer" and piece == "chunk" and largest.op != "aten::to":
-            continue  # an op's own promotion of one weight's update, as in Muon
+        if phase == "optimizer" and piece == "chunk" and size <= 2 * largest_weight:
+            continue  # its own arithmetic on one weight at a time, as in Muon
         where = f" in {phase}" if phase not in OWN_PHASES else ""
         after = [name for start, name in own.phases if start > largest.start]
         chunk = phase == "other" and after[:1] == ["backward"]  # of a loss, between two backwards

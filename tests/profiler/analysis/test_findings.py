@@ -365,7 +365,7 @@ def test_logits_that_a_variable_keeps_are_an_upcast_at_the_first_steps_size():
 
 def test_one_flat_copy_in_a_step_hook_is_an_upcast():
     def logs(*_):
-        torch.cat([p.grad.flatten() for p in model.parameters()]).float().norm()
+        torch.cat([p.grad.flatten() for p in model.parameters()]).norm(dtype=torch.float32)
 
     model, inputs = mlp(128, 16).bfloat16(), torch.ones(128).bfloat16()
     optimizer = torch.optim.SGD(model.parameters())
