@@ -429,7 +429,7 @@ def test_weights_that_are_only_replaced_do_not_take_a_lists_blame(keep):
     assert leak["bytes"] == 64 * ROW and "the model's parameters" not in leak["message"]
 
 
-@pytest.mark.parametrize(("rows", "holder"), [(32, "the list seen"), (0.25, "parameters")])
+@pytest.mark.parametrize(("rows", "holder"), [(32, "the list seen"), (4, "parameters")])
 def test_growing_weights_are_weighed_by_what_they_gain(rows, holder):
     model, seen = Growing(), []
     with MemProfiler(model) as profiler:

@@ -90,17 +90,14 @@ def find_kept(
     return kept
 
 
-def added_weights(
-    census: Census, before: dict[int, Block], live: dict[int, Block], others: list[Kept]
-) -> list[Kept]:
-    """What the model's parameters gained. One step may show a single change, and no leak."""
+def added_weights(census: Census, before: dict[int, Block], live: dict[int, Block]) -> list[Kept]:
+    """What the model's parameters gained, beyond those that they only replaced."""
     own = {address for weight, _ in census.parameters() for address, _ in census.adopt(weight)}
     old = [block for block in before.values() if block.category == "parameters"]
     new = [block for a, block in live.items() if a in own and block.category == "parameters"]
     gain = sum(block.bytes for block in new) - sum(block.bytes for block in old)
     made = _kept([block for block in new if block.start], "the model's parameters", how="weights")
-    blocks, unsure = max(0, len(new) - len(old)), any(item.entries for item in others)
-    net = dataclasses.replace(made, bytes=gain, blocks=blocks, unsure=unsure)
+    net = dataclasses.replace(made, bytes=gain, blocks=max(0, len(new) - len(old)))
     return [net] if made.blocks and gain > 0 else []
 
 

@@ -154,7 +154,7 @@ class Tracer:
                 lasting = {address: blocks[index] for address, index in live.items()}
                 graphs = StepGraphs(self._first_node, () if self._retained else self.nodes)
                 trace.kept.extend(find_kept(self._census, survivors, freed, lasting, graphs))
-                trace.kept.extend(added_weights(self._census, self._before, lasting, trace.kept))
+                trace.kept.extend(added_weights(self._census, self._before, lasting))
                 trace.kept.sort(key=lambda item: -item.bytes)
         compiled = [name or "the model" for m, name in self._census.names.items() if is_compiled(m)]
         if compiled or events.compiled:
