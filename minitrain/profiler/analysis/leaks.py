@@ -37,7 +37,7 @@ def find_growth(rank: Rank) -> Iterator[Finding]:
         if size >= NOTABLE_BYTES:
             yield _cycle(cycle, size, max(collected, default=0))
     culprits, leaked = best_evidence(growing, kept) if growing else [], None
-    if growing and (any(item.entries for item in culprits) or not (cycle and collected)):
+    if growing and (_is_proof(culprits) or not (cycle and collected)):
         traced = {trace.step for trace in rank.traces if trace.mode == mode}
         leaked = leak(growing, mode, culprits, traced)
     process = process_growth(train, rank.start.device == "cpu")
@@ -60,9 +60,15 @@ def find_growth(rank: Rank) -> Iterator[Finding]:
 
 
 def best_evidence(growth: TensorGrowth, newest_first: Iterable[list[Kept]]) -> list[Kept]:
-    """The newest trace's suspects, unless an older one found a collection that is filling."""
+    """The newest trace's suspects, unless an older one has proof."""
     found = (_suspects(growth, kept) for kept in newest_first)
-    return max(found, key=lambda kept: (any(k.entries for k in kept), bool(kept)), default=[])
+    return max(found, key=lambda kept: (_is_proof(kept), bool(kept)), default=[])
+
+
+def _is_proof(kept: Sequence[Kept]) -> bool:
+    """A collection that is filling, or beside a cycle, a graph that goes back to earlier steps."""
+    cycle = any(item.how == "cycle" for item in kept)
+    return any(item.entries or (cycle and item.how == "graph" and not item.unsure) for item in kept)
 
 
 def _lasting(rank: Rank, steps: list[Step]) -> TensorGrowth | None:

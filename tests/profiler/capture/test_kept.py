@@ -462,6 +462,26 @@ def test_a_cycle_is_found_at_its_own_line_among_batches_of_its_size(copied):
     assert "held by SimpleNamespace.own" in cycle["message"]
 
 
+@pytest.mark.parametrize("leaks", [False, True])
+def test_a_cycle_that_is_collected_does_not_hide_a_growing_graph(leaks):
+    gc.collect()
+    model, total = mlp(256), 0
+    with gc_paused(), MemProfiler(model) as profiler:
+        for step in range(24):
+            output = model(torch.ones(128, 256))
+            output.sum().backward()
+            record = types.SimpleNamespace(own=output.detach())
+            record.me = record
+            if leaks:
+                total = total + model(torch.ones(128, 256)).sum()
+            if step % 6 == 5:
+                gc.collect()
+            profiler.step()
+    result = report(profiler)
+    assert kinds(result) == ["reference_cycle", *["leak"] * leaks]
+    assert ("held by total" in result["findings"][-1]["message"]) == leaks
+
+
 def test_a_bounded_cache_of_outputs_size_is_not_blamed_on_the_output():
     @functools.lru_cache(1000)
     def table(_step):
