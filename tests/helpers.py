@@ -56,10 +56,10 @@ def environment(**extra):
     return {**os.environ, "PYTHONPATH": str(ROOT), **extra}
 
 
-def python(*args, check=True, **env):
+def python(*args, check=True, typed=None, **env):
     command = [sys.executable, *map(str, args)]
     result = subprocess.run(
-        command, capture_output=True, text=True, env=environment(**env), timeout=400
+        command, input=typed, capture_output=True, text=True, env=environment(**env), timeout=400
     )
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result

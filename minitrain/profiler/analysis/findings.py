@@ -3,7 +3,6 @@
 A false alarm costs more than a miss, so each rule asks for a clear margin.
 """
 
-import functools
 import itertools
 import operator
 import statistics
@@ -12,7 +11,7 @@ from collections.abc import Iterator
 from minitrain.profiler.analysis.finding import OWN_PHASES, Finding, at, notable
 from minitrain.profiler.analysis.leaks import find_growth
 from minitrain.profiler.analysis.peak import Peak, curve, phase_at, run_peak, total_by
-from minitrain.profiler.run.records import Block, Rank, Step, Trace
+from minitrain.profiler.run.records import Block, Rank, Step
 from minitrain.sizes import format_size
 
 _COPIES = ("activations", "temporaries", "retained")
@@ -30,8 +29,8 @@ def peak_phase(step: Step) -> str | None:
 def find_all(rank: Rank, peaks: list[Peak]) -> list[Finding]:
     """Growth first, since it ends a run, then what raises the peak."""
     highest = max(peaks, key=lambda peak: (peak.bytes, peak.trace.step), default=None)
-    ordered = sorted(peaks, key=lambda peak: peak.bytes)
-    upcasts = {finding.source: finding for peak in ordered for finding in _upcasts(peak, peaks)}
+    copies = _copies(sorted(peaks, key=lambda peak: peak.bytes))
+    upcasts = {finding.source: finding for peak, own in copies for finding in _upcasts(peak, own)}
     return [
         *find_growth(rank),
         *sorted(upcasts.values(), key=lambda finding: -(finding.bytes or 0))[:3],
@@ -42,19 +41,27 @@ def find_all(rank: Rank, peaks: list[Peak]) -> list[Finding]:
     ]
 
 
-def _copies(trace: Trace) -> Iterator[Block]:
-    return (b for b in trace.blocks if b.cast_from and b.start and b.category in _COPIES)
+def _copies(peaks: list[Peak]) -> Iterator[tuple[Peak, list[Block]]]:
+    """Each trace's fp32 copies of half-precision tensors.
+
+    One that lasts, from a line that casts no more, is left out: it is state, such as an average.
+    """
+    found = [
+        (peak, [b for b in peak.trace.blocks if b.cast_from and b.start and b.category in _COPIES])
+        for peak in peaks
+    ]
+    for peak, copies in found:
+        mode, step = peak.trace.mode, peak.trace.step
+        later = [own for p, own in found if p.trace.mode == mode and p.trace.step > step]
+        again = {block.source for own in later for block in own}
+        yield peak, [b for b in copies if b.end is not None or not later or b.source in again]
 
 
-def _upcasts(peak: Peak, peaks: list[Peak]) -> Iterator[Finding]:
-    """fp32 copies of half-precision tensors, by the line and phase that made them."""
-    own, groups = peak.trace, dict[tuple[str | None, str], list[Block]]()
-    later = [p.trace for p in peaks if p.trace.mode == own.mode and p.trace.step > own.step]
-    again = functools.cache(lambda: {block.source for trace in later for block in _copies(trace)})
-    for block in _copies(own):
-        # One that lasts, from a line that casts no more, is state, such as averaged weights.
-        if block.end is not None or not later or block.source in again():
-            groups.setdefault((block.source, phase_at(own, block.start)), []).append(block)
+def _upcasts(peak: Peak, copies: list[Block]) -> Iterator[Finding]:
+    """The notable `copies`, by the line and phase that made them."""
+    groups: dict[tuple[str | None, str], list[Block]] = {}
+    for block in copies:
+        groups.setdefault((block.source, phase_at(peak.trace, block.start)), []).append(block)
     weights = peak.categories["parameters"]
     largest_weight = next((b.bytes for b in peak.blocks if b.category == "parameters"), 0)
     for (source, phase), blocks in groups.items():
@@ -67,18 +74,18 @@ def _upcasts(peak: Peak, peaks: list[Peak]) -> Iterator[Finding]:
         at_peak = any(b.bytes == largest.bytes and b.category in _COPIES for b in heirs)
         if not notable(size, peak.bytes) or not (at_peak or size >= weights):
             continue
-        piece = "tensor" if size > largest.bytes else "chunk"
-        if phase == "optimizer" and piece == "chunk" and size <= 2 * largest_weight:
+        single = size == largest.bytes
+        if phase == "optimizer" and single and size <= 2 * largest_weight:
             continue  # its own arithmetic on one weight at a time, as in Muon
         where = f" in {phase}" if phase not in OWN_PHASES else ""
-        after = [name for start, name in own.phases if start > largest.start]
-        chunk = phase == "other" and after[:1] == ["backward"]  # of a loss, between two backwards
+        later = [name for start, name in peak.trace.phases if start > largest.start]
+        chunk = phase == "other" and later[:1] == ["backward"]  # of a loss, between two backwards
         advice = (
             "If it is for the loss, compute that in chunks; if not, checkpoint that layer, or stay "
             "in half precision where accuracy allows."
             if phase == "forward" or chunk
-            else f"Cast and reduce one {piece} at a time; minitrain.engine.total_norm does for "
-            "norms."
+            else f"Cast and reduce one {'chunk' if single else 'tensor'} at a time; "
+            "minitrain.engine.total_norm does for norms."
         )
         yield Finding(
             "upcast",

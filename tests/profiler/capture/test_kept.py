@@ -434,7 +434,7 @@ def test_growing_weights_are_weighed_by_what_they_gain(rows, holder):
     model, seen = Growing(), []
     with MemProfiler(model) as profiler:
         for _ in range(12):
-            seen.append(torch.ones(int(64 * rows)))
+            seen.append(torch.ones(64 * rows))
             model(Growing.gains_rows).backward()
             model.zero_grad()
             profiler.step()

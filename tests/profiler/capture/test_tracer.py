@@ -1,7 +1,6 @@
 import gc
 import json
 import re
-import subprocess
 import sys
 
 import pytest
@@ -16,7 +15,7 @@ from minitrain.profiler.run.reader import read_run
 from minitrain.trainer import Trainer
 from minitrain.trainer.hooks import MemTraceHook
 from tests import models
-from tests.helpers import MIB, environment, line_of, loop, mlp, nbytes, python, report, write
+from tests.helpers import MIB, line_of, loop, mlp, nbytes, python, report, write
 
 
 def adam(model):
@@ -318,10 +317,7 @@ train(torch.nn.Linear(4, 4))
 
 def test_pdb_stops_once_at_each_breakpoint_in_a_traced_step():
     commands = "break 11\n" + "continue\np 'at', step\n" * 3 + "continue\n"
-    command = [sys.executable, write("debugged.py", DEBUGGED)]
-    done = subprocess.run(
-        command, input=commands, capture_output=True, text=True, env=environment()
-    )
+    done = python(write("debugged.py", DEBUGGED), typed=commands)
     assert re.findall(r"'at', (\d)", done.stdout) == ["0", "1", "2"]
     assert done.returncode == 0 and len(report("run")["traced"]) == 2
 

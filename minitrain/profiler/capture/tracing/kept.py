@@ -40,6 +40,7 @@ def find_kept(
     census: Census,
     survivors: dict[int, Block],
     freed: list[Block],
+    before: dict[int, Block],
     live: dict[int, Block],
     graphs: StepGraphs,
 ) -> list[Kept]:
@@ -87,10 +88,11 @@ def find_kept(
         most = max(Counter(id(key) for own in states for key in own).values(), default=0)
         holder = f"{most} optimizers of the same weights" if most > 2 else "the optimizer"
         kept.append(_kept(state, holder, bounded=how is None and most <= 2, how=how))
-    return kept
+    kept += _added_weights(census, before, live)
+    return sorted(kept, key=lambda item: -item.bytes)
 
 
-def added_weights(census: Census, before: dict[int, Block], live: dict[int, Block]) -> list[Kept]:
+def _added_weights(census: Census, before: dict[int, Block], live: dict[int, Block]) -> list[Kept]:
     """What the model's parameters gained, beyond those that they only replaced."""
     own = {address for weight, _ in census.parameters() for address, _ in census.adopt(weight)}
     old = [block for block in before.values() if block.category == "parameters"]

@@ -14,7 +14,7 @@ from minitrain.profiler.capture.census import Census, Label
 from minitrain.profiler.capture.patch import patch
 from minitrain.profiler.capture.tracing.events import Recorder
 from minitrain.profiler.capture.tracing.graphs import StepGraphs
-from minitrain.profiler.capture.tracing.kept import added_weights, find_kept
+from minitrain.profiler.capture.tracing.kept import find_kept
 from minitrain.profiler.capture.tracing.lines import LineLog
 from minitrain.profiler.capture.tracing.ophook import MemTracerOpHook
 from minitrain.profiler.capture.tracing.places import Place, Places
@@ -153,9 +153,8 @@ class Tracer:
             if inspect(len(survivors) - len(freed)):
                 lasting = {address: blocks[index] for address, index in live.items()}
                 graphs = StepGraphs(self._first_node, () if self._retained else self.nodes)
-                trace.kept.extend(find_kept(self._census, survivors, freed, lasting, graphs))
-                trace.kept.extend(added_weights(self._census, self._before, lasting))
-                trace.kept.sort(key=lambda item: -item.bytes)
+                kept = find_kept(self._census, survivors, freed, self._before, lasting, graphs)
+                trace.kept.extend(kept)
         compiled = [name or "the model" for m, name in self._census.names.items() if is_compiled(m)]
         if compiled or events.compiled:
             where = " outside CUDA graphs" * (self._meter.device.type == "cuda")
