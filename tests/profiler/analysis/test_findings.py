@@ -347,7 +347,9 @@ def test_fp32_weights_that_the_first_step_makes_for_good_are_no_upcast(anew):
 def test_an_upcast_of_one_tensor_is_to_be_chunked_unless_it_is_the_optimizers():
     model = nn.Linear(512, 512, bias=False).bfloat16()
     result = fit(lambda hook: model.weight.detach().float().norm(), lengths=[1] * 4, model=model)
-    assert "one chunk at a time" in only(result, "upcast")["message"]
+    # Whether the optimizer sets the peak too depends on the scratch that this CPU needs for bf16.
+    (upcast,) = (finding for finding in result["findings"] if finding["kind"] == "upcast")
+    assert "one chunk at a time" in upcast["message"]
     model = nn.Linear(256, 256, bias=False)
     result = loop(model, torch.optim.Muon(model.parameters()), lambda m: m(torch.ones(256)).sum())
     assert kinds(result) == ["optimizer_peak"]
