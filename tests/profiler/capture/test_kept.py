@@ -462,6 +462,38 @@ def test_a_cycle_is_found_at_its_own_line_among_batches_of_its_size(copied):
     assert "held by SimpleNamespace.own" in cycle["message"]
 
 
+class Tower(nn.Sequential):
+    def __init__(self):
+        super().__init__(*(nn.Linear(64, 64) for _ in range(20)))
+
+    def forward(self, rows):
+        states = [torch.ones(rows, 64)]
+        for layer in self:
+            states.append(layer(states[-1]))
+        return states[1:]
+
+
+@pytest.mark.parametrize("layers", [slice(-1, None), slice(15, 17), slice(None)])
+@pytest.mark.parametrize("kind", ["leak", "reference_cycle"])
+@pytest.mark.parametrize("spread", [0, 64])
+def test_only_the_layers_whose_outputs_are_kept_are_counted(layers, kind, spread):
+    gc.collect()
+    model, history, draw = Tower(), [], random.Random(0)
+    with gc_paused(), MemProfiler(model) as profiler:
+        for _ in range(12):
+            states = model(draw.randint(512 - spread, 512 + spread))
+            states[-1].sum().backward()
+            record = types.SimpleNamespace(own=[state.detach() for state in states[layers]])
+            if kind == "leak":
+                history.append(record)
+            else:
+                record.me = record
+            profiler.step()
+    (finding,) = report(profiler)["findings"]
+    assert finding["kind"] == kind and finding["source"].endswith(line_of(Tower, "append"))
+    assert finding["bytes"] == pytest.approx(len(states[layers]) * 512 * ROW, rel=spread / 512)
+
+
 @pytest.mark.parametrize("leaks", [False, True])
 def test_a_cycle_that_is_collected_does_not_hide_a_growing_graph(leaks):
     gc.collect()

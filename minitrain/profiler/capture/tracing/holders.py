@@ -48,6 +48,15 @@ def find_holder(referrers: Referrers, tensor: int, is_old: Callable[[Tensor], bo
     return Holder(name_of(referrers, tensor), cycle=cycle)
 
 
+def held_alike(referrers: Referrers, new: int, old: int) -> bool:
+    """Whether `new` hangs from a loop of references, with the kinds of object that `old` has."""
+    above, others = ({up for _, up in referrers.edges_above(key)} for key in (new, old))
+    own, wanted = ({type(referrers.objects[key]) for key in keys} for keys in (above, others))
+    while tops := {key for key in above if above.isdisjoint(referrers.parents.get(key, ()))}:
+        above -= tops
+    return bool(above) and wanted - {dict} <= own  # a `__dict__` is made on demand
+
+
 def _collection(referrers: Referrers, key: int) -> Holder:
     collection = referrers.objects[key]
     name = f"the {type(collection).__name__} {name_of(referrers, key) or 'of unknown name'}"
