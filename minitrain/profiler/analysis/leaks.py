@@ -29,13 +29,12 @@ def find_growth(rank: Rank) -> Iterator[Finding]:
     if growing is None and rank.steps and rank.steps[-1].mode == "test":
         growing, mode = _lasting(rank, steady_steps(rank.steps, "test")), "test"
     kept = [trace.kept for trace in reversed(rank.traces)]
-    cycles = (item for items in kept for item in items if item.how == "cycle")
-    cycle = next((item for item in cycles if item.bytes >= NOTABLE_BYTES), None)
-    collected = [step.collected_bytes for step in train if step.collected_bytes]
+    cycle = next(filter(None, map(_cycles_in, kept)), None)
+    collected = {step.step: step.collected_bytes for step in train if step.collected_bytes}
     if cycle or len(collected) > 1:
-        size = cycle.bytes if cycle else sum(collected) // len(train)
+        size = cycle.bytes if cycle else _collected_a_step(collected, train[-1].step)
         if size >= NOTABLE_BYTES:
-            yield _cycle(cycle, size, max(collected, default=0))
+            yield _cycle(cycle, size, max(collected.values(), default=0))
     culprits, leaked = best_evidence(growing, kept) if growing else [], None
     if growing and (_is_proof(culprits) or not (cycle and collected)):
         traced = {trace.step for trace in rank.traces if trace.mode == mode}
@@ -57,6 +56,19 @@ def find_growth(rank: Rank) -> Iterator[Finding]:
             + ". Look for NumPy arrays or Python objects that are kept each step, in hooks and "
             "the data set; tracemalloc or memray will name the line.",
         )
+
+
+def _cycles_in(kept: list[Kept]) -> Kept | None:
+    """The largest with the bytes of them all, if that is notable."""
+    cycles = [item for item in kept if item.how == "cycle"]
+    size = sum(item.bytes for item in cycles)
+    return dataclasses.replace(cycles[0], bytes=size) if size >= NOTABLE_BYTES else None
+
+
+def _collected_a_step(collected: dict[int, int], now: int) -> int:
+    """It is not known how long the first collection's bytes took to pile up, so it is left out."""
+    first, last = min(collected), max(collected)
+    return (sum(collected.values()) - collected[first]) // max(last - first, now - last)
 
 
 def best_evidence(growth: TensorGrowth, newest_first: Iterable[list[Kept]]) -> list[Kept]:
@@ -136,9 +148,10 @@ def leak(
     if kept and culprit is None:
         return None
     if size is None and culprit is not None:
+        parts = [k for k in kept if k.entries and not k.bounded] if culprit.entries else [culprit]
         # One rise spans several steps' worth where only the steps with an update are compared.
-        share = min(1.0, growth.blocks_per_step / max(1, culprit.blocks))
-        size = culprit.bytes * max(1 / timing.interval, share)
+        share = min(1.0, growth.blocks_per_step / max(1, sum(part.blocks for part in parts)))
+        size = sum(part.bytes for part in parts) * max(1 / timing.interval, share)
     amounts = [format_size(size)] * (size is not None)
     if blocks := growth.blocks_per_step:
         amounts.append(f"{blocks:.3g} block{'s' * (blocks != 1)}")

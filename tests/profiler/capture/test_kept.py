@@ -1,6 +1,7 @@
 """Plain loops in which the true holder has a likely-looking rival."""
 
 import collections
+import copy
 import functools
 import gc
 import random
@@ -473,25 +474,89 @@ class Tower(nn.Sequential):
         return states[1:]
 
 
+def tower_findings(after, steps=12, spread=0, **options):
+    """`after` gets a state that outlives the loop, and that has the step's outputs."""
+    gc.collect()
+    state, draw = types.SimpleNamespace(model=Tower(), kept=[], others=[]), random.Random(0)
+    with gc_paused(), MemProfiler(state.model, **options) as profiler:
+        for state.step in range(steps):
+            state.outputs = state.model(draw.randint(512 - spread, 512 + spread))
+            state.outputs[-1].sum().backward()
+            state.model.zero_grad()
+            after(state)
+            profiler.step()
+    return report(profiler)["findings"]
+
+
 @pytest.mark.parametrize("layers", [slice(-1, None), slice(15, 17), slice(None)])
 @pytest.mark.parametrize("kind", ["leak", "reference_cycle"])
 @pytest.mark.parametrize("spread", [0, 64])
 def test_only_the_layers_whose_outputs_are_kept_are_counted(layers, kind, spread):
-    gc.collect()
-    model, history, draw = Tower(), [], random.Random(0)
-    with gc_paused(), MemProfiler(model) as profiler:
-        for _ in range(12):
-            states = model(draw.randint(512 - spread, 512 + spread))
-            states[-1].sum().backward()
-            record = types.SimpleNamespace(own=[state.detach() for state in states[layers]])
-            if kind == "leak":
-                history.append(record)
-            else:
-                record.me = record
-            profiler.step()
-    (finding,) = report(profiler)["findings"]
+    def after(state):
+        record = types.SimpleNamespace(own=[output.detach() for output in state.outputs[layers]])
+        record.me, state.record = record, record
+        if kind == "leak":
+            state.kept.append(record)
+
+    (finding,) = tower_findings(after, spread=spread)
     assert finding["kind"] == kind and finding["source"].endswith(line_of(Tower, "append"))
-    assert finding["bytes"] == pytest.approx(len(states[layers]) * 512 * ROW, rel=spread / 512)
+    assert finding["bytes"] == pytest.approx(len(range(20)[layers]) * 512 * ROW, rel=spread / 512)
+
+
+def test_a_caught_exception_is_a_cycle_of_its_functions_variables():
+    def check(scores):
+        try:
+            raise ValueError
+        except ValueError as error:
+            _reason = error
+
+    (cycle,) = tower_findings(lambda state: check(state.outputs[3].detach()))
+    assert (cycle["kind"], cycle["bytes"]) == ("reference_cycle", 512 * ROW)
+    assert "held by scores in check()" in cycle["message"]
+
+
+def test_a_cycle_is_not_charged_for_what_its_lasting_owner_holds():
+    class Note:
+        def __init__(self, state):
+            self.me, self.owner, self.own = self, state, state.outputs[3].detach()
+            state.note = self
+
+    (cycle,) = tower_findings(Note)
+    assert (cycle["kind"], cycle["bytes"]) == ("reference_cycle", 512 * ROW)
+
+
+def test_a_cycle_that_no_trace_saw_has_the_rate_between_its_collections():
+    def after(state):
+        if state.step >= 10:
+            record = [torch.ones(512, 64)]
+            record.append(record)
+        if state.step % 5 == 4:
+            gc.collect()
+
+    cycle = tower_findings(after, steps=22, trace=[])[0]
+    assert (cycle["kind"], cycle["bytes"]) == ("reference_cycle", 512 * ROW)
+
+
+@pytest.mark.parametrize("entry", [lambda model: model, lambda model: {"model": model, "loss": 1}])
+@pytest.mark.parametrize("most", [None, 3])
+def test_copies_of_the_model_are_named_by_their_list(entry, most):
+    def after(state):
+        state.kept = [*state.kept[-most:]] if most else state.kept
+        state.kept.append(entry(copy.deepcopy(state.model)))
+
+    found = [
+        (f["bytes"], "the list SimpleNamespace.kept" in f["message"]) for f in tower_findings(after)
+    ]
+    assert found == [(20 * 65 * ROW, True)] * (most is None)
+
+
+def test_two_lists_have_their_total_rate_among_batches_of_varying_size():
+    def after(state):
+        state.kept.append(torch.ones(64, 64))
+        state.others.append(torch.ones(32, 64))
+
+    (leak,) = tower_findings(after, spread=256)
+    assert leak["bytes"] == 96 * ROW and "the list SimpleNamespace.kept" in leak["message"]
 
 
 @pytest.mark.parametrize("leaks", [False, True])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from minitrain.profiler.capture.tracing.names import name_of
 from minitrain.profiler.capture.tracing.referrers import (
@@ -28,33 +28,39 @@ class Holder(NamedTuple):
     cycle: bool = False
 
 
-def find_holder(referrers: Referrers, tensor: int, is_old: Callable[[Tensor], bool]) -> Holder:
-    """Prefers the nearest collection that also has a tensor from an earlier step."""
-    edges, above = list(referrers.edges_above(tensor)), {tensor: 0}  # with the distance of each
+def find_holder(referrers: Referrers, start: int, is_old: Callable[[Any], bool]) -> Holder:
+    """Of a tensor or a model. Prefers the nearest collection that has one from an earlier step."""
+    kind = nn.Module if isinstance(referrers.objects[start], nn.Module) else Tensor
+    edges, above = list(referrers.edges_above(start)), {start: 0}  # with the distance of each
     for child, parent in edges:
         above[parent] = above[child] + 1
     # All that refers to it is in sight, none of it is a variable, and it refers to itself.
     cycle = all(referrers.parents.get(key) and key not in referrers.variables for key in above)
     if cycle and referrers.all_variables_seen:
-        return Holder(name_of(referrers, tensor), cycle=True)
+        return Holder(name_of(referrers, start), cycle=True)
     for child, own in itertools.groupby(edges, key=itemgetter(0)):
         filling = [
             _collection(referrers, parent)
             for _, parent in own
-            if any(map(is_old, _oldest_tensors(referrers, parent, child, above[child])))
+            if any(map(is_old, _oldest(kind, referrers, parent, child, above[child])))
         ]
         if filling:  # the longest: a minibatch drawn from a replay buffer has old entries too
             return max(filling, key=lambda holder: (holder.entries, holder.bounded))
-    return Holder(name_of(referrers, tensor), cycle=cycle)
+    return Holder(name_of(referrers, start), cycle=cycle)
 
 
 def held_alike(referrers: Referrers, new: int, old: int) -> bool:
-    """Whether `new` hangs from a loop of references, with the kinds of object that `old` has."""
-    above, others = ({up for _, up in referrers.edges_above(key)} for key in (new, old))
-    own, wanted = ({type(referrers.objects[key]) for key in keys} for keys in (above, others))
+    """Whether `new` hangs from a loop of references, by the same kinds of object as `old`."""
+    # A `__dict__` is made on demand, so either may lack one.
+    kinds: set[type] = {
+        dict,
+        *(type(referrers.objects[key]) for _, key in referrers.edges_above(old)),
+    }
+    above = {key for _, key in referrers.edges_above(new, kinds)}
+    whole = kinds == {dict, *(type(referrers.objects[key]) for key in above)}
     while tops := {key for key in above if above.isdisjoint(referrers.parents.get(key, ()))}:
         above -= tops
-    return bool(above) and wanted - {dict} <= own  # a `__dict__` is made on demand
+    return whole and bool(above)
 
 
 def _collection(referrers: Referrers, key: int) -> Holder:
@@ -63,8 +69,8 @@ def _collection(referrers: Referrers, key: int) -> Holder:
     return Holder(name, len(collection), getattr(collection, "maxlen", None) is not None)
 
 
-def _oldest_tensors(referrers: Referrers, key: int, child: int, depth: int) -> Iterable[Tensor]:
-    """If `key` is a collection, the tensors of its first entry that is like `child` and has any."""
+def _oldest(kind: type, referrers: Referrers, key: int, child: int, depth: int) -> Iterable[Any]:
+    """If `key` is a collection, each `kind` in its first entry that is like `child` and has any."""
     collection, own = referrers.objects[key], referrers.objects[child]
     if not issubclass(type(collection), COLLECTIONS) or is_globals(collection):
         return ()
@@ -74,18 +80,18 @@ def _oldest_tensors(referrers: Referrers, key: int, child: int, depth: int) -> I
     if isinstance(collection, dict) and any(value is own for value in collection.values()):
         entries = collection.values()
     alike = (entry for entry in entries if type(entry) is type(own) and entry is not own)
-    found = ([*_own_tensors(entry, own, depth)] for entry in itertools.islice(alike, _SEEDS))
+    found = ([*_own(kind, entry, own, depth)] for entry in itertools.islice(alike, _SEEDS))
     return next(filter(None, found), ())
 
 
-def _own_tensors(entry: Any, other: Any, depth: int) -> Iterator[Tensor]:
+def _own(kind: type, entry: Any, other: Any, depth: int) -> Iterator[Any]:
     """Those in `entry`, apart from what it shares with `other`, such as their owner."""
     level, others, shared = [entry], [other], set[int]()
     for _ in range(depth + 2):  # one spare, for a `__dict__` that was made on demand
         others = _inside(others)
         shared.update(map(id, others))
         level = [item for item in level if id(item) not in shared]
-        yield from (item for item in level if issubclass(type(item), Tensor))
+        yield from (item for item in level if issubclass(type(item), kind))
         level = _inside(level)
 
 

@@ -27,9 +27,9 @@ def find_kept(
     surplus, resized = came - went, bool(went - came)
     gained = {address: block for address, block in survivors.items() if surplus[block.bytes]}
     earlier = _forerunners(survivors, older)
-    probes, verdicts = probe(census, survivors, earlier, graphs) if survivors else ([], {})
+    probes, stand_ins = probe(census, survivors, earlier, graphs) if survivors else ([], {})
     added = {a: b for a, b in survivors.items() if not resized and not went[b.bytes]}
-    visible = verdicts.keys() - _passing(probes, added)
+    visible = stand_ins.keys() - _passing(probes, added)
     # Blocks with no tensor that Python can see are held by the autograd graph of one that it can.
     saved = [block for address, block in gained.items() if address not in visible]
     sure = [p for p in probes if (p.entries and p.address in gained) or p.how == "cycle"]
@@ -45,8 +45,8 @@ def find_kept(
     kept = []
     for holder in dict.fromkeys(p.holder for p in culprits):
         own = [p for p in culprits if p.holder == holder]
-        alike = {verdicts[p.address] for p in own if p.address in survivors}
-        blocks = [b for a, b in survivors.items() if a in visible and verdicts[a] in alike]
+        sample = {p.address for p in own}
+        blocks = [b for a, b in survivors.items() if a in visible and stand_ins[a] in sample]
         first, via = next((p for p in own if p in sure), own[0]), None
         unsure = bool(sure) and first not in sure
         if root is not None and root in own:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy
 from torch import Tensor
 
+from minitrain.profiler.capture.source import variables
 from minitrain.profiler.capture.tracing.referrers import COLLECTIONS, DEPTH, Referrers, is_globals
 
 _CACHE = type(functools.cache(print))
@@ -23,6 +24,8 @@ def name_of(referrers: Referrers, key: int, depth: int = 0) -> str | None:
             return f"{name}.{_key_of(value, holder)}"
         if type(holder) is _CACHE:
             return f"@lru_cache in {getattr(holder, '__name__', 'a function')}()"
+        if type(holder) is types.FrameType:  # a finished one, which an exception has kept
+            return f"{_key_of(value, variables(holder))} in {holder.f_code.co_name}()"
         if issubclass(type(holder), (*COLLECTIONS, tuple)):
             index = repr(_key_of(value, holder)) if isinstance(holder, dict) else "..."
             inside.append((parent, f"[{index}]"))

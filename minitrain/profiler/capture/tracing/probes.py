@@ -2,12 +2,13 @@
 
 import gc
 import sys
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from minitrain.engine import autograd
-from minitrain.profiler.capture.census import Census
+from minitrain.profiler.capture.census import Census, instances_of
 from minitrain.profiler.capture.tracing.graphs import Graph, StepGraphs
 from minitrain.profiler.capture.tracing.holders import find_holder, held_alike
 from minitrain.profiler.capture.tracing.referrers import (
@@ -19,8 +20,6 @@ from minitrain.profiler.capture.tracing.referrers import (
 from minitrain.profiler.run.records import Block
 
 _PROBES = 12  # tensors whose holders are looked up
-Line = tuple[str | None, str | None, int]
-Verdict = tuple[Line, bool, bool]  # with whether a collection keeps it, and whether a cycle does
 
 
 class Probe(NamedTuple):
@@ -35,7 +34,7 @@ class Probe(NamedTuple):
     saved: bool  # by a graph, as far as can be told
 
 
-def line_of(block: Block) -> Line:
+def line_of(block: Block) -> tuple[str | None, str | None, int]:
     return block.source, block.op, block.bytes
 
 
@@ -56,40 +55,63 @@ def _held_by_python(
     return {address: tensors for address, tensors in found.items() if tensors}, arrays
 
 
+def _sample(
+    survivors: dict[int, Block], found: dict[int, list[Tensor]]
+) -> tuple[list[int], dict[int, int]]:
+    """The survivors to look up, and for each one in `found`, which of those stands for it."""
+    largest = sorted(
+        found.keys() & survivors, key=lambda a: (-survivors[a].bytes, survivors[a].start)
+    )
+    # One line makes the output of every layer. If only one is kept, it has more references.
+    kinds = {a: (line_of(survivors[a]), sum(map(sys.getrefcount, found[a]))) for a in largest}
+    by_line = {line: address for address, (line, _) in kinds.items()}
+    by_kind = {kind: address for address, kind in kinds.items()}
+    chosen = list(dict.fromkeys([*by_line.values(), *by_kind.values(), *largest]))[:_PROBES]
+    alike = {a: (a, by_kind[kind], by_line[kind[0]]) for a, kind in kinds.items()}
+    return chosen, {a: next((b for b in own if b in chosen), a) for a, own in alike.items()}
+
+
+def _models_of(tensors: Iterable[Tensor]) -> dict[int, nn.Module]:
+    """By the id of each weight among `tensors`, the outermost module that has it."""
+    weights = {id(tensor) for tensor in tensors if isinstance(tensor, nn.Parameter)}
+    modules = [m for m in instances_of(nn.Module) if "_modules" in vars(m)] if weights else []
+    inner = {id(child) for module in modules for child in module.children()}
+    outer = (module for module in modules if id(module) not in inner)
+    return {id(w): module for module in outer for w in module.parameters() if id(w) in weights}
+
+
 def probe(
     census: Census, survivors: dict[int, Block], older: dict[int, int], graphs: StepGraphs
-) -> tuple[list[Probe], dict[int, Verdict]]:
-    """The sample, and a verdict on every survivor that Python can see.
+) -> tuple[list[Probe], dict[int, int]]:
+    """The sample, and which of it stands for each survivor that Python can see.
 
     `older` has the address of each survivor's forerunner, if it has one.
     """
     found, arrays = _held_by_python(census, {*survivors, *older.values()}, graphs)
-    visible = found.keys() & survivors.keys()
-    largest = sorted(visible, key=lambda a: (-survivors[a].bytes, survivors[a].start))
-    by_line = {line_of(survivors[a]): a for a in largest}
-    # One line makes the output of every layer. If only one is kept, it has more references.
-    kinds = {a: (line_of(survivors[a]), sum(map(sys.getrefcount, found[a]))) for a in largest}
-    by_kind = {kind: a for a, kind in kinds.items()}
-    chosen = list(dict.fromkeys([*by_line.values(), *by_kind.values(), *largest]))[:_PROBES]
+    chosen, stand_ins = _sample(survivors, found)
     twins = {id(found[b][0]): found[b][0] for a in chosen if (b := older.get(a, 0)) in found}
     # A `total += loss` has an old storage and a new graph.
     chosen += [a for a in found if a not in survivors and graphs.made(found[a][0])][:_PROBES]
     keys = {a: [id(tensor) for tensor in found[a]] for a in chosen}
-    tensors = {id(tensor): tensor for address in keys for tensor in found[address]}
-    tensors, twin_keys = tensors | twins, list(twins)
-    del found, twins  # or they would be named as the holders
-    referrers = Referrers(tensors, arrays)
+    sought: dict[int, Any] = {id(tensor): tensor for a in keys for tensor in found[a]}
+    models = _models_of(sought.values())  # a copy of a model is kept as a whole
+    sought |= twins | {id(model): model for model in models.values()}
+    twin_keys, model_keys = list(twins), {key: id(model) for key, model in models.items()}
+    del found, twins, models  # or they would be named as the holders
+    referrers = Referrers(sought, arrays)
 
-    def is_old(tensor: Tensor) -> bool:
-        return any(address not in survivors for address, _ in census.adopt(tensor))
+    def is_old(item: Tensor | nn.Module) -> bool:
+        tensors = item.parameters() if isinstance(item, nn.Module) else [item]
+        return any(a not in survivors for tensor in tensors for a, _ in census.adopt(tensor))
 
-    earlier = {key: find_holder(referrers, key, is_old) for key in twin_keys}
-    cycles = {key: holder for key, holder in earlier.items() if holder.cycle}
-    probes = {}
+    holders = {k: find_holder(referrers, k, is_old) for k in (*twin_keys, *model_keys.values())}
+    cycles = {key: holders[key] for key in twin_keys if holders[key].cycle}
+    probes = []
     for address, own in keys.items():
-        holders = {key: find_holder(referrers, key, is_old) for key in own}
-        key = max(holders, key=lambda k: (holders[k].entries or 0, bool(holders[k].name)))
-        holder, tensor = holders[key], tensors[key]
+        options = [(key, holders[model_keys[key]]) for key in own if key in model_keys]
+        options += [(key, find_holder(referrers, key, is_old)) for key in own]
+        key, holder = max(options, key=lambda o: (o[1].entries or 0, o[1].cycle, bool(o[1].name)))
+        tensor = sought[key]
         graph = graphs.of(tensor)
         how = "graph" if graph else None
         # The newest object of a cycle may still have a name, while the one before it has none.
@@ -102,13 +124,7 @@ def probe(
         elif tensor.nbytes * 2 <= tensor.untyped_storage().nbytes():
             how = "view"
         saved = len(own) == 1 and autograd.is_shared(tensor)
-        probes[address] = Probe(
-            address, holder.name, holder.entries, holder.bounded, how, graph, saved
+        probes.append(
+            Probe(address, holder.name, holder.entries, holder.bounded, how, graph, saved)
         )
-    verdicts = {}
-    for address, kind in kinds.items():
-        like = next(
-            (probes[a] for a in (address, by_kind[kind], by_line[kind[0]]) if a in probes), None
-        )
-        verdicts[address] = kind[0], bool(like and like.entries), bool(like and like.how == "cycle")
-    return list(probes.values()), verdicts
+    return probes, stand_ins

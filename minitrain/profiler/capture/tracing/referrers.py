@@ -4,7 +4,7 @@ import gc
 import itertools
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from inspect import CO_OPTIMIZED
 from typing import Any
 
@@ -106,13 +106,13 @@ class Referrers:
         # Each object's first referrer comes first, or one array's rows would take the whole width.
         return sorted(above, key=above.__getitem__)
 
-    def edges_above(self, start: int) -> Iterator[tuple[int, int]]:
-        """Pairs of child and parent, the nearest first."""
+    def edges_above(self, start: int, kinds: Container[type] = ()) -> Iterator[tuple[int, int]]:
+        """Pairs of child and parent, the nearest first, through only `kinds` if any are given."""
         pending, seen = deque([start]), {start}
         while pending:
             child = pending.popleft()
             for parent in self.parents.get(child, ()):
-                if parent not in seen:
+                if parent not in seen and (not kinds or type(self.objects[parent]) in kinds):
                     seen.add(parent)
                     pending.append(parent)
                     yield child, parent
