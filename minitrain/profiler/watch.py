@@ -91,7 +91,7 @@ class Watch:
         if growth is None or self._announced:
             return None
         timing, kept = growth.timing, best_evidence(growth, self._kept)
-        explained = any(item.entries or item.how == "cycle" for item in kept)
+        explained = any(item.entries or item.how in ("cycle", "hook") for item in kept)
         next_rise = step.step + timing.interval - (step.step - timing.latest) % timing.interval
         waiting = any(mode == step.mode for mode, _ in self._planned)
         wanted = not explained or f"growth {step.mode}" not in self._reasons

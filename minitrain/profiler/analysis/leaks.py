@@ -73,14 +73,26 @@ def _collected_a_step(collected: dict[int, int], now: int) -> int:
 
 def best_evidence(growth: TensorGrowth, newest_first: Iterable[list[Kept]]) -> list[Kept]:
     """The newest trace's suspects, unless an older one has proof."""
-    found = (_suspects(growth, kept) for kept in newest_first)
+    traces = list(newest_first)
+    # Among batches of varying size, one trace cannot tell a new entry from one that replaces.
+    level = _level(traces) if growth.bytes_per_step is None else ()
+    found = (_suspects(growth, [k for k in kept if k.holder not in level]) for kept in traces)
     return max(found, key=lambda kept: (_is_proof(kept), bool(kept)), default=[])
 
 
+def _level(newest_first: list[list[Kept]]) -> set[str | None]:
+    """The collections that had the same length the last two times that they were seen."""
+    lengths: dict[str | None, list[int]] = {}
+    for item in itertools.chain.from_iterable(newest_first):
+        if item.entries and not item.bounded:
+            lengths.setdefault(item.holder, []).append(item.entries)
+    return {holder for holder, own in lengths.items() if own[:1] == own[1:2]}
+
+
 def _is_proof(kept: Sequence[Kept]) -> bool:
-    """A collection that is filling, or beside a cycle, a graph that goes back to earlier steps."""
-    cycle = any(item.how == "cycle" for item in kept)
-    return any(item.entries or (cycle and item.how == "graph" and not item.unsure) for item in kept)
+    """A filling collection, a hook, or beside a cycle, a graph that goes back to earlier steps."""
+    lasting = ("hook", "graph") if any(item.how == "cycle" for item in kept) else ("hook",)
+    return any(item.entries or (item.how in lasting and not item.unsure) for item in kept)
 
 
 def _lasting(rank: Rank, steps: list[Step]) -> TensorGrowth | None:
@@ -133,6 +145,8 @@ def _suspects(growth: TensorGrowth, kept: Sequence[Kept]) -> list[Kept]:
 _LEAK_ADVICE = {
     "sparse": "Its sparse state gains rows at each step: use SparseAdam, or SGD without momentum.",
     "weights": "The model gains weights as it trains: make its layers once, or bound their size.",
+    "hook": "A tensor's hook refers back to that tensor, so neither is ever freed: remove the hook "
+    "after backward, or let it use a .detach().",
     "view": "Each entry is a view that keeps its whole storage alive: store a .clone() of it.",
     "graph": "Each entry keeps its autograd graph: store .item(), or use torch.no_grad().",
     None: "Store .item() or a summary in place of the tensor, or bound what is kept.",
@@ -148,10 +162,7 @@ def leak(
     if kept and culprit is None:
         return None
     if size is None and culprit is not None:
-        parts = [k for k in kept if k.entries and not k.bounded] if culprit.entries else [culprit]
-        # One rise spans several steps' worth where only the steps with an update are compared.
-        share = min(1.0, growth.blocks_per_step / max(1, sum(part.blocks for part in parts)))
-        size = sum(part.bytes for part in parts) * max(1 / timing.interval, share)
+        size = _traced_rate(growth, culprit, kept)
     amounts = [format_size(size)] * (size is not None)
     if blocks := growth.blocks_per_step:
         amounts.append(f"{blocks:.3g} block{'s' * (blocks != 1)}")
@@ -170,6 +181,17 @@ def leak(
         message += f". {_LEAK_ADVICE[culprit.how]}"
     source = culprit.source if culprit else None
     return Finding("leak", None if size is None else round(size), source, message)
+
+
+def _traced_rate(growth: TensorGrowth, culprit: Kept, kept: Sequence[Kept]) -> float:
+    """Bytes a step by one trace: the culprit's, and other collections' while blocks are left."""
+    size, blocks, interval = culprit.bytes, culprit.blocks, growth.timing.interval
+    for item in kept:
+        fits = blocks + item.blocks <= round(growth.blocks_per_step * interval)
+        if fits and item is not culprit and item.entries and not item.bounded:
+            size, blocks = size + item.bytes, blocks + item.blocks
+    # One rise spans several steps' worth where only the steps with an update are compared.
+    return size * max(1 / interval, min(1.0, growth.blocks_per_step / max(1, blocks)))
 
 
 def _cycle(kept: Kept | None, size: int, most: int) -> Finding:

@@ -6,6 +6,7 @@ import functools
 import gc
 import random
 import types
+import weakref
 
 import numpy
 import pytest
@@ -525,6 +526,70 @@ def test_a_cycle_is_not_charged_for_what_its_lasting_owner_holds():
     assert (cycle["kind"], cycle["bytes"]) == ("reference_cycle", 512 * ROW)
 
 
+def test_a_cycle_may_run_through_the_tensor_itself():
+    def after(state):
+        state.last = state.outputs[3].detach()
+        state.last.note = types.SimpleNamespace(tensor=state.last)
+
+    (cycle,) = tower_findings(after)
+    assert (cycle["kind"], cycle["bytes"]) == ("reference_cycle", 512 * ROW)
+
+
+def test_small_cycles_do_not_vouch_for_a_lasting_object_of_their_class():
+    class Job:
+        def __init__(self, own):
+            self.me, self.own = self, own
+
+    def after(state):
+        current.own, state.last = state.outputs[3].detach(), Job(torch.ones(4))
+
+    current = Job(None)
+    assert tower_findings(after) == []
+
+
+@pytest.mark.parametrize("detached", [False, True])
+@pytest.mark.parametrize("named", [False, True])
+def test_a_hook_that_refers_to_its_tensor_is_a_lasting_leak(detached, named):
+    def after(state):
+        scores = state.model[0].bias + torch.ones(512, 64)
+        mask = scores.detach() if detached else scores
+        handles.append(scores.register_hook(lambda gradient: gradient * mask))
+        state.last = scores if named else None
+        seen.append(weakref.ref(scores))
+
+    handles, seen = [], []
+    findings = tower_findings(after)
+    gc.collect()
+    assert (seen[0]() is None) == detached
+    for handle in handles:
+        handle.remove()
+    assert seen[0]() is None
+    found = [(f["kind"], f["bytes"], "remove the hook" in f["message"]) for f in findings]
+    assert found == [("leak", 512 * ROW, True)] * (not detached)
+
+
+@pytest.mark.parametrize("rows", [8, 512])
+def test_a_window_among_batches_of_varying_size_is_no_part_of_a_leak(rows):
+    def after(state):
+        state.kept.append(torch.ones(rows, 64))
+        state.others = [*state.others[-1:], state.outputs[3][:, :32].detach().clone()]
+
+    (leak,) = tower_findings(after, spread=256)
+    assert leak["bytes"] == rows * ROW and "the list SimpleNamespace.kept" in leak["message"]
+
+
+def test_a_lines_last_results_do_not_stand_for_those_that_a_list_keeps():
+    def after(state):
+        made = [torch.ones(len(state.outputs[0]) + 1, 64) for _ in range(32)]
+        state.kept += made[:30]
+        state.others = made[30:]
+        sizes.append(30 * made[0].nbytes)
+
+    sizes = []
+    (leak,) = tower_findings(after, spread=256, trace=[8])
+    assert leak["bytes"] == pytest.approx(sizes[8], rel=0.2)
+
+
 def test_a_cycle_that_no_trace_saw_has_the_rate_between_its_collections():
     def after(state):
         if state.step >= 10:
@@ -544,6 +609,8 @@ def test_copies_of_the_model_are_named_by_their_list(entry, most):
         state.kept = [*state.kept[-most:]] if most else state.kept
         state.kept.append(entry(copy.deepcopy(state.model)))
 
+    bystander = nn.Module()
+    bystander.parameters = bystander.children = "no method"
     found = [
         (f["bytes"], "the list SimpleNamespace.kept" in f["message"]) for f in tower_findings(after)
     ]

@@ -26,6 +26,7 @@ class Holder(NamedTuple):
     entries: int | None = None
     bounded: bool = False
     cycle: bool = False
+    hooked: bool = False  # the cycle runs through a hook in a graph, so it is never collected
 
 
 def find_holder(referrers: Referrers, start: int, is_old: Callable[[Any], bool]) -> Holder:
@@ -37,7 +38,8 @@ def find_holder(referrers: Referrers, start: int, is_old: Callable[[Any], bool])
     # All that refers to it is in sight, none of it is a variable, and it refers to itself.
     cycle = all(referrers.parents.get(key) and key not in referrers.variables for key in above)
     if cycle and referrers.all_variables_seen:
-        return Holder(name_of(referrers, start), cycle=True)
+        hooked = any(_hooks_in_graph(referrers.objects[key]) in above for key in above)
+        return Holder(name_of(referrers, start), cycle=True, hooked=hooked)
     for child, own in itertools.groupby(edges, key=itemgetter(0)):
         filling = [
             _collection(referrers, parent)
@@ -49,6 +51,12 @@ def find_holder(referrers: Referrers, start: int, is_old: Callable[[Any], bool])
     return Holder(name_of(referrers, start), cycle=cycle)
 
 
+def _hooks_in_graph(item: Any) -> int | None:
+    """The id of a tensor's hooks, if its graph refers to them too, unseen by the collector."""
+    hooks = item._backward_hooks if issubclass(type(item), Tensor) else None
+    return id(hooks) if hooks and not item.is_leaf else None
+
+
 def held_alike(referrers: Referrers, new: int, old: int) -> bool:
     """Whether `new` hangs from a loop of references, by the same kinds of object as `old`."""
     # A `__dict__` is made on demand, so either may lack one.
@@ -58,6 +66,7 @@ def held_alike(referrers: Referrers, new: int, old: int) -> bool:
     }
     above = {key for _, key in referrers.edges_above(new, kinds)}
     whole = kinds == {dict, *(type(referrers.objects[key]) for key in above)}
+    above.add(new)
     while tops := {key for key in above if above.isdisjoint(referrers.parents.get(key, ()))}:
         above -= tops
     return whole and bool(above)

@@ -32,7 +32,7 @@ def find_kept(
     visible = stand_ins.keys() - _passing(probes, added)
     # Blocks with no tensor that Python can see are held by the autograd graph of one that it can.
     saved = [block for address, block in gained.items() if address not in visible]
-    sure = [p for p in probes if (p.entries and p.address in gained) or p.how == "cycle"]
+    sure = [p for p in probes if (p.entries and p.address in gained) or p.in_cycle]
     surplus -= Counter(block.bytes for block in saved)  # or a variable of their size is blamed
     extra = {a for a in visible & gained.keys() if surplus[gained[a].bytes]}
     culprits = [p for p in probes if p in sure or p.address in extra]
@@ -50,7 +50,7 @@ def find_kept(
         first, via = next((p for p in own if p in sure), own[0]), None
         unsure = bool(sure) and first not in sure
         if root is not None and root in own:
-            first = root if root.how == "cycle" else root._replace(how="graph")
+            first = root if root.in_cycle else root._replace(how="graph")
             blocks, saved = blocks + saved, []
             via = survivors[root.address].source if root.address in survivors else None
         if resized and first not in sure and not any(map(_joined, blocks)) and (unsure or saved):
@@ -93,10 +93,11 @@ def _forerunners(survivors: dict[int, Block], older: dict[int, Block]) -> dict[i
     sizes = sorted(by_size)
 
     def like(block: Block) -> int | None:
-        index = bisect.bisect(sizes, block.bytes)
-        near = sorted(sizes[max(0, index - 1) : index + 1], key=lambda n: abs(n - block.bytes))
-        own = by_line.get(line_of(block)) or by_size.get(block.bytes)
-        return own or by_op.get((block.source, block.op)) or (by_size[near[0]] if near else None)
+        size, index = block.bytes, bisect.bisect(sizes, block.bytes)
+        near = [n for n in sizes[max(0, index - 1) : index + 1] if size / 4 <= n <= size * 4]
+        nearest = by_size.get(min(near, key=lambda n: abs(n - size), default=0))
+        own = by_line.get(line_of(block)) or by_size.get(size)
+        return own or by_op.get((block.source, block.op)) or nearest
 
     return {address: other for address, block in survivors.items() if (other := like(block))}
 
@@ -108,7 +109,7 @@ def _passing(probes: list[Probe], added: dict[int, Block]) -> set[int]:
     """
     growing = any(p.graph and p.graph.holding and (p.graph.chained or p.entries) for p in probes)
     single = [p for p in probes if not p.entries and not (p.graph and p.graph.chained)]
-    single = [p for p in single if p.how != "cycle"]
+    single = [p for p in single if not p.in_cycle]
     results = {p.address for p in single if p.graph} & added.keys()
     saved = {p.address for p in single if growing and p.saved}
     return saved | {address for address in results if not _joined(added[address])}

@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -32,6 +32,10 @@ class Probe(NamedTuple):
     how: str | None
     graph: Graph | None  # a view may have one too
     saved: bool  # by a graph, as far as can be told
+
+    @property
+    def in_cycle(self) -> bool:
+        return self.how in ("cycle", "hook")
 
 
 def line_of(block: Block) -> tuple[str | None, str | None, int]:
@@ -67,17 +71,35 @@ def _sample(
     by_line = {line: address for address, (line, _) in kinds.items()}
     by_kind = {kind: address for address, kind in kinds.items()}
     chosen = list(dict.fromkeys([*by_line.values(), *by_kind.values(), *largest]))[:_PROBES]
-    alike = {a: (a, by_kind[kind], by_line[kind[0]]) for a, kind in kinds.items()}
-    return chosen, {a: next((b for b in own if b in chosen), a) for a, own in alike.items()}
+    stand_ins = {}
+    for kind in by_kind:
+        # The middle one, since a line's first or last results may have a holder of their own.
+        own = sorted((a for a in chosen if kinds[a] == kind), key=lambda a: survivors[a].start)
+        stand_ins[kind] = own[len(own) // 2] if own else by_line[kind[0]]
+    return chosen, {a: a if a in chosen else stand_ins[kind] for a, kind in kinds.items()}
+
+
+def _weights(module: nn.Module) -> Iterator[Tensor]:
+    """Not by `parameters()`, which a module of the user's may have replaced."""
+    pending, seen = [module], set()
+    while pending:
+        if id(own := pending.pop()) not in seen:
+            seen.add(id(own))
+            pending += _entries(own, "_modules")
+            yield from _entries(own, "_parameters")
+
+
+def _entries(module: nn.Module, table: str) -> list[Any]:
+    return [entry for entry in vars(module).get(table, {}).values() if entry is not None]
 
 
 def _models_of(tensors: Iterable[Tensor]) -> dict[int, nn.Module]:
     """By the id of each weight among `tensors`, the outermost module that has it."""
     weights = {id(tensor) for tensor in tensors if isinstance(tensor, nn.Parameter)}
-    modules = [m for m in instances_of(nn.Module) if "_modules" in vars(m)] if weights else []
-    inner = {id(child) for module in modules for child in module.children()}
+    modules = instances_of(nn.Module) if weights else []
+    inner = {id(child) for module in modules for child in _entries(module, "_modules")}
     outer = (module for module in modules if id(module) not in inner)
-    return {id(w): module for module in outer for w in module.parameters() if id(w) in weights}
+    return {id(w): module for module in outer for w in _weights(module) if id(w) in weights}
 
 
 def probe(
@@ -89,38 +111,38 @@ def probe(
     """
     found, arrays = _held_by_python(census, {*survivors, *older.values()}, graphs)
     chosen, stand_ins = _sample(survivors, found)
-    twins = {id(found[b][0]): found[b][0] for a in chosen if (b := older.get(a, 0)) in found}
+    twins = {a: found[b][0] for a in chosen if (b := older.get(a, 0)) in found}
     # A `total += loss` has an old storage and a new graph.
     chosen += [a for a in found if a not in survivors and graphs.made(found[a][0])][:_PROBES]
     keys = {a: [id(tensor) for tensor in found[a]] for a in chosen}
     sought: dict[int, Any] = {id(tensor): tensor for a in keys for tensor in found[a]}
     models = _models_of(sought.values())  # a copy of a model is kept as a whole
-    sought |= twins | {id(model): model for model in models.values()}
-    twin_keys, model_keys = list(twins), {key: id(model) for key, model in models.items()}
+    sought |= {id(item): item for item in (*twins.values(), *models.values())}
+    twin_keys, model_keys = ({key: id(item) for key, item in d.items()} for d in (twins, models))
     del found, twins, models  # or they would be named as the holders
     referrers = Referrers(sought, arrays)
 
     def is_old(item: Tensor | nn.Module) -> bool:
-        tensors = item.parameters() if isinstance(item, nn.Module) else [item]
+        tensors = _weights(item) if isinstance(item, nn.Module) else [item]
         return any(a not in survivors for tensor in tensors for a, _ in census.adopt(tensor))
 
-    holders = {k: find_holder(referrers, k, is_old) for k in (*twin_keys, *model_keys.values())}
-    cycles = {key: holders[key] for key in twin_keys if holders[key].cycle}
     probes = []
     for address, own in keys.items():
-        options = [(key, holders[model_keys[key]]) for key in own if key in model_keys]
-        options += [(key, find_holder(referrers, key, is_old)) for key in own]
+        starts = [(key, start) for key in own for start in (model_keys.get(key), key) if start]
+        options = [(key, find_holder(referrers, start, is_old)) for key, start in starts]
         key, holder = max(options, key=lambda o: (o[1].entries or 0, o[1].cycle, bool(o[1].name)))
         tensor = sought[key]
         graph = graphs.of(tensor)
         how = "graph" if graph else None
         # The newest object of a cycle may still have a name, while the one before it has none.
-        alike = (h for old, h in cycles.items() for new in own if held_alike(referrers, new, old))
         settled = holder.cycle or holder.entries or (graph and graph.chained)
-        if not settled and (before := next(alike, None)):
-            holder = before._replace(name=before.name or holder.name)
+        if not settled and (twin := twin_keys.get(address)):
+            before = find_holder(referrers, twin, is_old)
+            if before.cycle and any(held_alike(referrers, key, twin) for key in own):
+                holder = before._replace(name=before.name or holder.name)
         if holder.cycle:
-            how, graph = "cycle", None if graph and graph.chained else graph
+            how = "hook" if holder.hooked else "cycle"
+            graph = None if graph and graph.chained else graph
         elif tensor.nbytes * 2 <= tensor.untyped_storage().nbytes():
             how = "view"
         saved = len(own) == 1 and autograd.is_shared(tensor)
