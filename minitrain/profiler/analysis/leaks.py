@@ -76,7 +76,9 @@ def best_evidence(growth: TensorGrowth, newest_first: Iterable[list[Kept]]) -> l
     traces = list(newest_first)
     # Among batches of varying size, one trace cannot tell a new entry from one that replaces.
     level = _level(traces) if growth.bytes_per_step is None else ()
-    found = (_suspects(growth, [k for k in kept if k.holder not in level]) for kept in traces)
+    found = [_suspects(growth, [k for k in kept if k.holder not in level]) for kept in traces]
+    if not any(found):  # a list of placeholders fills up at one length
+        found = [_suspects(growth, kept) for kept in traces]
     return max(found, key=lambda kept: (_is_proof(kept), bool(kept)), default=[])
 
 

@@ -578,6 +578,15 @@ def test_a_window_among_batches_of_varying_size_is_no_part_of_a_leak(rows):
     assert leak["bytes"] == rows * ROW and "the list SimpleNamespace.kept" in leak["message"]
 
 
+def test_a_list_of_placeholders_is_named_as_it_fills():
+    def after(state):
+        state.kept = state.kept or [None] * 100
+        state.kept[state.step] = torch.ones(8, 64)
+
+    (leak,) = tower_findings(after, spread=256)
+    assert leak["bytes"] == 8 * ROW and "the list SimpleNamespace.kept" in leak["message"]
+
+
 def test_a_lines_last_results_do_not_stand_for_those_that_a_list_keeps():
     def after(state):
         made = [torch.ones(len(state.outputs[0]) + 1, 64) for _ in range(32)]
