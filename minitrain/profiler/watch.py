@@ -94,8 +94,12 @@ class Watch:
         explained = any(item.entries or item.how in ("cycle", "hook") for item in kept)
         next_rise = step.step + timing.interval - (step.step - timing.latest) % timing.interval
         waiting = any(mode == step.mode for mode, _ in self._planned)
-        wanted = not explained or f"growth {step.mode}" not in self._reasons
-        if wanted and not waiting and self._plan("growth", step.mode, next_rise):
+        reason = "jumps" if growth.in_jumps else "growth"
+        wanted = not explained or f"{reason} {step.mode}" not in self._reasons
+        if wanted and not waiting and self._plan(reason, step.mode, next_rise):
+            # What a list takes while a variable has it too adds memory only in the next step.
+            if next_rise - 1 > step.step:
+                self._plan("step before", step.mode, next_rise - 1)
             return None
         long = timing.rises > 4 and step.step - timing.since >= _ANNOUNCE_STEPS
         if step.mode == "test" or not (long or timing.rises >= _ANNOUNCE_RISES):

@@ -173,7 +173,8 @@ def leak(
     if culprit is None:
         message += ". No trace caught it"
         again = mode == "train" and timing.latest not in traced
-        message += f": rerun with profiler.trace=[{timing.latest}]." if again else "."
+        steps = f"{timing.latest - 1}," * (timing.interval > 1) + str(timing.latest)
+        message += f": rerun with profiler.trace=[{steps}]." if again else "."
     else:
         message += f", allocated{at(culprit.source)}" if culprit.source else ""
         if culprit.holder:

@@ -587,6 +587,59 @@ def test_a_list_of_placeholders_is_named_as_it_fills():
     assert leak["bytes"] == 8 * ROW and "the list SimpleNamespace.kept" in leak["message"]
 
 
+def logging_loop(entry, width=64, every=5, losses=False, **options):
+    """`entry` picks what to keep of the loop's variables, which live on into the next step."""
+    gc.collect()
+    model, logged, history = nn.Linear(64, width), [], []
+    with MemProfiler(model, **options) as profiler:
+        for step in range(every * 8):
+            inputs = torch.ones(512, 64)
+            scores = model(inputs)
+            scores.sum().backward()
+            history += [scores.detach().sum()] * losses
+            if step % every == 0:
+                logged.append(entry(inputs, scores))
+            profiler.step()
+    (leak,) = report(profiler)["findings"]
+    return leak
+
+
+@pytest.mark.parametrize("width", [64, 128])
+@pytest.mark.parametrize(
+    ("entry", "advice"),
+    [
+        (lambda inputs, scores: scores.detach(), "Store .item() or a summary"),
+        (lambda inputs, scores: scores.detach()[:2], "store a .clone()"),
+        (lambda inputs, scores: scores, "keeps its autograd graph"),
+    ],
+)
+def test_a_list_that_takes_a_variables_value_now_and_then_is_named(entry, advice, width):
+    leak = logging_loop(entry, width)
+    assert leak["bytes"] == round(512 * width * 4 / 5)
+    assert "the list logged" in leak["message"] and advice in leak["message"]
+
+
+def test_one_entry_may_take_the_values_of_two_variables():
+    leak = logging_loop(lambda inputs, scores: {"inputs": inputs, "scores": scores.detach()})
+    assert leak["bytes"] == round(2 * 512 * ROW / 5) and " logged" in leak["message"]
+
+
+def test_the_rerun_that_a_leak_asks_for_names_its_list():
+    options = {"entry": lambda inputs, scores: scores.detach(), "every": 10, "losses": True}
+    assert "rerun with profiler.trace=[70,71]." in logging_loop(**options, trace=[])["message"]
+    assert "the list logged" in logging_loop(**options, trace=[70, 71])["message"]
+
+
+def test_a_list_of_early_results_is_not_blamed_for_a_later_leak():
+    def after(state):
+        state.last = state.outputs[3].detach().clone()
+        state.kept += [state.last] * (state.step < 2)
+        state.others.append(torch.ones(512, 64).untyped_storage())
+
+    (leak,) = tower_findings(after, steps=20)
+    assert leak["bytes"] == 512 * ROW and "SimpleNamespace.kept" not in leak["message"]
+
+
 def test_a_lines_last_results_do_not_stand_for_those_that_a_list_keeps():
     def after(state):
         made = [torch.ones(len(state.outputs[0]) + 1, 64) for _ in range(32)]

@@ -28,6 +28,8 @@ def find_kept(
     gained = {address: block for address, block in survivors.items() if surplus[block.bytes]}
     earlier = _forerunners(survivors, older)
     probes, stand_ins = probe(census, survivors, earlier, graphs) if survivors else ([], {})
+    if not resized:
+        probes = _handed_on(probes, gained, freed, {a: older[b] for a, b in earlier.items()})
     added = {a: b for a, b in survivors.items() if not resized and not went[b.bytes]}
     visible = stand_ins.keys() - _passing(probes, added)
     # Blocks with no tensor that Python can see are held by the autograd graph of one that it can.
@@ -100,6 +102,21 @@ def _forerunners(survivors: dict[int, Block], older: dict[int, Block]) -> dict[i
         return own or by_op.get((block.source, block.op)) or nearest
 
     return {address: other for address, block in survivors.items() if (other := like(block))}
+
+
+def _handed_on(
+    probes: list[Probe], gained: dict[int, Block], freed: list[Block], earlier: dict[int, Block]
+) -> list[Probe]:
+    """Blame a collection for a variable's new value, if it took the old one in the step before."""
+    if freed and not any(block.source for block in freed):
+        return probes  # that step was not traced, so the old value is not known
+    taking, gone = {p.holder for p in probes}, set(map(line_of, freed))
+    lines = {a: line_of(block) for a, block in gained.items() if a in earlier}
+    late = {a for a, line in lines.items() if line == line_of(earlier[a]) and line not in gone}
+    return [
+        p.earlier if p.earlier and p.address in late and p.earlier.holder not in taking else p
+        for p in probes
+    ]
 
 
 def _passing(probes: list[Probe], added: dict[int, Block]) -> set[int]:

@@ -32,6 +32,7 @@ class Probe(NamedTuple):
     how: str | None
     graph: Graph | None  # a view may have one too
     saved: bool  # by a graph, as far as can be told
+    earlier: "Probe | None" = None  # of its like from an earlier step, if a collection has that
 
     @property
     def in_cycle(self) -> bool:
@@ -102,6 +103,12 @@ def _models_of(tensors: Iterable[Tensor]) -> dict[int, nn.Module]:
     return {id(w): module for module in outer for w in _weights(module) if id(w) in weights}
 
 
+def _how(tensor: Tensor, has_graph: bool) -> str | None:
+    if tensor.nbytes * 2 <= tensor.untyped_storage().nbytes():
+        return "view"
+    return "graph" if has_graph else None
+
+
 def probe(
     census: Census, survivors: dict[int, Block], older: dict[int, int], graphs: StepGraphs
 ) -> tuple[list[Probe], dict[int, int]]:
@@ -133,20 +140,22 @@ def probe(
         key, holder = max(options, key=lambda o: (o[1].entries or 0, o[1].cycle, bool(o[1].name)))
         tensor = sought[key]
         graph = graphs.of(tensor)
-        how = "graph" if graph else None
+        how = _how(tensor, bool(graph))
         # The newest object of a cycle may still have a name, while the one before it has none.
         settled = holder.cycle or holder.entries or (graph and graph.chained)
+        earlier = None
         if not settled and (twin := twin_keys.get(address)):
             before = find_holder(referrers, twin, is_old)
+            if before.entries and not before.bounded:
+                manner = _how(sought[twin], sought[twin].grad_fn is not None)
+                earlier = Probe(address, *before[:3], manner, None, False)
             if before.cycle and any(held_alike(referrers, key, twin) for key in own):
                 holder = before._replace(name=before.name or holder.name)
         if holder.cycle:
             how = "hook" if holder.hooked else "cycle"
             graph = None if graph and graph.chained else graph
-        elif tensor.nbytes * 2 <= tensor.untyped_storage().nbytes():
-            how = "view"
         saved = len(own) == 1 and autograd.is_shared(tensor)
         probes.append(
-            Probe(address, holder.name, holder.entries, holder.bounded, how, graph, saved)
+            Probe(address, holder.name, holder.entries, holder.bounded, how, graph, saved, earlier)
         )
     return probes, stand_ins
