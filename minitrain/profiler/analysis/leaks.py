@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from minitrain.profiler.analysis.finding import (
     NOTABLE_BYTES,
@@ -71,13 +71,12 @@ def _collected_a_step(collected: dict[int, int], now: int) -> int:
     return (sum(collected.values()) - collected[first]) // max(last - first, now - last)
 
 
-def best_evidence(growth: TensorGrowth, newest_first: Iterable[list[Kept]]) -> list[Kept]:
-    """The newest trace's suspects, unless an older one has proof."""
-    traces = list(newest_first)
+def best_evidence(growth: TensorGrowth, traces: list[list[Kept]]) -> list[Kept]:
+    """The suspects of the first and newest trace, unless an older one has proof."""
     # Among batches of varying size, one trace cannot tell a new entry from one that replaces.
     level = _level(traces) if growth.bytes_per_step is None else ()
     found = [_suspects(growth, [k for k in kept if k.holder not in level]) for kept in traces]
-    if not any(found):  # a list of placeholders fills up at one length
+    if level and not any(found):  # a list of placeholders fills up at one length
         found = [_suspects(growth, kept) for kept in traces]
     return max(found, key=lambda kept: (_is_proof(kept), bool(kept)), default=[])
 

@@ -1,5 +1,6 @@
 """Look up the holders of a sample of the tensors that outlived a traced step."""
 
+import functools
 import gc
 import sys
 from collections.abc import Iterable, Iterator
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from minitrain.engine import autograd
 from minitrain.profiler.capture.census import Census, instances_of
 from minitrain.profiler.capture.tracing.graphs import Graph, StepGraphs
-from minitrain.profiler.capture.tracing.holders import find_holder, held_alike
+from minitrain.profiler.capture.tracing.holders import Holder, find_holder, held_alike
 from minitrain.profiler.capture.tracing.referrers import (
     Referrers,
     arrays_over,
@@ -133,10 +134,14 @@ def probe(
         tensors = _weights(item) if isinstance(item, nn.Module) else [item]
         return any(a not in survivors for tensor in tensors for a, _ in census.adopt(tensor))
 
+    @functools.cache  # many of the sample may share a model or a twin
+    def holder_of(key: int) -> Holder:
+        return find_holder(referrers, key, is_old)
+
     probes = []
     for address, own in keys.items():
         starts = [(key, start) for key in own for start in (model_keys.get(key), key) if start]
-        options = [(key, find_holder(referrers, start, is_old)) for key, start in starts]
+        options = [(key, holder_of(start)) for key, start in starts]
         key, holder = max(options, key=lambda o: (o[1].entries or 0, o[1].cycle, bool(o[1].name)))
         tensor = sought[key]
         graph = graphs.of(tensor)
@@ -145,10 +150,10 @@ def probe(
         settled = holder.cycle or holder.entries or (graph and graph.chained)
         earlier = None
         if not settled and (twin := twin_keys.get(address)):
-            before = find_holder(referrers, twin, is_old)
+            before = holder_of(twin)
             if before.entries and not before.bounded:
                 manner = _how(sought[twin], sought[twin].grad_fn is not None)
-                earlier = Probe(address, *before[:3], manner, None, False)
+                earlier = Probe(address, before.name, before.entries, False, manner, None, False)
             if before.cycle and any(held_alike(referrers, key, twin) for key in own):
                 holder = before._replace(name=before.name or holder.name)
         if holder.cycle:
