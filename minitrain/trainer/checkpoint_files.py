@@ -2,24 +2,21 @@
 
 import contextlib
 import errno
-import io
 import json
 import os
 import pickle
 import shutil
 import warnings
-from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy
 import torch
-from torch.utils._pytree import tree_map_only
 
 from minitrain.engine import parallel
 from minitrain.errors import UsageError, check_format
 from minitrain.profiler.capture.failure import is_out_of_memory
+from minitrain.trainer import plain_state
 
 FORMAT = 1
 _FOLDER = "checkpoints"
@@ -80,7 +77,7 @@ def write(
         draft.mkdir(parents=True)
     parallel.wait_for_all(device)
     with (draft / f"rank-{parallel.rank()}.pt").open("wb") as file:
-        torch.save(_without_numpy(rest), file)
+        plain_state.save(rest, file)
         file.flush()
         os.fsync(file.fileno())
     read_rest(draft, parallel.rank())  # better to learn now that a hook's state cannot be loaded
@@ -97,12 +94,6 @@ def write(
             _discard(old)
 
 
-def _without_numpy(rest: Any) -> Any:
-    """`weights_only` refuses NumPy's scalars, such as the rate of a schedule that uses np.cos."""
-    # A module's state_dict stays as it is, or it would lose its versions.
-    return tree_map_only(numpy.generic, lambda n: n.item(), rest, lambda v: hasattr(v, "_metadata"))
-
-
 def _discard(path: Path) -> None:
     # Renamed first, so that a kill leaves no half-deleted folder under a checkpoint's name.
     trash = path.with_name(".discarded")
@@ -110,32 +101,16 @@ def _discard(path: Path) -> None:
     shutil.rmtree(path.rename(trash))
 
 
-def _load(file: Path | io.BytesIO) -> Any:
-    with torch.serialization.safe_globals([defaultdict, dict, list, int, float]):
-        return torch.load(file, map_location="cpu", weights_only=True)
-
-
-def is_plain(state: Any) -> bool:
-    """Whether it could be read back."""
-    try:
-        torch.save(_without_numpy(state), file := io.BytesIO())
-        file.seek(0)
-        _load(file)
-    except Exception:  # an object may raise anything when it is pickled
-        return False
-    return True
-
-
 def read_rest(path: Path, rank: int) -> dict[str, Any]:
     try:
-        return _load(path / f"rank-{rank}.pt")
+        return plain_state.load(path / f"rank-{rank}.pt")
     except (OSError, EOFError, RuntimeError) as error:  # the last, for a zip file that is cut short
         raise _unread(path, error) from None
     except pickle.UnpicklingError as error:
         reason = next((line for line in str(error).splitlines() if "Unsupported" in line), "")
         raise UsageError(
             f"{path} holds state that is not plain data. The state_dict of a hook or a scheduler "
-            "may hold tensors, numbers, text, and lists and dicts of them. "
+            "may hold tensors, NumPy arrays, numbers, text, and lists and dicts of them. "
             + reason.partition(". Please")[0].strip()
         ) from None
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from minitrain.engine import Engine
 from minitrain.errors import UsageError
-from minitrain.trainer.checkpoint_files import is_plain
+from minitrain.trainer.plain_state import is_plain
 
 
 def _parts(engine: Engine) -> dict[str, Any]:

@@ -280,10 +280,11 @@ def test_a_checkpoint_that_does_not_fit_is_not_called_damaged():
         load_weights("run")
 
 
-def test_a_hooks_state_that_could_not_be_loaded_is_refused_at_the_first_save():
+@pytest.mark.parametrize("odd", [Points(1), numpy.array([None])], ids=["object", "array of them"])
+def test_a_hooks_state_that_could_not_be_loaded_is_refused_at_the_first_save(odd):
     class Odd(BaseHook):
         def state_dict(self):
-            return {"set": Points(1)}
+            return {"set": odd}
 
         def load_state_dict(self, state): ...
 
@@ -491,6 +492,47 @@ def last_rate(factor, **options):
 def test_a_schedule_may_compute_with_numpy():
     last_rate(lambda step: numpy.exp2(-step), max_steps=2)
     assert last_rate(lambda step: numpy.exp2(-step), max_steps=3, resume="run") == 2**-2
+
+
+class RateTable:
+    def __init__(self):
+        self.factors = numpy.linspace(1, 0, 5)
+
+    def __call__(self, step):
+        return self.factors[step]
+
+
+def test_a_schedule_may_hold_a_numpy_table():
+    last_rate(RateTable(), max_steps=2)
+    assert last_rate(RateTable(), max_steps=4, resume="run") == 1 - 3 / 4
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        numpy.arange(6, dtype=numpy.uint32).reshape(2, 3).T[::-1],
+        numpy.array(["cat", "dög"]),
+        numpy.array(0.5, dtype=numpy.float16),
+        numpy.empty((0, 3), dtype=bool),
+    ],
+    ids=["strided", "text", "scalar", "empty"],
+)
+def test_a_hook_gets_its_numpy_arrays_back(array):
+    loaded = []
+
+    class Sampler(BaseHook):
+        def state_dict(self):
+            return {"seen": [("first", array)]}
+
+        def load_state_dict(self, state):
+            loaded.extend(state["seen"])
+
+    fit(1, [Sampler()])
+    assert torch.load("run/checkpoints/step-000001/rank-0.pt", weights_only=True)["hooks"]
+    fit(2, [Sampler()], resume="run")
+    [(name, own)] = loaded
+    numpy.testing.assert_array_equal(own, array, strict=True)
+    assert name == "first" and type(own) is numpy.ndarray and own.flags.writeable
 
 
 def test_a_changed_warm_up_is_not_taken_for_a_changed_lr(recwarn):
