@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.multiprocessing.reductions import shared_cache
 
 from minitrain.engine.gradients import is_shard
 from minitrain.engine.intercept import module_names
@@ -18,7 +17,6 @@ from minitrain.profiler.run.records import Block
 
 _PLAIN = (Tensor, nn.Parameter)
 OTHER_WEIGHT = "parameter of another model"  # stands for the op, which is unknown
-_SHARED_AT_ONCE = 16
 _WORTH_A_SEARCH = 0.01  # share of live bytes that pays for a walk over every Python object
 
 
@@ -129,14 +127,6 @@ class Census:
             pass
         for _ in self.adopt(tensor):
             pass
-
-    def count_shared(self) -> None:
-        """Count what loader workers have just sent, such as labels that the model never sees."""
-        if shared_cache and self.meter.device.type == "cpu":
-            for reference in list(shared_cache.values())[-_SHARED_AT_ONCE:]:
-                storage = torch.UntypedStorage._new_with_weak_ptr(reference.cdata)
-                if storage is not None and storage.device.type == "cpu":
-                    self.meter.adopt(storage.data_ptr(), storage)
 
     def label(self, owned: Iterable[tuple[Tensor, str, str | None]]) -> dict[int, Label]:
         """Labels for (tensor, category, module) triples. The first claim to a storage wins."""

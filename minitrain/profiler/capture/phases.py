@@ -18,12 +18,12 @@ from minitrain.profiler.capture.census import Census
 from minitrain.profiler.capture.eval_graphs import EvalGraphs, is_wanted
 from minitrain.profiler.capture.meters import Reading
 from minitrain.profiler.capture.patch import patch
+from minitrain.profiler.capture.shared_memory import after_sharing, count_received
 from minitrain.profiler.capture.tracing.tracer import Tracer
 from minitrain.profiler.run.records import EvalGraph, Phases, Step
 
 Method = TypeVar("Method", bound=Callable[..., None])
 _NO_FORWARD = ("_forward_unimplemented", "LightningModule.forward")  # as of a ModuleDict
-_SHARING = ("_share_fd_cpu_", "_share_filename_cpu_")
 
 
 def guarded(method: Method) -> Method:
@@ -95,7 +95,7 @@ class PhaseLog:
         self._undo = [
             lambda: gc.callbacks.remove(self._on_gc),
             patch(torch.autograd, "backward", self._wrap_backward),
-            *(patch(torch.UntypedStorage, name, self._wrap_sharing) for name in _SHARING),
+            *after_sharing(self._after_sharing),
             observe(census.model, self),
             self._forget_parts,
             _hook_optimizers(_global_optimizer_pre_hooks, self._before_optimizer),
@@ -192,7 +192,7 @@ class PhaseLog:
         self.step.trained |= training
         self._has_trained |= training
         self.step.evaluated, self.step.graphs.unfinished = True, None
-        self._census.count_shared()
+        count_received(self._meter)
         self.note_batch((*args, *kwargs.values()), "train" if training else "test")
         self._switch("forward")
         if (first := autograd.next_node_number()) not in self.step.first_nodes[-1:]:
@@ -222,15 +222,6 @@ class PhaseLog:
             self._after_backward(args[:1] or kwargs.get("tensors"))
 
         return watched
-
-    def _wrap_sharing(self, share: Callable[..., Any]) -> Callable[..., Any]:
-        # `share_memory()`, a queue and a spawned worker all move a storage out of the allocator.
-        def shared(storage: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
-            old, result = storage.data_ptr(), share(storage, *args, **kwargs)
-            self._after_sharing(old, storage)
-            return result
-
-        return shared
 
     @guarded
     def _after_sharing(self, old: int, storage: torch.UntypedStorage) -> None:
