@@ -82,4 +82,6 @@ def _compile(source: Path, path: Path) -> None:
         if result.returncode:
             cause = next((line for line in result.stderr.splitlines() if "error" in line), "")
             raise Unavailable(f"{compiler[0]} failed ({cause}). Install a C++20 compiler")
+        with draft.open("rb") as built:  # loading one that a crash cut short is a bus error
+            os.fsync(built.fileno())
         draft.replace(path)
