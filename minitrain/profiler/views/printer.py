@@ -1,6 +1,7 @@
 """The parts that terminal reports are made of, for 80 columns."""
 
 import itertools
+import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, TextIO
@@ -21,6 +22,7 @@ _WIDTH = 80
 ROWS = 8
 _CHART_ROWS, _CHART_COLUMNS = 4, 64
 _SHORT_DTYPES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i"}
+_BREAK = "\x1f"  # rich may end a line after it, and gives it no width
 
 
 class Printer:
@@ -46,10 +48,11 @@ class Printer:
             justify: Any = "right" if side == "r" else "left"
             table.add_column(name, justify=justify, no_wrap=side != "L", overflow="fold")
         for row in rows:
-            table.add_row(*(Text(plain(cell)) for cell in row))
+            table.add_row(*(Text(_breakable(plain(cell))) for cell in row))
         with self._console.capture() as captured:
             self._console.print(table)
-        self._console.file.writelines(f"{row.rstrip()}\n" for row in captured.get().splitlines())
+        lines = captured.get().replace(_BREAK, "").splitlines()
+        self._console.file.writelines(f"{line.rstrip()}\n" for line in lines)
 
     def categories(self, sizes: dict[str, int]) -> None:
         total = sum(sizes.values()) or 1
@@ -116,8 +119,14 @@ class Printer:
             label = format_size(top) if row == _CHART_ROWS - 1 else "" if row else "0"
             cells = "".join(self.blocks[max(0, min(8, height))] * repeat for height in heights)
             self.line(f"{label:>12} {cells}")
-        first = f"step {steps[0].step}"
-        self.line(f"{'':12} {first} {steps[-1].step:>{max(0, columns * repeat - len(first) - 1)}}")
+        first, last = f"step {steps[0].step}", steps[-1].step if len(steps) > 1 else ""
+        self.line(f"{'':12} {first} {last:>{max(0, columns * repeat - len(first) - 1)}}")
+
+
+def _breakable(cell: str) -> str:
+    """A name or shape that is wider than its column wraps between its parts."""
+    first, space, rest = cell.partition(" ")
+    return re.sub(r"[./,](?!py:)", rf"\g<0>{_BREAK}", first) + space + rest
 
 
 def _shape(block: Block) -> str:

@@ -1,4 +1,5 @@
 import subprocess
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -29,6 +30,20 @@ def test_names_stay_plain_text_within_80_columns(capsys):
     assert "\x1b" not in printed and max(map(len, printed.splitlines())) <= 80
 
 
+def test_a_long_name_wraps_at_its_dots(capsys):
+    parts = ["base_model", "decoder_layers", "self_attention", "query_projection", "lora_adapter"]
+    model = nn.Linear(256, 256)
+    for name in reversed(parts):
+        model = nn.Sequential(OrderedDict({name: model}))
+    with MemProfiler(model) as profiler:
+        model(torch.ones(64, 256)).sum().backward()
+        profiler.step()
+    profiler.show()
+    printed = capsys.readouterr().out
+    assert len({printed.count(part) for part in parts}) == 1 and parts[0] in printed
+    assert all(line.isprintable() and len(line) <= 80 for line in printed.split("\n"))
+
+
 def test_the_report_leads_with_the_verdict_and_folds_blocks(capsys):
     model, loss_of = models.gpt()
     with MemProfiler(model) as profiler:
@@ -38,6 +53,7 @@ def test_the_report_leads_with_the_verdict_and_folds_blocks(capsys):
     printed = capsys.readouterr().out
     order = ["Peak ", "made of", "h.*.mlp", "Largest tensors", "over the steps", "as top shows"]
     assert sorted(order, key=printed.index) == order
+    assert "step 0" in map(str.strip, printed.splitlines())  # the axis of a chart with one bar
 
 
 def test_layers_of_another_kind_are_not_folded_together(capsys):
