@@ -635,3 +635,14 @@ def test_an_allocator_that_reports_nothing_gives_null_and_no_trace():
     result = report("run")
     assert (result["status"], result["peak_bytes"], result["trace"]) == ("finished", None, None)
     assert "cudaMallocAsync" in printed and "trace=auto" not in printed
+
+
+def test_a_model_whose_parameters_come_in_groups_is_profiled():
+    class Grouped(nn.Linear):
+        def parameters(self):
+            return [{"params": [self.weight], "lr": 0.01}, {"params": [self.bias]}]
+
+    model = Grouped(8, 2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    result = loop(model, optimizer, lambda model: model(torch.ones(8)).sum())
+    assert result["trace"]["categories"]["parameters"] == (8 * 2 + 2) * 4
