@@ -516,6 +516,63 @@ def test_a_caught_exception_is_a_cycle_of_its_functions_variables():
     assert "held by scores in check()" in cycle["message"]
 
 
+def in_a_tree(tensor):
+    root = types.SimpleNamespace(own=tensor)
+    root.children = [types.SimpleNamespace(parent=root) for _ in range(200)]
+    return root
+
+
+def in_a_ring(tensor):
+    ring = [types.SimpleNamespace(own=None if index else tensor) for index in range(50)]
+    for index, link in enumerate(ring):
+        link.before = ring[index - 1]
+    return ring[25]
+
+
+def in_a_generator(tensor):
+    def rows(owner, own):
+        yield from own
+
+    owner = types.SimpleNamespace()
+    owner.rows = rows(owner, tensor)
+    return owner
+
+
+def in_a_model(tensor):
+    model = nn.Sequential(nn.Module())
+    model[0].weight = nn.Parameter(tensor.clone())
+    model.run = model.forward
+    return model
+
+
+@pytest.mark.parametrize("tie", [in_a_tree, in_a_ring, in_a_generator, in_a_model])
+@pytest.mark.parametrize("held", ["never", "latest", "all"])
+def test_a_cycle_of_any_form_is_what_the_collector_frees(tie, held):
+    def after(state):
+        knot = tie(state.outputs[3].detach())
+        state.kept = {"never": [], "latest": [knot], "all": [*state.kept, knot]}[held]
+
+    (finding,) = tower_findings(after)
+    assert finding["kind"] == ("leak" if held == "all" else "reference_cycle")
+    assert finding["bytes"] == 512 * ROW
+
+
+def test_a_list_in_a_generator_is_named():
+    def stream():
+        shown = []
+        while True:
+            shown.append(torch.ones(512, 64))
+            passing = torch.ones(8)
+            seen.append(weakref.ref(passing))
+            yield
+            del passing
+            assert seen[-1]() is None
+
+    seen, batches = [], stream()
+    (leak,) = tower_findings(lambda state: next(batches))
+    assert leak["bytes"] == 512 * ROW and "the list shown in stream()" in leak["message"]
+
+
 def test_a_cycle_is_not_charged_for_what_its_lasting_owner_holds():
     class Note:
         def __init__(self, state):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from minitrain.profiler.capture.tracing.cycles import Cycles
 from minitrain.profiler.capture.tracing.names import name_of
 from minitrain.profiler.capture.tracing.referrers import (
     COLLECTIONS,
@@ -29,17 +30,16 @@ class Holder(NamedTuple):
     hooked: bool = False  # the cycle runs through a hook in a graph, so it is never collected
 
 
-def find_holder(referrers: Referrers, start: int, is_old: Callable[[Any], bool]) -> Holder:
+def find_holder(
+    referrers: Referrers, cycles: Cycles, start: int, is_old: Callable[[Any], bool]
+) -> Holder:
     """Of a tensor or a model. Prefers the nearest collection that has one from an earlier step."""
+    if cycles.is_garbage(start):
+        return Holder(name_of(referrers, start), cycle=True, hooked=cycles.is_hooked(start))
     kind = nn.Module if isinstance(referrers.objects[start], nn.Module) else Tensor
     edges, above = list(referrers.edges_above(start)), {start: 0}  # with the distance of each
     for child, parent in edges:
         above[parent] = above[child] + 1
-    # All that refers to it is in sight, none of it is a variable, and it refers to itself.
-    cycle = all(referrers.parents.get(key) and key not in referrers.variables for key in above)
-    if cycle and referrers.all_variables_seen:
-        hooked = any(_hooks_in_graph(referrers.objects[key]) in above for key in above)
-        return Holder(name_of(referrers, start), cycle=True, hooked=hooked)
     for child, own in itertools.groupby(edges, key=itemgetter(0)):
         filling = [
             _collection(referrers, parent)
@@ -48,28 +48,7 @@ def find_holder(referrers: Referrers, start: int, is_old: Callable[[Any], bool])
         ]
         if filling:  # the longest: a minibatch drawn from a replay buffer has old entries too
             return max(filling, key=lambda holder: (holder.entries, holder.bounded))
-    return Holder(name_of(referrers, start), cycle=cycle)
-
-
-def _hooks_in_graph(item: Any) -> int | None:
-    """The id of a tensor's hooks, if its graph refers to them too, unseen by the collector."""
-    hooks = item._backward_hooks if issubclass(type(item), Tensor) else None
-    return id(hooks) if hooks and not item.is_leaf else None
-
-
-def held_alike(referrers: Referrers, new: int, old: int) -> bool:
-    """Whether `new` hangs from a loop of references, by the same kinds of object as `old`."""
-    # A `__dict__` is made on demand, so either may lack one.
-    kinds: set[type] = {
-        dict,
-        *(type(referrers.objects[key]) for _, key in referrers.edges_above(old)),
-    }
-    above = {key for _, key in referrers.edges_above(new, kinds)}
-    whole = kinds == {dict, *(type(referrers.objects[key]) for key in above)}
-    above.add(new)
-    while tops := {key for key in above if above.isdisjoint(referrers.parents.get(key, ()))}:
-        above -= tops
-    return whole and bool(above)
+    return Holder(name_of(referrers, start))
 
 
 def _collection(referrers: Referrers, key: int) -> Holder:

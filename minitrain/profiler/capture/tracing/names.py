@@ -24,8 +24,9 @@ def name_of(referrers: Referrers, key: int, depth: int = 0) -> str | None:
             return f"{name}.{_key_of(value, holder)}"
         if type(holder) is _CACHE:
             return f"@lru_cache in {getattr(holder, '__name__', 'a function')}()"
-        if type(holder) is types.FrameType:  # a finished one, which an exception has kept
-            return f"{_key_of(value, variables(holder))} in {holder.f_code.co_name}()"
+        frame = holder.gi_frame if type(holder) is types.GeneratorType else holder
+        if type(frame) is types.FrameType:  # it is paused, or an exception has kept it
+            return f"{_key_of(value, variables(frame))} in {frame.f_code.co_name}()"
         if issubclass(type(holder), (*COLLECTIONS, tuple)):
             index = repr(_key_of(value, holder)) if isinstance(holder, dict) else "..."
             inside.append((parent, f"[{index}]"))

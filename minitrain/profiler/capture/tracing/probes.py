@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from minitrain.engine import autograd
 from minitrain.profiler.capture.census import Census, instances_of
+from minitrain.profiler.capture.tracing.cycles import Cycles
 from minitrain.profiler.capture.tracing.graphs import Graph, StepGraphs
-from minitrain.profiler.capture.tracing.holders import Holder, find_holder, held_alike
+from minitrain.profiler.capture.tracing.holders import Holder, find_holder
 from minitrain.profiler.capture.tracing.referrers import (
     Referrers,
     arrays_over,
@@ -124,11 +125,13 @@ def probe(
     chosen += [a for a in found if a not in survivors and graphs.made(found[a][0])][:_PROBES]
     keys = {a: [id(tensor) for tensor in found[a]] for a in chosen}
     sought: dict[int, Any] = {id(tensor): tensor for a in keys for tensor in found[a]}
+    sought |= {id(tensor): tensor for tensor in twins.values()}
     models = _models_of(sought.values())  # a copy of a model is kept as a whole
-    sought |= {id(item): item for item in (*twins.values(), *models.values())}
+    sought |= {id(model): model for model in models.values()}
     twin_keys, model_keys = ({key: id(item) for key, item in d.items()} for d in (twins, models))
     del found, twins, models  # or they would be named as the holders
     referrers = Referrers(sought, arrays)
+    cycles = Cycles(referrers)
 
     def is_old(item: Tensor | nn.Module) -> bool:
         tensors = _weights(item) if isinstance(item, nn.Module) else [item]
@@ -136,7 +139,7 @@ def probe(
 
     @functools.cache  # many of the sample may share a model or a twin
     def holder_of(key: int) -> Holder:
-        return find_holder(referrers, key, is_old)
+        return find_holder(referrers, cycles, key, is_old)
 
     probes = []
     for address, own in keys.items():
@@ -154,7 +157,7 @@ def probe(
             if before.entries and not before.bounded:
                 manner = _how(sought[twin], sought[twin].grad_fn is not None)
                 earlier = Probe(address, before.name, before.entries, False, manner, None, False)
-            if before.cycle and any(held_alike(referrers, key, twin) for key in own):
+            if before.cycle and any(cycles.held_alike(key, twin) for key in own):
                 holder = before._replace(name=before.name or holder.name)
         if holder.cycle:
             how = "hook" if holder.hooked else "cycle"

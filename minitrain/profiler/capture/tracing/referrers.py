@@ -4,20 +4,20 @@ import gc
 import itertools
 import types
 from collections import deque
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from inspect import CO_OPTIMIZED
 from typing import Any
 
 import numpy
 from torch import Tensor, nn
 
-from minitrain.profiler.capture.source import is_users, shares_variables, stack, variables
+from minitrain.profiler.capture.source import is_users, stack, variables
 
 DEPTH = 6  # each level is one pass over the heap
 COLLECTIONS = (list, dict, deque, set)
 _WIDTH = 32  # objects followed at each level; a pass takes longer with each
 _ROOTS = (types.ModuleType, type, nn.Module, types.GeneratorType)
-_UNLISTED = {numpy.ndarray, tuple, dict}
+UNLISTED = {numpy.ndarray, tuple, dict}
 
 
 def is_globals(value: Any) -> bool:
@@ -45,7 +45,7 @@ def arrays_over(tensors: Iterable[int], heap: list[Any]) -> dict[int, Any]:
     levels = [heap]
     for _ in range(DEPTH - 1):
         below = itertools.filterfalse(gc.is_tracked, referents(*levels[-1]))
-        levels.append([*{id(o): o for o in below if type(o) in _UNLISTED}.values()])
+        levels.append([*{id(o): o for o in below if type(o) in UNLISTED}.values()])
     wanted, found = set(tensors), dict[int, Any]()
     levels[0] = _arrays_in(heap)  # of subclasses, such as masked arrays
     for level in reversed(levels):
@@ -78,11 +78,10 @@ class Referrers:
 
     def __init__(self, tensors: dict[int, Tensor], arrays: dict[int, Any]) -> None:
         """`tensors` and the `arrays_over` them must be the caller's only references to those."""
-        self._arrays = arrays
+        self.arrays = arrays
         self.objects: dict[int, Any] = tensors
         self.parents: dict[int, list[int]] = {}  # of the objects that were followed
         self.variables = variable_names()
-        self.all_variables_seen = not any(shares_variables(frame.f_code) for frame in stack())
         self._running = {id(frame) for frame in stack()}
         level = list(tensors)
         for _ in range(DEPTH):
@@ -92,8 +91,8 @@ class Referrers:
         self.parents |= {key: [] for key in level}
         above = {}
         sought = tuple(self.objects[key] for key in level)  # a referrer itself, from Python 3.13
-        own = {id(sought), id(self.objects), id(self._arrays)}
-        for parent in (*gc.get_referrers(*sought), *self._arrays.values()):
+        own = {id(sought), id(self.objects), id(self.arrays)}
+        for parent in (*gc.get_referrers(*sought), *self.arrays.values()):
             if id(parent) in own or _is_running(parent, self._running):
                 continue
             children = set(map(id, referents(parent))).intersection(level)
@@ -106,13 +105,13 @@ class Referrers:
         # Each object's first referrer comes first, or one array's rows would take the whole width.
         return sorted(above, key=above.__getitem__)
 
-    def edges_above(self, start: int, kinds: Container[type] = ()) -> Iterator[tuple[int, int]]:
-        """Pairs of child and parent, the nearest first, through only `kinds` if any are given."""
+    def edges_above(self, start: int) -> Iterator[tuple[int, int]]:
+        """Pairs of child and parent, the nearest first."""
         pending, seen = deque([start]), {start}
         while pending:
             child = pending.popleft()
             for parent in self.parents.get(child, ()):
-                if parent not in seen and (not kinds or type(self.objects[parent]) in kinds):
+                if parent not in seen:
                     seen.add(parent)
                     pending.append(parent)
                     yield child, parent
