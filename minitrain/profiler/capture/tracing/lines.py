@@ -4,12 +4,13 @@ torch's own `with_stack` has no line for operators such as `a * b`.
 """
 
 import bdb
+import gc
 import sys
 import threading
 import time
 from bisect import bisect_right
 from collections.abc import Callable
-from types import FrameType
+from types import FrameType, GeneratorType
 from typing import Any
 
 from torch._dynamo.callback import callback_handler
@@ -31,6 +32,11 @@ def _under_pdb() -> bool:
 def _can_follow(frame: FrameType) -> bool:
     """Python 3.10 reads a frame's variables at each event."""
     return sys.version_info >= (3, 11) or not shares_variables(frame.f_code)
+
+
+def _paused_frames() -> list[FrameType]:
+    generators = (item for item in gc.get_objects() if type(item) is GeneratorType)
+    return [own.gi_frame for own in generators if own.gi_frame and not own.gi_running]
 
 
 class _Both:
@@ -93,6 +99,8 @@ class LineLog:
                 frame.f_trace = getattr(frame.f_trace, "theirs", None)
                 if sys.version_info < (3, 11):
                     variables(frame)  # Python 3.10 cached them for each event
+        for frame in _paused_frames() if sys.version_info < (3, 11) else ():
+            variables(frame)
         if self._pause in callback_handler.start_callbacks:  # torch.compiler.reset clears them
             callback_handler.remove_start_callback(self._pause)
             callback_handler.remove_end_callback(self._resume)
