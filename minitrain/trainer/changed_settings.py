@@ -1,6 +1,7 @@
 """On resuming, the optimizer settings and the schedule that the user has changed take effect."""
 
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from torch.optim import Optimizer
@@ -36,6 +37,11 @@ def _changed(old: dict[str, str], new: dict[str, str]) -> set[str]:
     return {name for name in old.keys() & new.keys() if old[name] != new[name]}
 
 
+def _groups(rest: dict[str, Any], optimizer: Optimizer) -> Iterator[tuple[Any, Any]]:
+    """Each as it was saved, and as it is now. A wrapper may save them in a form of its own."""
+    return zip(rest["optimizer"].get("param_groups", ()), optimizer.param_groups, strict=False)
+
+
 def carry_over(
     optimizer: Optimizer, hooks: dict[str, Any], rest: dict[str, Any], step: int
 ) -> None:
@@ -43,7 +49,7 @@ def carry_over(
     new_schedule = _replace_schedule(optimizer, hooks, rest, step)
     in_defaults = _changed(_as_text(rest["optimizer_setup"][1]), _as_text(optimizer.defaults))
     in_groups = map(_changed, rest.get("group_setup", ()), group_setup(optimizer))
-    for saved, own in zip(rest["optimizer"]["param_groups"], optimizer.param_groups, strict=False):
+    for saved, own in _groups(rest, optimizer):
         changed = next(in_groups, in_defaults)  # an older checkpoint, or a group added later
         if rest.get("schedule_setup") or "initial_lr" in saved:
             changed = changed - (set(_SCHEDULED) - in_defaults)  # the schedule may have moved them
@@ -82,7 +88,7 @@ def _replace_schedule(
                 f"The new lr schedule ends before step {step}, where the run resumes. Its length "
                 f"counts from the run's start. {error}"
             ) from None
-    for saved, own in zip(rest["optimizer"]["param_groups"], optimizer.param_groups, strict=False):
+    for saved, own in _groups(rest, optimizer):
         for key in _SCHEDULED:
             saved.pop(key, None)
         saved |= {key: own[key] for key in _SCHEDULED if key in own}

@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
 
-from minitrain.engine import Engine, parallel
-from minitrain.engine.intercept import unwrap
+from minitrain.engine import parallel
 from minitrain.errors import UsageError
 from minitrain.profiler.run.folder import RunFolder, resolve_run
 from minitrain.trainer import checkpoint_files as files
+from minitrain.trainer import tensor_state
 from minitrain.trainer.changed_settings import carry_over, group_setup, schedule_setup
 from minitrain.trainer.data import Position
 from minitrain.trainer.engine_parts import part_states, restore_parts
@@ -36,30 +35,12 @@ def _hooks_with_state(trainer: Trainer) -> dict[str, Any]:
     return hooks
 
 
-def _model_tensors(engine: Engine) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The model's tensors under their checkpoint keys, and any extra state that is no tensor."""
-    state = unwrap(engine.model).state_dict()
-    tensors = {f"model/{name}": value for name, value in state.items() if isinstance(value, Tensor)}
-    return tensors, {name: value for name, value in state.items() if not isinstance(value, Tensor)}
-
-
-def _optimizer_kind(engine: Engine) -> str:
-    sizes = [len(group["params"]) for group in engine.optimizer.param_groups]
-    return f"{type(engine.optimizer).__name__} with groups of {sizes} parameters"
-
-
 def save(trainer: Trainer, run: Path, keep: int) -> None:
     """Every rank must call this, between steps."""
     engine, states = trainer.engine, trainer.states
-    tensors, model_rest = _model_tensors(engine)
-    # Not torch's get_state_dict: it makes an optimizer step to fill in state that is missing.
-    optimizer = engine.optimizer.state_dict()
-    optimizer_rest = {}
-    for index, state in optimizer["state"].items():
-        optimizer_rest[index] = {k: v for k, v in state.items() if not isinstance(v, Tensor)}
-        tensors |= {f"optimizer/{index}/{k}": v for k, v in state.items() if isinstance(v, Tensor)}
+    tensors, rest = tensor_state.gather(engine)
     position, hooks = trainer._position, _hooks_with_state(trainer)
-    rest = {
+    rest |= {
         "epoch": states["epoch"],
         "metrics": {
             mode: {name: value for name, value in metrics.items() if type(value) in (int, float)}
@@ -68,9 +49,6 @@ def save(trainer: Trainer, run: Path, keep: int) -> None:
         "position": (position.batches, position.samples, position.first_state),
         "stride": position.stride,
         "random": random_state(),
-        "model": model_rest,
-        "optimizer": {"state": optimizer_rest, "param_groups": optimizer["param_groups"]},
-        "optimizer_setup": (_optimizer_kind(engine), engine.optimizer.defaults),
         "group_setup": group_setup(engine.optimizer),
         "schedule_setup": schedule_setup(hooks),
         "scaler": engine.scaler.state_dict(),
@@ -93,7 +71,7 @@ def restore(trainer: Trainer, resume: str | os.PathLike[str]) -> dict[str, Any]:
     manifest = files.manifest(path)
     rest = files.read_rest(path, rank if rank < manifest["world_size"] else 0)
     carry_over(engine.optimizer, _hooks_with_state(trainer), rest, manifest["step"])
-    _restore_tensors(engine, path, rest)
+    tensor_state.restore(engine, path, rest)
     restore_parts(engine, rest.get("parts", {}))
     if rest["scaler"]:
         engine.scaler.load_state_dict(rest["scaler"])
@@ -103,33 +81,6 @@ def restore(trainer: Trainer, resume: str | os.PathLike[str]) -> dict[str, Any]:
     own_random = rest["random"] if rank < manifest["world_size"] else None
     trainer._position = Position(batches, samples, first_state, own_random, rest.get("stride", 0))
     return rest["hooks"]
-
-
-def _restore_tensors(engine: Engine, path: Path, rest: dict[str, Any]) -> None:
-    tensors, _ = _model_tensors(engine)
-    parameters = engine._parameters()
-    with files.reading(path) as dcp:
-        saved = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
-        shapes = {key: entry.size for key, entry in saved.items() if key.startswith("model/")}
-        for key in sorted(shapes.keys() | tensors.keys()):
-            if key in shapes and key in tensors and torch.nn.parameter.is_lazy(tensors[key]):
-                tensors[key].materialize(shapes[key])
-                tensors[key] = tensors[key].detach()
-            if key not in tensors or shapes.get(key) != tensors[key].shape:
-                raise UsageError(f"{path} is of another model: {key[6:]} does not match.")
-        if (kind := rest["optimizer_setup"][0]) != _optimizer_kind(engine):
-            raise UsageError(f"{path} was saved with {kind}, not {_optimizer_kind(engine)}.")
-        state = rest["optimizer"]["state"]
-        for key in saved.keys() - shapes.keys():
-            _, index, name = key.split("/", 2)
-            size, dtype, like = saved[key].size, saved[key].properties.dtype, parameters[int(index)]
-            # State of a parameter's shape is sharded as the parameter is.
-            empty = torch.empty_like(like, dtype=dtype) if size == like.shape else None
-            tensors[key] = torch.empty(size, dtype=dtype) if empty is None else empty
-            state[int(index)][name] = tensors[key]
-        dcp.load(tensors, checkpoint_id=path)
-    unwrap(engine.model).load_state_dict(rest["model"], strict=False)
-    engine.optimizer.load_state_dict(rest["optimizer"])
 
 
 def restore_hooks(trainer: Trainer, states: dict[str, Any]) -> None:
@@ -155,7 +106,6 @@ def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
             if key.startswith("model/")
         }
         dcp.load(tensors, checkpoint_id=folder, no_dist=True)
-    weights = {
-        key.removeprefix("model/").replace("._orig_mod", ""): t for key, t in tensors.items()
-    }
-    return weights | files.read_rest(folder, 0)["model"]
+    state = {key.removeprefix("model/"): tensor for key, tensor in tensors.items()}
+    state |= files.read_rest(folder, 0)["model"]
+    return {name.replace("._orig_mod", ""): value for name, value in state.items()}

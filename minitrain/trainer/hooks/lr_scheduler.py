@@ -65,10 +65,10 @@ class LRSchedulerHook(BaseHook):
             self.lr_scheduler.step()
 
     def state_dict(self) -> dict[str, Any]:
-        return self.lr_scheduler.state_dict()
+        return _saved(self.lr_scheduler.state_dict())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.lr_scheduler.load_state_dict(state)
+        self.lr_scheduler.load_state_dict(_restored(self.lr_scheduler.state_dict(), state))
 
     def _skip(self, epochs: int, steps: int) -> None:
         """Bring a new scheduler to where it would be after so much training."""
@@ -79,9 +79,32 @@ class LRSchedulerHook(BaseHook):
                     self.lr_scheduler.step()
 
 
+def _saved(value: Any) -> Any:
+    """By default a scheduler's state is all its attributes, other schedulers and functions too."""
+    if isinstance(value, LRScheduler):
+        return _saved(value.state_dict())
+    if type(value) is dict:
+        return {key: _saved(own) for key, own in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_saved, value))
+    return None if callable(value) else value
+
+
+def _restored(built: Any, saved: Any) -> Any:
+    """`saved`, with the schedulers and functions of `built`, the state that it replaces."""
+    if isinstance(built, LRScheduler):
+        built.load_state_dict(_restored(built.state_dict(), saved))
+        return built
+    if type(built) is type(saved) is dict:
+        return {key: _restored(built.get(key), own) for key, own in saved.items()}
+    if type(built) is type(saved) and type(saved) in (list, tuple) and len(built) == len(saved):
+        return type(saved)(map(_restored, built, saved))
+    return built if callable(built) and saved is None else saved
+
+
 def _describe(scheduler: Any, by_epoch: bool) -> str:
     """Its class and settings, but not the optimizer's own rate. Checkpoints hold this text."""
-    state = scheduler.state_dict() if hasattr(scheduler, "state_dict") else None
+    state = _saved(scheduler.state_dict()) if hasattr(scheduler, "state_dict") else None
     groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", ())
     in_groups = [[group.get(key) for key in GROUP_SETTINGS] for group in groups]
     return f"{type(scheduler).__name__} {by_epoch} {_canonical([in_groups, state])}"

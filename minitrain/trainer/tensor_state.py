@@ -1,0 +1,107 @@
+"""The model's and the optimizer's state: dense tensors, which any ranks can load, and the rest."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from minitrain.engine import Engine
+from minitrain.engine.intercept import unwrap
+from minitrain.errors import UsageError
+from minitrain.trainer import checkpoint_files as files
+from minitrain.trainer.plain_state import is_plain
+
+
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided
+
+
+def _split(prefix: str, state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    tensors = {f"{prefix}/{name}": value for name, value in state.items() if _is_dense(value)}
+    return tensors, {name: value for name, value in state.items() if not _is_dense(value)}
+
+
+def _optimizer_kind(engine: Engine) -> str:
+    sizes = [len(group["params"]) for group in engine.optimizer.param_groups]
+    return f"{type(engine.optimizer).__name__} with groups of {sizes} parameters"
+
+
+def _optimizer_state(engine: Engine) -> tuple[dict[str, Any], dict[str, Any]]:
+    # Not torch's get_state_dict: it makes an optimizer step to fill in state that is missing.
+    whole, tensors = dict(engine.optimizer.state_dict()), dict[str, Any]()
+    if "state" not in whole:  # a wrapper of several optimizers has a form of its own
+        return tensors, whole
+    whole["state"], count = dict(whole["state"]), len(engine._parameters())
+    for index, state in whole["state"].items():
+        if index in range(count):
+            own, whole["state"][index] = _split(f"optimizer/{index}", state)
+            tensors |= own
+    for key in whole.keys() - {"state", "param_groups"}:
+        if not is_plain(whole[key]):
+            warnings.warn(f"The optimizer's {key!r} is not plain data: not saved.", stacklevel=1)
+            del whole[key]
+    return tensors, whole
+
+
+def gather(engine: Engine) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The tensors under their checkpoint keys, and the entries for a rank's own file."""
+    weights, model = _split("model", unwrap(engine.model).state_dict())
+    tensors, optimizer = _optimizer_state(engine)
+    setup = _optimizer_kind(engine), engine.optimizer.defaults
+    return weights | tensors, {"model": model, "optimizer": optimizer, "optimizer_setup": setup}
+
+
+def restore(engine: Engine, path: Path, rest: dict[str, Any]) -> None:
+    """In place, so that it takes no more memory than a fresh run."""
+    model, parameters = unwrap(engine.model), engine._parameters()
+    state = model.state_dict()
+    state.update(rest["model"])
+    with files.reading(path) as dcp:
+        saved = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+        entries = {key[6:]: entry for key, entry in saved.items() if key.startswith("model/")}
+        for name in sorted(entries.keys() | {name for name in state if _is_dense(state[name])}):
+            room = _room_for(engine, name, state, entries[name]) if name in entries else None
+            if room is None:
+                raise UsageError(f"{path} is of another model: {name} does not match.")
+            state[name] = room
+        if (kind := rest["optimizer_setup"][0]) != _optimizer_kind(engine):
+            raise UsageError(f"{path} was saved with {kind}, not {_optimizer_kind(engine)}.")
+        tensors = {f"model/{name}": state[name] for name in entries}
+        for key in saved.keys() - tensors.keys():
+            _, index, name = key.split("/", 2)
+            size, dtype, like = saved[key].size, saved[key].properties.dtype, parameters[int(index)]
+            # State of a parameter's shape is sharded as the parameter is.
+            empty = torch.empty_like(like, dtype=dtype) if size == like.shape else None
+            tensors[key] = torch.empty(size, dtype=dtype) if empty is None else empty
+            rest["optimizer"]["state"][int(index)][name] = tensors[key]
+        dcp.load(tensors, checkpoint_id=path)
+    try:
+        model.load_state_dict(state, strict=False)  # for what a module has only given a copy of
+    except RuntimeError as error:
+        if not (name := str(error).partition("size mismatch for ")[2].partition(": ")[0]):
+            raise
+        raise UsageError(f"{path} is of another model: {name} does not match.") from None
+    engine.optimizer.load_state_dict(rest["optimizer"])
+
+
+def _room_for(engine: Engine, name: str, state: dict[str, Any], entry: Any) -> Tensor | None:
+    """Where to load one of the model's tensors. None if the model has no place for it."""
+    own: Any = state.get(name)
+    if torch.nn.parameter.is_lazy(own):
+        own.materialize(entry.size)
+        return own.detach()
+    if _is_dense(own) and own.shape == entry.size:
+        return own
+    parent, _, attribute = name.rpartition(".")
+    owner = dict(unwrap(engine.model).named_modules(remove_duplicate=False)).get(parent)
+    buffers, weights = (owner._buffers, owner._parameters) if owner is not None else ({}, {})
+    unset = attribute in buffers and (buffers[attribute] is None or not buffers[attribute].numel())
+    if attribute in weights or not (unset or name in state):
+        return None
+    # Whether another shape will do is for the module to say: a quantizer's observers take any.
+    room = torch.empty(entry.size, dtype=entry.properties.dtype, device=engine.device)
+    if unset:
+        buffers[attribute] = room
+    return room

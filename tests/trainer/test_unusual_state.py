@@ -1,0 +1,176 @@
+"""Models, optimizers and schedulers whose state is not all dense tensors of a fixed shape."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.ao import quantization
+from torch.optim.lr_scheduler import LRScheduler, StepLR
+from torch.utils.data import DataLoader
+
+from minitrain.engine import Engine
+from minitrain.trainer import Trainer, load_weights
+from minitrain.trainer.hooks import CheckpointHook, LRSchedulerHook
+from tests.helpers import same_weights
+from tests.trainer.parts import Points
+
+
+class Plain(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 2))
+
+
+class FadesIn(Plain):
+    calls = 0
+
+    def get_extra_state(self):
+        return torch.tensor(self.calls)
+
+    def set_extra_state(self, state):
+        self.calls = int(state)
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) * self.calls / 10
+
+
+class Centres(Plain):
+    def __init__(self, start=None):
+        super().__init__()
+        self.register_buffer("mean", start)
+
+    def forward(self, x):
+        if self.mean is None or not self.mean.numel():
+            self.mean = x.mean(0)
+        return super().forward(x - self.mean)
+
+
+class Quantized(Plain):
+    def __init__(self):
+        super().__init__()
+        self.qconfig = quantization.get_default_qat_qconfig()
+        quantization.prepare_qat(self, inplace=True)
+
+
+class Graph(Plain):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("near", torch.eye(8).to_sparse())
+
+    def forward(self, x):
+        self.near = self.near * 0.9
+        return super().forward(torch.sparse.mm(self.near, x.T).T)
+
+
+class Bag(nn.EmbeddingBag):
+    def __init__(self):
+        super().__init__(10, 2, sparse=True)
+
+    def forward(self, x):
+        return super().forward((x.abs() * 10).long() % 10)
+
+
+class Slows(torch.optim.SGD):
+    updates = 0
+
+    def step(self):
+        self.updates += 1
+        self.param_groups[0]["lr"] = 0.1 / self.updates
+        super().step()
+
+    def state_dict(self):
+        return super().state_dict() | {"updates": self.updates}
+
+    def load_state_dict(self, state):
+        self.updates = state.get("updates", 0)
+        super().load_state_dict(state)
+
+
+class CountsInState(torch.optim.SGD):
+    def step(self):
+        self.state["k"] = self.state.get("k", torch.zeros(1)) + 1
+        self.param_groups[0]["lr"] = 0.1 / self.state["k"].item()
+        super().step()
+
+
+class Both(torch.optim.Optimizer):
+    def __init__(self, weights):
+        self.inner = [torch.optim.Adam(weights[:1]), torch.optim.RMSprop(weights[1:])]
+        super().__init__([own.param_groups[0] for own in self.inner], {})
+
+    def step(self):
+        for own in self.inner:
+            own.step()
+
+    def state_dict(self):
+        return {"inner": [own.state_dict() for own in self.inner]}
+
+    def load_state_dict(self, state):
+        for own, saved in zip(self.inner, state["inner"], strict=True):
+            own.load_state_dict(saved)
+
+
+class WarmsUp(LRScheduler):
+    def __init__(self, optimizer):
+        self.after = StepLR(optimizer, 2, 0.5)
+        self.curves = [lambda step: math.sin(step + 1)]
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        if self.last_epoch < 2:
+            return [rate * self.curves[0](self.last_epoch) for rate in self.base_lrs]
+        self.after.step()
+        return self.after.get_last_lr()
+
+
+def fit(run, steps, build=Plain, optimize=None, schedule=None, **options):
+    torch.manual_seed(0)
+    model = build()
+    optimizer = (optimize or partial(torch.optim.SGD, lr=0.1, momentum=0.9))([*model.parameters()])
+    hooks = [CheckpointHook(), *([LRSchedulerHook(schedule(optimizer))] if schedule else [])]
+    trainer = Trainer(Engine(model, optimizer, nn.CrossEntropyLoss()), hooks, run)
+    trainer.fit(DataLoader(Points(64), 8), max_steps=steps, **options)
+    return model
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"build": FadesIn},
+        {"build": Centres},
+        {"build": lambda: Centres(torch.empty(0))},
+        {"build": Quantized},
+        {"build": Graph},
+        {"build": Bag},
+        {"optimize": Slows},
+        {"optimize": CountsInState},
+        {"optimize": Both},
+        {"schedule": WarmsUp},
+    ],
+    ids=lambda parts: next(iter(parts.values())).__name__,
+)
+def test_a_resume_is_exact(parts, recwarn):
+    whole = fit("whole", 8, **parts)
+    fit("parts", 3, **parts)
+    same_weights(fit("parts", 8, **parts, resume="parts"), whole)
+    same_weights(load_weights("parts"), whole)
+    assert not [warning for warning in recwarn if "minitrain" in warning.filename]
+
+
+@pytest.mark.parametrize("build", [Plain, lambda: Centres(torch.ones(1))], ids=["gone", "shape"])
+def test_a_buffer_that_has_no_place_is_refused(build):
+    fit("run", 1, Centres)
+    with pytest.raises(ValueError, match="is of another model: mean does not match"):
+        fit("run", 2, build, resume="run")
+
+
+def test_an_optimizers_own_entry_that_is_not_plain_is_left_out_with_a_warning():
+    class Logs(torch.optim.SGD):
+        def state_dict(self):
+            return super().state_dict() | {"log": print}
+
+    with pytest.warns(UserWarning, match="optimizer's 'log' is not plain data"):
+        model = fit("run", 1, optimize=Logs)
+    same_weights(load_weights("run"), model)
