@@ -100,14 +100,20 @@ def shifts_labels(model: nn.Module) -> bool:
         if base.__name__.endswith(("ForCausalLM", "LMHeadModel")):
             # The decoders of Bart and its kin take labels that are shifted already.
             return not hasattr(getattr(model, "config", None), "decoder_layers")
+        if base.__name__.endswith("ForConditionalGeneration"):  # Llava does, and T5 does not
+            return base.__module__.startswith("transformers") and not _has_encoder(model)
     return False
+
+
+def _has_encoder(model: nn.Module) -> bool:
+    return getattr(getattr(model, "config", None), "is_encoder_decoder", False)
 
 
 def _passes_labels_on(model: nn.Module, tokens: Any, label: Tensor) -> bool:
     """Whether a wrapper leaves the shift to a causal model inside: the labels repeat the inputs."""
     if not isinstance(tokens, Tensor) or tokens.shape != label.shape:
         return False
-    if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+    if _has_encoder(model):
         return False
     labels = label.numpy(force=True)
     repeated = ((labels == tokens.numpy(force=True)) | (labels == IGNORED)).all()

@@ -52,6 +52,18 @@ def bart():
     return transformers.BartForCausalLM(transformers.BartConfig(**SIZES, **sizes))
 
 
+def llava():
+    text = transformers.LlamaConfig(**SIZES, intermediate_size=16)
+    vision = {"hidden_size": 4, "num_attention_heads": 1, "num_hidden_layers": 1, "image_size": 32}
+    config = transformers.LlavaConfig(text_config=text, vision_config=vision)
+    return transformers.LlavaForConditionalGeneration(config)
+
+
+def t5():
+    config = transformers.T5Config(**SIZES, d_ff=16, decoder_start_token_id=0)
+    return transformers.T5ForConditionalGeneration(config)
+
+
 class PassesOn(nn.Module):
     def __init__(self):
         super().__init__()
@@ -66,7 +78,9 @@ class OwnLoss(PassesOn):
         return nn.functional.cross_entropy(self.inner(input_ids).logits.mT, labels)
 
 
-@pytest.mark.parametrize(("build", "ahead"), [(llama, 0), (PassesOn, 0), (OwnLoss, 1), (bart, 1)])
+@pytest.mark.parametrize(
+    ("build", "ahead"), [(llama, 0), (llava, 0), (t5, 0), (PassesOn, 0), (OwnLoss, 1), (bart, 1)]
+)
 def test_a_causal_models_counts_weigh_its_rows_as_one_batch_does(build, ahead):
     model, tokens = build().eval(), torch.randint(50, (2, 12))
     labels = tokens.roll(-ahead, 1)
