@@ -17,9 +17,8 @@ from minitrain.profiler.capture.meters import Reading
 from minitrain.profiler.capture.phases import OpenStep
 from minitrain.profiler.capture.source import is_users, source
 from minitrain.profiler.capture.tracing.places import Place
-from minitrain.profiler.run.records import Block, Failure, Trace
+from minitrain.profiler.run.records import FAILURE_TENSORS, Block, Failure, Trace
 
-_LISTED = 20  # largest tensors
 _NEARBY = 50  # autograd nodes searched for a parameter
 
 
@@ -156,7 +155,7 @@ class FailureReporter:
             categories = self._categories(blocks, reading, phase, batch)
             # A block that has no role may be this step's or an earlier one's.
             listed = [b._replace(category="") if b.category == "retained" else b for b in blocks]
-        largest = sorted(listed, key=lambda block: -block.bytes)[:_LISTED]
+        largest = sorted(listed, key=lambda block: -block.bytes)[:FAILURE_TENSORS]
         return Failure(
             *(step, mode, phase, text, True, module, line, requested),
             *(reading and reading.live_bytes, reading and reading.reserved_bytes),

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import msgspec
 
 FORMAT = 1
+FAILURE_TENSORS = 2000  # the largest that a failure lists
 
 CATEGORIES = (  # always reported; ddp_buckets and fsdp_gathered are only where they occur
     "parameters",

@@ -14,7 +14,7 @@ from minitrain.errors import plain
 from minitrain.profiler.analysis.finding import Finding
 from minitrain.profiler.analysis.modules import ModuleFigures, fold, layer_kinds, module_figures
 from minitrain.profiler.analysis.peak import NO_MODULE, Peak, module_label
-from minitrain.profiler.run.records import Block, Failure, Start, Step
+from minitrain.profiler.run.records import FAILURE_TENSORS, Block, Failure, Start, Step
 from minitrain.profiler.views import text
 from minitrain.sizes import format_size
 
@@ -63,8 +63,11 @@ class Printer:
         ]
         self.table([""] * 4, rows, "lrrl")
 
-    def tensors(self, blocks: list[Block]) -> None:
-        """Tensors that differ only in which repeated block they belong to share a row."""
+    def tensors(self, blocks: list[Block], cut: bool = False) -> None:
+        """Tensors that differ only in which repeated block they belong to share a row.
+
+        If the list was `cut`, there may be more of its smallest size.
+        """
         groups: dict[tuple[Any, ...], list[Block]] = {}
         for block in blocks:
             category = block.category + " (recomputed)" * block.recomputed
@@ -73,7 +76,8 @@ class Printer:
         rows = []
         for (size, shape, category, place), alike in itertools.islice(groups.items(), ROWS):
             module = alike[0].module if len({b.module for b in alike}) == 1 else place[0]
-            count = f"{len(alike)} x " * (len(alike) > 1)
+            more = "+" * (cut and size == blocks[-1].bytes)
+            count = f"{len(alike)}{more} x " if len(alike) > 1 or more else ""
             where = " ".join(filter(None, (module, *place[1:])))
             rows.append((count + format_size(size), shape, category, where))
         self.table(("size", "tensor", "category", "module, op and line"), rows, "rLLL")
@@ -90,7 +94,7 @@ class Printer:
             self.heading("Live at that moment")
             self.categories(failure.categories)
             self.line()
-            self.tensors(failure.tensors)
+            self.tensors(failure.tensors, len(failure.tensors) == FAILURE_TENSORS)
         if advice := text.failure_advice(failure, start.traceable):
             self.line()
             self.line(advice, "yellow")

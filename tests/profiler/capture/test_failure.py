@@ -285,3 +285,12 @@ def test_a_validation_with_gradients_fails_in_a_test_step_though_training_is_in_
 
     failure, _ = fails(model, None, run)
     assert (failure["mode"], failure["step"]) == ("test", 2)
+
+
+@pytest.mark.parametrize(("count", "shown"), [(300, "300"), (2500, "2000+")])
+def test_a_failure_counts_every_tensor_of_a_size_or_says_that_there_are_more(count, shown, capsys):
+    gc.collect()
+    kept = [torch.ones(7, 1024) for _ in range(count)]
+    with pytest.raises(torch.OutOfMemoryError), MemProfiler(nn.Identity(), limit="1GiB", trace=[]):
+        torch.empty(2**30)
+    assert f"{shown} x 28.0 KiB" in capsys.readouterr().err and kept
