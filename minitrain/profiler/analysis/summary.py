@@ -27,7 +27,7 @@ class Summary:
 
     @property
     def notes(self) -> list[str]:
-        return [*self.rank.notes, *filter(None, [missing_ranks(self.ranks)])]
+        return [*self.rank.notes, *filter(None, [missing_ranks(self.ranks), _no_step(self.rank)])]
 
 
 @contextmanager
@@ -55,6 +55,12 @@ def missing_ranks(ranks: list[Rank]) -> str | None:
         f"There is no readable profile of rank {names}, whose peak may be the highest. "
         "Copy the whole run folder, and profile on every rank."
     )
+
+
+def _no_step(rank: Rank) -> str | None:
+    if rank.steps or rank.status != "finished" or not rank.end or "forward" not in rank.end.phases:
+        return None
+    return "The model ran, but no step ended. Call profiler.step() at the end of each one."
 
 
 def takes_part(rank: Rank, ranks: list[Rank]) -> bool:

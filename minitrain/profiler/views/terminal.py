@@ -48,7 +48,7 @@ def print_summary(summary: Summary, name: str) -> None:
         out.line(f"Peak by phase: {', '.join(phases)}.")
     out.line()
     notes = [text.reconciliation(summary), *summary.notes, *(peak.trace.notes if peak else ())]
-    if peak is None and rank.start.traceable:
+    if peak is None and rank.start.traceable and (rank.steps or summary.failures):
         notes.append("No step was traced. To see what the peak is made of: profiler.trace=auto")
     for note in filter(None, notes):
         out.line(note)

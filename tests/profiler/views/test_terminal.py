@@ -138,3 +138,16 @@ def test_a_killed_rank_is_named_if_the_other_only_lost_its_peer(error, named, tm
         runs.start(tmp_path / "run", 1, 2, pid=process.pid).step(runs.step(0, 8 * MIB))
         process.kill()
     assert ("Rank 1 was cut off, with no last record" in shown(capsys, "run")) == named
+
+
+@pytest.mark.parametrize("ended", [False, True])
+def test_a_loop_that_never_ends_a_step_is_told_so(ended, capsys):
+    model = nn.Linear(4, 4)
+    with MemProfiler(model) as profiler:
+        for _ in range(3):
+            model(torch.ones(4)).sum().backward()
+            if ended:
+                profiler.step()
+    profiler.show()
+    printed = capsys.readouterr().out
+    assert ("Call profiler.step()" in printed) != ended and "trace=auto" not in printed
