@@ -100,8 +100,8 @@ def shifts_labels(model: nn.Module) -> bool:
         if base.__name__.endswith(("ForCausalLM", "LMHeadModel")):
             # The decoders of Bart and its kin take labels that are shifted already.
             return not hasattr(getattr(model, "config", None), "decoder_layers")
-        if base.__name__.endswith("ForConditionalGeneration"):  # Llava does, and T5 does not
-            return base.__module__.startswith("transformers") and not _has_encoder(model)
+        if base.__name__.endswith("ForConditionalGeneration") and "transformers" in base.__module__:
+            return not _has_encoder(model)  # Llava shifts, and T5 does not
     return False
 
 
