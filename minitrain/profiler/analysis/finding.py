@@ -24,5 +24,9 @@ def at(source: str | None) -> str:
     return f" at {short_source(source)}" if source else ""
 
 
+def step_name(step: int, mode: str) -> str:
+    return f"step {step}" if mode == "train" else f"test step {step}"
+
+
 def notable(size: float, whole: float) -> bool:
     return size >= max(NOTABLE_BYTES, _NOTABLE_SHARE * whole)

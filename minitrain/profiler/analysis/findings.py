@@ -8,7 +8,7 @@ import operator
 import statistics
 from collections.abc import Iterator
 
-from minitrain.profiler.analysis.finding import OWN_PHASES, Finding, at, notable
+from minitrain.profiler.analysis.finding import OWN_PHASES, Finding, at, notable, step_name
 from minitrain.profiler.analysis.leaks import find_growth
 from minitrain.profiler.analysis.peak import Peak, curve, phase_at, run_peak, total_by
 from minitrain.profiler.run.records import Block, Rank, Step
@@ -93,7 +93,7 @@ def _upcasts(peak: Peak, copies: list[Block]) -> Iterator[Finding]:
             source,
             f"Upcast: {format_size(size)} of fp32 copies of {largest.cast_from} tensors, made"
             f"{at(source) or f' by {largest.op}'}{where}; that is {size / peak.bytes:.0%} of the "
-            f"peak of step {peak.trace.step}. {advice}",
+            f"peak of {step_name(peak.trace.step, peak.trace.mode)}. {advice}",
         )
 
 

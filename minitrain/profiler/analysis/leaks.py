@@ -11,6 +11,7 @@ from minitrain.profiler.analysis.finding import (
     at,
     notable,
     short_source,
+    step_name,
 )
 from minitrain.profiler.analysis.growth import TensorGrowth, TensorTrend, process_growth
 from minitrain.profiler.run.records import Kept, Rank, Step
@@ -167,8 +168,7 @@ def leak(
     amounts = [format_size(size)] * (size is not None)
     if blocks := growth.blocks_per_step:
         amounts.append(f"{blocks:.3g} block{'s' * (blocks != 1)}")
-    message = f"Leak: {' in '.join(amounts)} a step since {'test ' * (mode == 'test')}step "
-    message += str(timing.since)
+    message = f"Leak: {' in '.join(amounts)} a step since {step_name(timing.since, mode)}"
     if culprit is None:
         message += ". No trace caught it"
         again = mode == "train" and timing.latest not in traced

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from minitrain.profiler.analysis.finding import Finding
+from minitrain.profiler.analysis.finding import Finding, step_name
 from minitrain.profiler.analysis.peak import run_peak
 from minitrain.profiler.analysis.summary import Summary, highest_rank
 from minitrain.profiler.run.records import Failure, Start
@@ -37,7 +37,7 @@ def print_summary(summary: Summary, name: str) -> None:
         ]
         out.table([""] * 4, rows, "lrll")
     if peak is not None:
-        step = text.step_name(peak.trace.step, peak.trace.mode)
+        step = step_name(peak.trace.step, peak.trace.mode)
         out.peak(
             peak, f"What the peak is made of: {format_size(peak.bytes)}, {peak.phase} of {step}"
         )

@@ -2,6 +2,7 @@
 
 import re
 
+from minitrain.profiler.analysis.finding import step_name
 from minitrain.profiler.analysis.findings import peak_phase
 from minitrain.profiler.analysis.peak import module_label
 from minitrain.profiler.analysis.summary import Summary, takes_part
@@ -9,10 +10,6 @@ from minitrain.profiler.run.records import Failure, Step
 from minitrain.sizes import format_size
 
 _LOST_PEER = re.compile(r"by peer|gloo/transport|DistBackendError|DistNetworkError")
-
-
-def step_name(step: int, mode: str) -> str:
-    return f"step {step}" if mode == "train" else f"test step {step}"
 
 
 def highest_step(summary: Summary) -> Step | None:

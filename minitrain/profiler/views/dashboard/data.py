@@ -8,6 +8,7 @@ from typing import Any
 
 from minitrain.errors import UsageError
 from minitrain.profiler.analysis.diff import diff
+from minitrain.profiler.analysis.finding import step_name
 from minitrain.profiler.analysis.modules import module_figures
 from minitrain.profiler.analysis.peak import Peak, run_peak
 from minitrain.profiler.analysis.summary import Summary, highest_rank, summarize
@@ -129,7 +130,7 @@ def _trace_row(peak: Peak, rank: Rank) -> dict[str, Any]:
     return {
         "stopped_early": bool(failure and (failure.step, failure.mode) == (trace.step, trace.mode)),
         "key": _key(peak),
-        "name": text.step_name(peak.trace.step, peak.trace.mode),
+        "name": step_name(peak.trace.step, peak.trace.mode),
         "step": peak.trace.step,
         "mode": peak.trace.mode,
         "phase": peak.phase,
