@@ -246,6 +246,13 @@ def _run_to_resume(path: str, config: Config) -> Path:
             f"The newest run in {path} is {run}, which has another model and no checkpoint. "
             "Give --resume the run's own folder."
         )
+    asked = config.log_dir != first.log_dir and config.log_dir
+    if asked and Path(asked).expanduser().resolve() != run.resolve():
+        warnings.warn(
+            f"log_dir is not used: the run goes on in {run}, and its new checkpoints replace the "
+            "older ones. To branch from it, copy that folder and resume the copy.",
+            stacklevel=1,
+        )
     if changes := differences(first, config.model_copy(update={"log_dir": first.log_dir})):
         print(plain(f"Changed since the run began: {', '.join(changes)}."), file=sys.stderr)
     return run

@@ -277,6 +277,15 @@ def test_a_resume_names_the_settings_that_changed_and_no_others(label, capsys):
     assert f"Changed since the run began: {changes}\n" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("log_dir", ["run", "./run/", "branch"])
+def test_a_resume_says_that_it_does_not_go_to_another_log_dir(log_dir, capsys):
+    train = ["train", write("c.yaml", TOY), "profiler.enabled=false"]
+    main([*train, "log_dir=run"])
+    main([*train, f"log_dir={log_dir}", "--resume", "run"])
+    assert ("log_dir is not used" in capsys.readouterr().err) == (log_dir == "branch")
+    assert not Path("branch").exists()
+
+
 def test_loader_workers_share_the_data_set_and_need_no_copy():
     data = ["data.train=tests.helpers.unpicklable_blobs", "data.num_workers=1"]
     assert main(["train", write("c.yaml", TOY), *data]) == 0
