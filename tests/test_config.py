@@ -278,11 +278,11 @@ def test_a_resume_names_the_settings_that_changed_and_no_others(label, capsys):
 
 
 @pytest.mark.parametrize("log_dir", ["run", "./run/", "branch"])
-def test_a_resume_says_that_it_does_not_go_to_another_log_dir(log_dir, capsys):
+def test_a_resume_says_that_it_does_not_go_to_another_log_dir(log_dir, recwarn):
     train = ["train", write("c.yaml", TOY), "profiler.enabled=false"]
     main([*train, "log_dir=run"])
     main([*train, f"log_dir={log_dir}", "--resume", "run"])
-    assert ("log_dir is not used" in capsys.readouterr().err) == (log_dir == "branch")
+    assert any("log_dir is not used" in str(w.message) for w in recwarn) == (log_dir == "branch")
     assert not Path("branch").exists()
 
 
