@@ -20,7 +20,7 @@ from minitrain.engine.group import Group, MicroBatch
 from minitrain.estimate.batch import batch_maker, outgrown_at
 from minitrain.estimate.errors import MEASURE, NeedsValues
 from minitrain.estimate.sample import find_largest
-from minitrain.estimate.weightless import make_fake, without_weights
+from minitrain.estimate.weightless import make_fake, movable_fakes, without_weights
 from minitrain.launch import Job
 from minitrain.profiler.analysis.peak import Peak, find_peak
 from minitrain.profiler.capture.census import Census
@@ -84,7 +84,7 @@ class Predictor:
         modules = [model] if criterion is None else [model, criterion]
         if any(nn.parameter.is_lazy(p) for module in modules for p in module.parameters()):
             raise NeedsValues(f"A lazy module {_NO_VALUES}")
-        with FakeFloats() as mode:
+        with FakeFloats() as mode, movable_fakes():
             for module in modules:
                 make_fake(module, mode, job.device)
             gc.collect()  # the previous estimate's tensors, and any real weights

@@ -1,11 +1,13 @@
 """A model or a criterion whose tensors take no memory."""
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
 
 from minitrain.engine.nested import tensors_in
 from minitrain.profiler.capture.patch import patch
@@ -52,8 +54,33 @@ def make_fake(root: nn.Module, mode: FakeFloats, device: torch.device) -> None:
                 for item in value.values() if isinstance(value, dict) else value:
                     if isinstance(item, Tensor) and item.is_meta:
                         mode.stand_in(item)  # so that it counts, even if the step does not use it
-    # The engine calls it, and torch cannot move a fake weight, even to where it is.
-    vars(root)["to"] = lambda *_: root
+
+
+@contextlib.contextmanager
+def movable_fakes() -> Iterator[None]:
+    """`Module.to` and its kin would swap a fake weight, which fails even if it stays as it is."""
+    undo = patch(nn.Module, "_apply", _without_swaps)
+    try:
+        yield
+    finally:
+        undo()
+
+
+def _without_swaps(apply: Callable[..., None]) -> Callable[..., Any]:
+    def convert(module: Any, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        weights = module._parameters
+        fakes = {name: own for name, own in weights.items() if isinstance(own, FakeTensor)}
+        weights.update(dict.fromkeys(fakes))
+        apply(module, fn, *args, **kwargs)
+        for name, old in fakes.items():
+            new = fn(old.detach())
+            if new.device == old.device:  # it stays the same object, which an optimizer may have
+                old.data, weights[name] = new, old
+            else:
+                weights[name] = nn.Parameter(new, old.requires_grad)
+        return module
+
+    return convert
 
 
 def _fake(old: Tensor, mode: FakeFloats, device: torch.device | None) -> Tensor:

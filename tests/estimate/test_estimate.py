@@ -12,6 +12,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from minitrain.cli import main
+from minitrain.engine import NonPipelineSchedule
 from minitrain.estimate.batch import batch_maker
 from minitrain.estimate.sample import find_largest
 from minitrain.estimate.search import largest_fitting
@@ -142,6 +143,33 @@ class Perceptual(nn.Module):
 
 def test_a_criterion_with_weights_of_its_own_is_counted(capsys):
     assert added_by(capsys, f"criterion={HERE}.Perceptual") == pytest.approx(MIB, abs=1024)
+
+
+class Distils(NonPipelineSchedule):
+    def __init__(self, dtype):
+        self.teacher, self.dtype = Perceptual(), getattr(torch, dtype)
+
+    def initialize(self, engine):
+        self.teacher.to(engine.device, self.dtype)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("float32", MIB), ("bfloat16", MIB // 2)])
+def test_a_schedule_may_move_and_cast_a_teacher(dtype, size, capsys):
+    schedule = f"engine.schedule={{type: {HERE}.Distils, dtype: {dtype}}}"
+    assert added_by(capsys, schedule) == pytest.approx(size, abs=1024)
+
+
+def with_a_hole():
+    return [None if index == 17 else (torch.ones(8), 1) for index in range(64)]
+
+
+def without_holes(samples):
+    return torch.utils.data.default_collate([sample for sample in samples if sample is not None])
+
+
+def test_a_sample_that_the_collate_function_drops_is_passed_over(capsys):
+    data = [f"data.train={HERE}.with_a_hole", f"data.collate_fn={HERE}.without_holes"]
+    assert toy_peak(capsys, *data)["trace"]["categories"]["parameters"] == (8 * 2 + 2) * 4
 
 
 class Weighted(nn.Module):
