@@ -106,7 +106,9 @@ def shifts_labels(model: nn.Module) -> bool:
 
 
 def _has_encoder(model: nn.Module) -> bool:
-    return getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    config = getattr(model, "config", None)
+    configs = config, getattr(config, "text_config", None)  # InstructBLIP says so only in the last
+    return any(getattr(own, "is_encoder_decoder", False) for own in configs)
 
 
 def _passes_labels_on(model: nn.Module, tokens: Any, label: Tensor) -> bool:

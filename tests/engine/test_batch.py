@@ -90,3 +90,14 @@ def test_a_causal_models_counts_weigh_its_rows_as_one_batch_does(build, ahead):
     losses = torch.stack([own_loss(model(**row)) for row in rows])
     whole = own_loss(model(input_ids=tokens, labels=labels))
     torch.testing.assert_close((counts * losses).sum() / counts.sum(), whole, rtol=1e-6, atol=0)
+
+
+def test_a_vision_model_around_t5_counts_its_first_label():
+    vision = {"hidden_size": 4, "num_attention_heads": 1, "num_hidden_layers": 1, "image_size": 32}
+    text = transformers.T5Config(**SIZES, d_ff=16)
+    config = transformers.InstructBlipConfig(
+        text_config=text, vision_config=vision, qformer_config=SIZES
+    )
+    model = transformers.InstructBlipForConditionalGeneration(config)
+    batch = {"input_ids": torch.tensor([[3, 4, 5]]), "labels": torch.tensor([[7, 1, -100]])}
+    assert count_targets(batch, model, None) == 2
