@@ -18,12 +18,12 @@ def is_shard(tensor: Tensor) -> bool:
     return hasattr(tensor, "to_local")
 
 
-def _local(tensor: Any) -> Tensor:
+def local(tensor: Any) -> Tensor:
     return tensor.to_local() if is_shard(tensor) else tensor
 
 
 def _norms(tensor: Tensor) -> list[Tensor]:
-    tensor = tensor.coalesce().values() if tensor.is_sparse else _local(tensor)
+    tensor = tensor.coalesce().values() if tensor.is_sparse else local(tensor)
     if tensor.dtype not in HALF:
         return [torch.linalg.vector_norm(tensor)]
     # CUDA widens as it sums. The CPU makes an fp32 copy first, so it gets one piece at a time.
@@ -51,7 +51,7 @@ def clip_gradients(parameters: Iterable[nn.Parameter], max_norm: float) -> Tenso
     norm = total_norm(gradients)
     if gradients:
         scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-        torch._foreach_mul_([_local(gradient) for gradient in gradients], scale)
+        torch._foreach_mul_([local(gradient) for gradient in gradients], scale)
     return norm
 
 

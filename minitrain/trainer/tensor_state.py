@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from minitrain.engine import Engine
+from minitrain.engine.gradients import local
 from minitrain.engine.intercept import unwrap
 from minitrain.errors import UsageError
 from minitrain.trainer import checkpoint_files as files
@@ -77,8 +79,9 @@ def restore(engine: Engine, path: Path, rest: dict[str, Any]) -> None:
             tensors[key] = torch.empty(size, dtype=dtype) if empty is None else empty
             rest["optimizer"]["state"][int(index)][name] = tensors[key]
         dcp.load(tensors, checkpoint_id=path)
+    _drop_loaded(state, model)
     try:
-        model.load_state_dict(state, strict=False)  # for what a module has only given a copy of
+        model.load_state_dict(state, strict=False)
     except RuntimeError as error:
         if not (name := str(error).partition("size mismatch for ")[2].partition(": ")[0]):
             raise
@@ -86,10 +89,19 @@ def restore(engine: Engine, path: Path, rest: dict[str, Any]) -> None:
     engine.optimizer.load_state_dict(rest["optimizer"])
 
 
+def _drop_loaded(state: dict[str, Any], model: nn.Module) -> None:
+    """Leave what a module gave only a copy of: its own load code may convert or replace weights."""
+    tensors = (*model.parameters(), *model.buffers())
+    own = {local(t).untyped_storage() for t in tensors if not is_lazy(t) and _is_dense(t)}
+    for name, value in list(state.items()):
+        if _is_dense(value) and local(value).untyped_storage() in own:
+            del state[name]
+
+
 def _room_for(engine: Engine, name: str, state: dict[str, Any], entry: Any) -> Tensor | None:
     """Where to load one of the model's tensors. None if the model has no place for it."""
     own: Any = state.get(name)
-    if torch.nn.parameter.is_lazy(own):
+    if is_lazy(own):
         own.materialize(entry.size)
         return own.detach()
     if _is_dense(own) and own.shape == entry.size:

@@ -64,6 +64,22 @@ class Graph(Plain):
         return super().forward(torch.sparse.mm(self.near, x.T).T)
 
 
+class Converts(Plain):
+    def _load_from_state_dict(self, state, *args):
+        state.update({name: weight + 1 for name, weight in state.items()})
+        super()._load_from_state_dict(state, *args)
+
+
+class Assigns(Plain):
+    def load_state_dict(self, state, strict=True):
+        return super().load_state_dict(state, strict, assign=True)
+
+
+class SavesDoubles(Plain):
+    def state_dict(self):
+        return {name: weight.double() for name, weight in super().state_dict().items()}
+
+
 class Bag(nn.EmbeddingBag):
     def __init__(self):
         super().__init__(10, 2, sparse=True)
@@ -143,6 +159,9 @@ def fit(run, steps, build=Plain, optimize=None, schedule=None, **options):
         {"build": lambda: Centres(torch.empty(0))},
         {"build": Quantized},
         {"build": Graph},
+        {"build": Converts},
+        {"build": Assigns},
+        {"build": SavesDoubles},
         {"build": Bag},
         {"optimize": Slows},
         {"optimize": CountsInState},
