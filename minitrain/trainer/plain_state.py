@@ -25,12 +25,17 @@ def load(file: Path | IO[bytes]) -> Any:
 def is_plain(state: Any) -> bool:
     """Whether it could be read back."""
     try:
-        save(state, file := io.BytesIO())
+        save(tree_map(_without_data, state), file := io.BytesIO())
         file.seek(0)
         load(file)
     except Exception:  # an object may raise anything when it is pickled
         return False
     return True
+
+
+def _without_data(value: Any) -> Any:
+    """A trial need not copy it."""
+    return None if type(value) is torch.Tensor and not vars(value) else value
 
 
 def _has_versions(value: Any) -> bool:
@@ -46,9 +51,9 @@ def _without_numpy(value: Any) -> Any:
     """`weights_only` refuses NumPy's objects, such as the rates of a schedule that uses np.cos."""
     if type(value) is numpy.ndarray and not value.dtype.hasobject:
         numpy.save(file := io.BytesIO(), value)
-        return {_ARRAY: file.getvalue()}
+        return {_ARRAY: torch.frombuffer(file.getbuffer(), dtype=torch.uint8)}
     return value.item() if isinstance(value, numpy.generic) else value
 
 
 def _with_numpy(value: Any) -> Any:
-    return numpy.load(io.BytesIO(value[_ARRAY])) if _is_array(value) else value
+    return numpy.load(io.BytesIO(value[_ARRAY].numpy())) if _is_array(value) else value
