@@ -7,6 +7,7 @@ import os
 import pickle
 import shutil
 import warnings
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -102,11 +103,14 @@ def _discard(path: Path) -> None:
 
 
 def read_rest(path: Path, rank: int) -> dict[str, Any]:
+    file = path / f"rank-{rank}.pt"
     try:
-        return plain_state.load(path / f"rank-{rank}.pt")
+        return plain_state.load(file)
     except (OSError, EOFError, RuntimeError) as error:  # the last, for a zip file that is cut short
         raise _unread(path, error) from None
     except pickle.UnpicklingError as error:
+        if not zipfile.is_zipfile(file):
+            raise _unread(path, error) from None
         reason = next((line for line in str(error).splitlines() if "Unsupported" in line), "")
         raise UsageError(
             f"{path} holds state that is not plain data. The state_dict of a hook or a scheduler "
