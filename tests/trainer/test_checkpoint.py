@@ -495,16 +495,25 @@ def test_a_schedule_may_compute_with_numpy():
 
 
 class RateTable:
-    def __init__(self):
-        self.factors = numpy.linspace(1, 0, 5)
+    def __init__(self, factors):
+        self.factors = factors
 
     def __call__(self, step):
         return self.factors[step]
 
 
 def test_a_schedule_may_hold_a_numpy_table():
-    last_rate(RateTable(), max_steps=2)
-    assert last_rate(RateTable(), max_steps=4, resume="run") == 1 - 3 / 4
+    factors = numpy.linspace(1, 0, 5)
+    last_rate(RateTable(factors), max_steps=2)
+    assert last_rate(RateTable(factors), max_steps=4, resume="run") == 1 - 3 / 4
+
+
+def test_a_change_in_the_middle_of_a_long_table_takes_effect():
+    factors = numpy.ones(2000)
+    last_rate(RateTable(factors), max_steps=2)
+    factors[5] = 0.5
+    with pytest.warns(UserWarning, match="schedule differs"):
+        assert last_rate(RateTable(factors), max_steps=6, resume="run") == 0.5
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from typing import TYPE_CHECKING, Any
 
+import numpy
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 
@@ -116,6 +117,8 @@ def _canonical(value: Any) -> str:
         # The first rates are the optimizer's, except in a CyclicLR.
         skipped = _NO_SETTINGS if "max_lrs" in value else (*_NO_SETTINGS, "base_lrs")
         value = {_canonical(pair) for pair in value.items() if pair[0] not in skipped}
+    if isinstance(value, numpy.ndarray):  # its own text leaves out the middle of a long one
+        value = value.tolist()
     if isinstance(value, set | frozenset):
         value = sorted(map(_canonical, value))
     if isinstance(value, list | tuple):
