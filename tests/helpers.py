@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -17,6 +18,7 @@ from minitrain.profiler import MemProfiler
 
 ROOT = Path(__file__).parents[1]
 MIB = 2**20
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch is too new")
 TOY = """\
 seed: 0
 model: {type: Linear, in_features: 8, out_features: 2}

@@ -69,6 +69,8 @@ def movable_fakes() -> Iterator[None]:
 def _without_swaps(apply: Callable[..., None]) -> Callable[..., Any]:
     def convert(module: Any, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         weights = module._parameters
+        if not isinstance(weights, dict):  # TorchScript's cannot be edited
+            return module
         fakes = {name: own for name, own in weights.items() if isinstance(own, FakeTensor)}
         weights.update(dict.fromkeys(fakes))
         apply(module, fn, *args, **kwargs)

@@ -18,7 +18,7 @@ from minitrain.estimate.sample import find_largest
 from minitrain.estimate.search import largest_fitting
 from minitrain.estimate.weightless import make_fake, without_weights
 from minitrain.profiler.capture.tracing.fake import FakeFloats
-from tests.helpers import MIB, ROOT, TOY, line_of, python, report, write
+from tests.helpers import MIB, ROOT, TOY, line_of, needs_torchscript, python, report, write
 
 HERE = "tests.estimate.test_estimate"
 GPT = [str(ROOT / "configs/gpt.yaml"), "model.layers=2", "data.test=null", "trainer.max_steps=3"]
@@ -143,6 +143,15 @@ class Perceptual(nn.Module):
 
 def test_a_criterion_with_weights_of_its_own_is_counted(capsys):
     assert added_by(capsys, f"criterion={HERE}.Perceptual") == pytest.approx(MIB, abs=1024)
+
+
+def scripted():
+    return torch.jit.script(nn.CrossEntropyLoss())
+
+
+@needs_torchscript
+def test_a_criterion_may_be_scripted(capsys):
+    assert added_by(capsys, f"criterion={{type: {HERE}.scripted}}") == 0
 
 
 class Distils(NonPipelineSchedule):

@@ -33,6 +33,7 @@ from tests.helpers import (
     loop,
     mlp,
     nbytes,
+    needs_torchscript,
     python,
     report,
     same_weights,
@@ -600,6 +601,7 @@ def test_a_part_that_is_put_in_after_enable_is_followed_and_the_old_one_freed():
     assert "forward" in report(profiler)["steps"][1]["phases"]
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_frozen_script_module_makes_test_steps():
     model = torch.jit.freeze(torch.jit.script(mlp().eval()))
