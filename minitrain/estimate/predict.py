@@ -88,8 +88,8 @@ class Predictor:
             for module in modules:
                 make_fake(module, mode, job.device)
             gc.collect()  # the previous estimate's tensors, and any real weights
-            meter = FakeMeter(job.device)
             engine = job.engine(model, criterion)
+            meter = FakeMeter(job.device, mode)
             self._adapt(engine)
             self._step(engine, job.config.data.batch_size, None)  # makes the optimizer's state
             if isinstance(engine.optimizer, torch.optim.RAdam):

@@ -168,6 +168,15 @@ def test_a_schedule_may_move_and_cast_a_teacher(dtype, size, capsys):
     assert added_by(capsys, schedule) == pytest.approx(size, abs=1024)
 
 
+class Loaded(NonPipelineSchedule):
+    def __init__(self):
+        self.teacher = nn.Parameter(torch.from_numpy(numpy.ones(MIB // 4, "float32")))
+
+
+def test_a_teacher_with_real_weights_is_counted(capsys):
+    assert added_by(capsys, f"engine.schedule={HERE}.Loaded") == pytest.approx(MIB, abs=1024)
+
+
 def with_a_hole():
     return [None if index == 17 else (torch.ones(8), 1) for index in range(64)]
 

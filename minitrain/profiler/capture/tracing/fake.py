@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import nn
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -42,18 +43,18 @@ class FakeFloats(FakeTensorMode):
 
     def __init__(self) -> None:
         super().__init__(allow_non_fake_inputs=True, allow_fallback_kernels=False)
-        self._stand_ins = WeakIdKeyDictionary()
+        self.stand_ins = WeakIdKeyDictionary()
         # The storages of fake views of real tensors, which are counted already.
         self.mirrors: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.reads_values: str | None = None  # a line of the user's own that goes by real ones
 
     def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
         """A fake tensor that lives as long as `tensor`, and shares a storage where that does."""
-        if tensor not in self._stand_ins:
-            fake = self._stand_ins[tensor] = self.from_tensor(tensor)
+        if tensor not in self.stand_ins:
+            fake = self.stand_ins[tensor] = self.from_tensor(tensor)
             if tensor.is_meta:
                 fake.fake_device = torch.device("cpu")  # where it would have been built
-        return self._stand_ins[tensor]
+        return self.stand_ins[tensor]
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(map(_left_on_meta, tensors_in(args))):  # in a list, a helper object or a closure
@@ -105,11 +106,12 @@ def needs_values(error: BaseException) -> bool:
 
 
 class FakeMeter(Meter):
-    """Counts fake tensors, and the real ones that were there before it, such as a data set."""
+    """Counts fake tensors, and older real ones with no stand-in: a data set, a loaded teacher."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, mode: FakeFloats) -> None:
         super().__init__(device)
-        real = (t for t in instances_of(torch.Tensor) if type(t) is torch.Tensor)
+        plain = (t for t in instances_of(torch.Tensor) if type(t) in (torch.Tensor, nn.Parameter))
+        real = (t for t in plain if t not in mode.stand_ins)
         self._real = {t.untyped_storage()._cdata for t in real if t.layout == torch.strided}
 
     def address(self, tensor: torch.Tensor) -> int:
