@@ -14,7 +14,8 @@ from minitrain.engine import autograd
 from minitrain.profiler.capture.tracing.referrers import UNLISTED, Referrers, is_globals, referents
 
 _MOST_OBJECTS = 20_000
-_MOST_REFERENCES = 2_000  # of one object, or a data set would leave no room for the rest
+_MOST_REFERENCES = 200_000
+_MOST_OF_ONE = 2_000  # references of one object, or a data set would leave no room for the rest
 
 
 class Cycles:
@@ -36,7 +37,7 @@ class Cycles:
             ours.update(key for key in tensors if autograd.is_shared(objects[key]))
             hooked = [key for key in tensors if objects[key]._backward_hooks]
             hooks = {key: id(objects[key]._backward_hooks) for key in hooked}
-            self._hooks_in_graph = {key: hooks[key] for key in hooks if not objects[key].is_leaf}
+            self._hooks_in_graph = {key: hooks[key] for key in hooks if _has_graph(objects[key])}
         # The iterator has one more reference to each.
         counts = dict(zip(objects, map(sys.getrefcount, objects.values()), strict=True))
         outside = {key for key in objects if counts[key] - 1 > ours[key] + len(self._parents[key])}
@@ -63,19 +64,31 @@ class Cycles:
         return whole and bool(above)
 
 
+def _has_graph(tensor: Tensor) -> bool:
+    """Asking a view itself would rebuild its node, or raise, once its base has been written to."""
+    return not tensor.is_leaf if tensor._base is None else tensor._base.requires_grad
+
+
 def _with_contents(known: dict[int, Any]) -> tuple[dict[int, Any], dict[int, list[int]]]:
     """These objects and those inside them, with the references from each to the others."""
     objects, order, children = dict(known), list(known), {}
+    budget = _MOST_REFERENCES
     for key in order:
         item = objects[key]
         if issubclass(type(item), (types.ModuleType, type)) or is_globals(item):
             continue  # they lead to everything
-        inside = referents(item)[:_MOST_REFERENCES]
-        for child in inside if len(order) < _MOST_OBJECTS else ():
+        if budget < 0 and key not in known:
+            break
+        inside = referents(item)
+        first = inside[:_MOST_OF_ONE]
+        budget -= len(first)
+        for child in first if len(order) < _MOST_OBJECTS else ():
             if id(child) not in objects and (gc.is_tracked(child) or type(child) in UNLISTED):
                 objects[id(child)] = child
                 order.append(id(child))
-        children[key] = [own for own in map(id, inside) if own in objects]
+        children[key] = [
+            own for own in map(id, inside if key in known else first) if own in objects
+        ]
     return objects, children
 
 
