@@ -5,7 +5,7 @@ import types
 from typing import Any
 
 import numpy
-from torch import Tensor
+from torch import Tensor, nn
 
 from minitrain.profiler.capture.source import variables
 from minitrain.profiler.capture.tracing.referrers import COLLECTIONS, DEPTH, Referrers, is_globals
@@ -24,12 +24,10 @@ def name_of(referrers: Referrers, key: int, depth: int = 0) -> str | None:
             return f"{name}.{_key_of(value, holder)}"
         if type(holder) is _CACHE:
             return f"@lru_cache in {getattr(holder, '__name__', 'a function')}()"
-        frame = holder.gi_frame if type(holder) is types.GeneratorType else holder
-        if type(frame) is types.FrameType:  # it is paused, or an exception has kept it
-            return f"{_key_of(value, variables(frame))} in {frame.f_code.co_name}()"
+        if type(holder) is types.FrameType:  # a finished one, which an exception has kept
+            return _name_in_frame(value, holder)
         if issubclass(type(holder), (*COLLECTIONS, tuple)):
-            index = repr(_key_of(value, holder)) if isinstance(holder, dict) else "..."
-            inside.append((parent, f"[{index}]"))
+            inside.append((parent, f"[{_index(value, holder)}]"))
         elif issubclass(type(holder), (types.CellType, numpy.ndarray)):
             inside.append((parent, ""))
         elif attribute := _attribute(holder, value):
@@ -42,7 +40,15 @@ def name_of(referrers: Referrers, key: int, depth: int = 0) -> str | None:
         if outer := name_of(referrers, parent, depth + 1):
             variable, space, function = outer.partition(" in ")
             return f"{variable}{suffix}{space}{function}"
+    for parent in referrers.parents.get(key, ()):  # last, as most only read what they were given
+        if type(holder := referrers.objects[parent]) is types.GeneratorType and holder.gi_frame:
+            return _name_in_frame(value, holder.gi_frame)
     return None
+
+
+def _name_in_frame(value: Any, frame: types.FrameType) -> str:
+    shown = value.cell_contents if type(value) is types.CellType else value
+    return f"{_key_of(shown, variables(frame))} in {frame.f_code.co_name}()"
 
 
 def _name_in_function(referrers: Referrers, key: int) -> str | None:
@@ -59,6 +65,13 @@ def _name_in_function(referrers: Referrers, key: int) -> str | None:
                 if (name := _key_of(value, held)) != "...":
                     return f"{name} in {code.co_name}()"
     return None
+
+
+def _index(value: Any, collection: Any) -> str:
+    if not isinstance(collection, dict):
+        return "..."
+    key = _key_of(value, collection)
+    return "..." if issubclass(type(key), (Tensor, nn.Module)) else repr(key)
 
 
 def _attribute(owner: Any, value: Any) -> str | None:
