@@ -573,6 +573,79 @@ def test_a_list_in_a_generator_is_named():
     assert leak["bytes"] == 512 * ROW and "the list shown in stream()" in leak["message"]
 
 
+def test_a_generator_that_only_reads_a_list_does_not_name_it():
+    def draws(pool):
+        while True:
+            yield len(pool)
+
+    def after(state):
+        if not state.others:
+            state.others = draws(memory := [])
+            state.agent = types.SimpleNamespace(memory=memory)
+        state.agent.memory.append(torch.ones(512, 64))
+        next(state.others)
+
+    (leak,) = tower_findings(after)
+    assert "the list SimpleNamespace.memory" in leak["message"]
+
+
+def test_a_list_that_a_generator_shares_with_a_closure_is_named():
+    def stream():
+        shown = []
+        while True:
+            (lambda: shown.append(torch.ones(512, 64)))()
+            yield
+
+    batches = stream()
+    (leak,) = tower_findings(lambda state: next(batches))
+    assert "the list shown in stream()" in leak["message"]
+
+
+def test_a_key_that_is_a_module_or_a_weight_is_not_printed():
+    def after(state):
+        state.others = state.others or {state.model: {next(state.model.parameters()): []}}
+        (inner,) = state.others[state.model].values()
+        inner.append(torch.ones(512, 64))
+
+    (leak,) = tower_findings(after)
+    assert "the list SimpleNamespace.others[...][...]." in leak["message"]
+
+
+def test_a_stale_view_with_a_hook_does_not_hide_a_leak():
+    weight = nn.Parameter(torch.ones(4))
+
+    def after(state):
+        if not state.others:
+            state.others = weight.chunk(2)
+            state.others[0].register_hook(lambda gradient: None)
+        weight.detach().add_(1)
+        state.kept.append(torch.ones(512, 64))
+
+    (leak,) = tower_findings(after)
+    assert "the list SimpleNamespace.kept" in leak["message"]
+
+
+def test_a_cycle_may_have_its_tensor_at_the_end_of_a_long_dict():
+    def after(state):
+        record = types.SimpleNamespace(own=dict.fromkeys(range(3000)))
+        record.me, record.own[-1] = record, torch.ones(512, 64)
+
+    (cycle,) = tower_findings(after)
+    assert (cycle["kind"], cycle["bytes"]) == ("reference_cycle", 512 * ROW)
+
+
+def test_what_a_growing_graph_saved_is_a_leak_though_it_is_in_a_cycle():
+    weight = nn.Parameter(torch.ones(64))
+
+    def after(state):
+        batch = in_a_tree(torch.ones(512, 64))
+        state.total = getattr(state, "total", 0) + (batch.own @ weight).sum()
+
+    (leak,) = tower_findings(after)
+    assert leak["kind"] == "leak" and "SimpleNamespace.total" in leak["message"]
+    assert leak["bytes"] == 512 * ROW
+
+
 def test_a_cycle_is_not_charged_for_what_its_lasting_owner_holds():
     class Note:
         def __init__(self, state):

@@ -28,6 +28,8 @@ def find_kept(
     gained = {address: block for address, block in survivors.items() if surplus[block.bytes]}
     earlier = _forerunners(survivors, older)
     probes, stand_ins = probe(census, survivors, earlier, graphs) if survivors else ([], {})
+    if _graphs_pile_up(probes):  # what they saved outlasts any cycle that it is in
+        probes = [p._replace(how=None) if p.in_cycle and p.saved else p for p in probes]
     if not resized:
         probes = _handed_on(probes, gained, freed, {a: older[b] for a, b in earlier.items()})
     added = {a: b for a, b in survivors.items() if not resized and not went[b.bytes]}
@@ -119,12 +121,16 @@ def _handed_on(
     ]
 
 
+def _graphs_pile_up(probes: list[Probe]) -> bool:
+    return any(p.graph and p.graph.holding and (p.graph.chained or p.entries) for p in probes)
+
+
 def _passing(probes: list[Probe], added: dict[int, Block]) -> set[int]:
     """The blocks that a variable shows for one step while something else keeps them.
 
     Either graphs that pile up have saved them, or they are among those `added` in place of nothing.
     """
-    growing = any(p.graph and p.graph.holding and (p.graph.chained or p.entries) for p in probes)
+    growing = _graphs_pile_up(probes)
     single = [p for p in probes if not p.entries and not (p.graph and p.graph.chained)]
     single = [p for p in single if not p.in_cycle]
     results = {p.address for p in single if p.graph} & added.keys()
