@@ -2,6 +2,7 @@
 
 import functools
 import types
+from inspect import CO_GENERATOR
 from typing import Any
 
 import numpy
@@ -14,7 +15,7 @@ _CACHE = type(functools.cache(print))
 
 
 def name_of(referrers: Referrers, key: int, depth: int = 0) -> str | None:
-    value, inside = referrers.objects[key], []
+    value, inside, in_generator = referrers.objects[key], [], None
     for parent in referrers.parents.get(key, ()):
         holder = referrers.objects[parent]
         if is_globals(holder):
@@ -24,9 +25,12 @@ def name_of(referrers: Referrers, key: int, depth: int = 0) -> str | None:
             return f"{name}.{_key_of(value, holder)}"
         if type(holder) is _CACHE:
             return f"@lru_cache in {getattr(holder, '__name__', 'a function')}()"
-        if type(holder) is types.FrameType:  # a finished one, which an exception has kept
-            return _name_in_frame(value, holder)
-        if issubclass(type(holder), (*COLLECTIONS, tuple)):
+        frame = holder.gi_frame if type(holder) is types.GeneratorType else holder
+        if type(frame) is types.FrameType:  # it is paused, or an exception has kept it
+            if not frame.f_code.co_flags & CO_GENERATOR:
+                return _name_in_frame(value, frame)
+            in_generator = in_generator or _name_in_frame(value, frame)
+        elif issubclass(type(holder), (*COLLECTIONS, tuple)):
             inside.append((parent, f"[{_index(value, holder)}]"))
         elif issubclass(type(holder), (types.CellType, numpy.ndarray)):
             inside.append((parent, ""))
@@ -40,10 +44,7 @@ def name_of(referrers: Referrers, key: int, depth: int = 0) -> str | None:
         if outer := name_of(referrers, parent, depth + 1):
             variable, space, function = outer.partition(" in ")
             return f"{variable}{suffix}{space}{function}"
-    for parent in referrers.parents.get(key, ()):  # last, as most only read what they were given
-        if type(holder := referrers.objects[parent]) is types.GeneratorType and holder.gi_frame:
-            return _name_in_frame(value, holder.gi_frame)
-    return None
+    return in_generator  # last, as most only read what they were given
 
 
 def _name_in_frame(value: Any, frame: types.FrameType) -> str:
