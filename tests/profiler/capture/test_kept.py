@@ -625,6 +625,17 @@ def test_a_stale_view_with_a_hook_does_not_hide_a_leak():
     assert "the list SimpleNamespace.kept" in leak["message"]
 
 
+def test_a_leak_of_stale_views_that_are_kept_a_step_late_has_a_holder():
+    def after(state):
+        state.kept += state.others
+        scores = state.model[0].bias + torch.ones(512, 64)
+        state.others = [scores.chunk(2)[0]]
+        scores.detach().add_(1)
+
+    (leak,) = tower_findings(after, trace=[7, 8])
+    assert leak["bytes"] == 512 * ROW and " held by " in leak["message"]
+
+
 def test_a_cycle_may_have_its_tensor_at_the_end_of_a_long_dict():
     def after(state):
         record = types.SimpleNamespace(own=dict.fromkeys(range(3000)))

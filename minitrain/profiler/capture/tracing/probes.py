@@ -105,10 +105,10 @@ def _models_of(tensors: Iterable[Tensor]) -> dict[int, nn.Module]:
     return {id(w): module for module in outer for w in _weights(module) if id(w) in weights}
 
 
-def _how(tensor: Tensor, has_graph: bool) -> str | None:
+def _how(tensor: Tensor, graph: Graph | None) -> str | None:
     if tensor.nbytes * 2 <= tensor.untyped_storage().nbytes():
         return "view"
-    return "graph" if has_graph else None
+    return "graph" if graph else None
 
 
 def probe(
@@ -148,14 +148,14 @@ def probe(
         key, holder = max(options, key=lambda o: (o[1].entries or 0, o[1].cycle, bool(o[1].name)))
         tensor = sought[key]
         graph = graphs.of(tensor)
-        how = _how(tensor, bool(graph))
+        how = _how(tensor, graph)
         # The newest object of a cycle may still have a name, while the one before it has none.
         settled = holder.cycle or holder.entries or (graph and graph.chained)
         earlier = None
         if not settled and (twin := twin_keys.get(address)):
             before = holder_of(twin)
             if before.entries and not before.bounded:
-                manner = _how(sought[twin], sought[twin].grad_fn is not None)
+                manner = _how(sought[twin], graphs.of(sought[twin]))
                 earlier = Probe(address, before.name, before.entries, False, manner, None, False)
             if before.cycle and any(cycles.held_alike(key, twin) for key in own):
                 holder = before._replace(name=before.name or holder.name)
