@@ -32,14 +32,14 @@ def find_growth(rank: Rank) -> Iterator[Finding]:
     kept = [trace.kept for trace in reversed(rank.traces)]
     cycle = next(filter(None, map(_cycles_in, kept)), None)
     collected = {step.step: step.collected_bytes for step in train if step.collected_bytes}
-    if cycle or len(collected) > 1:
-        size = cycle.bytes if cycle else _collected_a_step(collected, train[-1].step)
-        if size >= NOTABLE_BYTES:
-            yield _cycle(cycle, size, max(collected.values(), default=0))
     culprits, leaked = best_evidence(growing, kept) if growing else [], None
     if growing and (_is_proof(culprits) or not (cycle and collected)):
         traced = {trace.step for trace in rank.traces if trace.mode == mode}
         leaked = leak(growing, mode, culprits, traced)
+    if cycle or len(collected) > 1:
+        size = cycle.bytes if cycle else _collected_a_step(collected, train[-1].step)
+        if size >= NOTABLE_BYTES:
+            yield _cycle(cycle, size, max(collected.values(), default=0), [] if leaked else train)
     process = process_growth(train, rank.start.device == "cpu")
     if leaked and process:  # a small tensor that stays can pin a large piece of the heap
         extra = f" Beside that, the process grows by {format_size(process[1])} a step."
@@ -196,12 +196,18 @@ def _traced_rate(growth: TensorGrowth, culprit: Kept, kept: Sequence[Kept]) -> f
     return size * max(1 / interval, min(1.0, growth.blocks_per_step / max(1, blocks)))
 
 
-def _cycle(kept: Kept | None, size: int, most: int) -> Finding:
+def _cycle(kept: Kept | None, size: int, most: int, steps: Sequence[Step]) -> Finding:
+    """`most` is what one collection freed. Far more may wait, which the ends of `steps` show."""
     message = f"Reference cycle: {format_size(size)} a step"
     if kept is not None:
         message += f", allocated{at(kept.source)}" if kept.source else ""
         message += f" and held by {kept.holder}," if kept.holder else ","
     message += " is freed late, only when the garbage collector runs"
     message += f" (up to {format_size(most)} at once)" if most else ""
+    ends = {step.step: step.end_bytes for step in steps if step.end_bytes is not None}
+    if ends:
+        first, highest = min(ends), max(ends, key=ends.__getitem__)
+        if (piled := ends[highest] - ends[first]) > most + size:
+            message += f". Step {highest} ends with {format_size(piled)} more than step {first}"
     message += ". It is not a lasting leak. Break the cycle with weakref, or del the tensor."
     return Finding("reference_cycle", size, kept.source if kept else None, message)

@@ -298,6 +298,21 @@ def test_a_self_referring_object_is_a_cycle_and_no_leak(collector, capsys):
     assert "Leak" not in capsys.readouterr().err
 
 
+def test_a_cycle_tells_of_the_garbage_that_no_collection_has_freed_yet():
+    def action(hook):
+        Knot(True, MIB // 4)
+        if hook.step == 5:
+            gc.collect()
+
+    gc.disable()
+    try:
+        message = only(fit(action, steps=30), "reference_cycle")["message"]
+    finally:
+        gc.enable()
+    # Steps 0 to 2 had left three, and steps 6 to 29 leave 24.
+    assert "(up to 6.0 MiB at once). Step 29 ends with 21.0 MiB more than step 2." in message
+
+
 def casts_all_weights(hook):
     if hook.step % 7 == 5:
         torch.cat([p.detach().float().flatten() for p in hook.model.parameters()]).norm()
