@@ -87,6 +87,11 @@ def hooks_a_weight(script):
     script.model[0].weight.register_hook(lambda gradient: gradient + 0 * target)
 
 
+def hooks_a_gradient(script):
+    output = script.output.detach()
+    script.model[0].weight.register_post_accumulate_grad_hook(lambda _, output=output: None)
+
+
 def keeps_an_error(script):
     def check(values):
         raise ValueError
@@ -151,6 +156,7 @@ def keeps_beside_a_buffer(script):
         (keeps_beside_a_window, "held by the list Script.kept"),
         (hooks_a_layer, "held by the OrderedDict Linear._forward_hooks."),
         (hooks_a_weight, "held by the OrderedDict Parameter._backward_hooks."),
+        (hooks_a_gradient, "held by the OrderedDict Parameter._post_accumulate_grad_hooks."),
         (keeps_an_error, "held by the list Script.kept."),
         (keys_a_dict, "held by the dict Script.seen."),
         (fills_a_cache, "held by the dict @lru_cache in mask()."),

@@ -12,6 +12,7 @@ from minitrain.profiler.capture.source import variables
 from minitrain.profiler.capture.tracing.referrers import COLLECTIONS, DEPTH, Referrers, is_globals
 
 _CACHE = type(functools.cache(print))
+_HOOKS: tuple[str, ...] = ("_backward_hooks", "_post_accumulate_grad_hooks")  # of a tensor
 
 
 def name_of(referrers: Referrers, key: int, depth: int = 0) -> str | None:
@@ -76,9 +77,9 @@ def _index(value: Any, collection: Any) -> str:
 
 
 def _attribute(owner: Any, value: Any) -> str | None:
-    if issubclass(type(owner), Tensor) and owner._backward_hooks is value:
-        return "_backward_hooks"
-    slots = {name: getattr(owner, name, None) for name in getattr(type(owner), "__slots__", ())}
+    names = _HOOKS if issubclass(type(owner), Tensor) else ()
+    names += tuple(getattr(type(owner), "__slots__", ()))
+    slots = {name: getattr(owner, name, None) for name in names}
     name = _key_of(value, {**getattr(owner, "__dict__", {}), **slots})
     return None if name == "..." else str(name)
 
