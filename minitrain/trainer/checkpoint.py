@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ from minitrain.trainer import tensor_state
 from minitrain.trainer.changed_settings import carry_over, group_setup, schedule_setup
 from minitrain.trainer.data import Position
 from minitrain.trainer.engine_parts import part_states, restore_parts
+from minitrain.trainer.plain_state import RULE, is_plain
 from minitrain.trainer.randomness import random_state
 
 if TYPE_CHECKING:
@@ -33,6 +35,18 @@ def _hooks_with_state(trainer: Trainer) -> dict[str, Any]:
             hooks[f"{name}.{seen[name]}"] = hook
             seen[name] += 1
     return hooks
+
+
+def check_hooks(trainer: Trainer) -> None:
+    """Warn now of what would end the run at its first save, which may be hours away."""
+    for hook in _hooks_with_state(trainer).values():
+        try:
+            state = hook.state_dict()
+        except Exception:  # it may have no state until it has evaluated
+            continue
+        if not is_plain(state):
+            text = f"The state of {type(hook).__name__} is not plain data, so saving it will fail."
+            warnings.warn(f"{text} {RULE}", stacklevel=1)
 
 
 def save(trainer: Trainer, run: Path, keep: int) -> None:

@@ -113,8 +113,7 @@ def read_rest(path: Path, rank: int) -> dict[str, Any]:
             raise _unread(path, error) from None
         reason = next((line for line in str(error).splitlines() if "Unsupported" in line), "")
         raise UsageError(
-            f"{path} holds state that is not plain data. The state_dict of a hook or a scheduler "
-            "may hold tensors, NumPy arrays, numbers, text, and lists and dicts of them. "
+            f"{path} holds state that is not plain data. {plain_state.RULE} "
             + reason.partition(". Please")[0].strip()
         ) from None
 

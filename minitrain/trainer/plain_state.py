@@ -9,6 +9,10 @@ import numpy
 import torch
 from torch.utils._pytree import tree_map
 
+RULE = (
+    "The state_dict of a hook or a scheduler may hold tensors, NumPy arrays, numbers, text, and "
+    "lists and dicts of them."
+)
 _ARRAY = "numpy.ndarray"  # the one key of a dict that stands for an array
 
 

@@ -288,8 +288,26 @@ def test_a_hooks_state_that_could_not_be_loaded_is_refused_at_the_first_save(odd
 
         def load_state_dict(self, state): ...
 
-    with pytest.raises(ValueError, match="not plain data"):
-        fit(1, [Odd()])
+    warned = pytest.warns(UserWarning, match="Odd is not plain data, so saving it will fail")
+    with warned as caught, pytest.raises(ValueError, match="not plain data"):
+        fit(3, [Odd()])
+    assert sum("Odd" in str(warning.message) for warning in caught) == 1
+
+
+def test_a_hook_may_have_no_state_before_the_first_save():
+    class Late(BaseHook):
+        def after_train_iter(self, trainer, *_):
+            if trainer.states["step"]:
+                self.best = 7
+
+        def state_dict(self):
+            return {"best": self.best}
+
+        def load_state_dict(self, state): ...
+
+    fit(3, [Late()])
+    saved = torch.load("run/checkpoints/step-000003/rank-0.pt", weights_only=True)
+    assert saved["hooks"]["Late.0"] == {"best": 7}
 
 
 def test_another_model_or_a_newer_format_is_refused_and_loses_nothing(capsys):

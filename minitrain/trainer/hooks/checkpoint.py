@@ -32,6 +32,7 @@ class CheckpointHook(BaseHook):
             raise ValueError("every and keep must be 1 or more.")
         self.every, self.keep = every, keep
         self._signal = self._saved_step = 0
+        self._unchecked = True
         self._handlers: dict[int, Any] = {}
 
     def before_train(self, trainer: Trainer) -> None:
@@ -51,7 +52,12 @@ class CheckpointHook(BaseHook):
     def between_steps(self, trainer: Trainer) -> None:
         step = trainer.states["step"]
         last = step == trainer.states["total_steps"] or trainer.should_stop
-        self._save_or_stop(trainer, due=last or not step % self.every)
+        due = last or not step % self.every
+        if self._unchecked and not due:
+            with trainer._dispatcher.region("CheckpointHook"):
+                checkpoint.check_hooks(trainer)
+        self._unchecked = False
+        self._save_or_stop(trainer, due)
 
     def after_train(self, trainer: Trainer) -> None:
         self._save_or_stop(trainer, due=True)  # a signal may have come in the last evaluation
