@@ -48,8 +48,8 @@ def find_largest(dataset: Any, collate: Collate) -> Largest:
     # For the bytes, and then for each dimension of each tensor: the highest, and its sample.
     records: dict[tuple[int, int] | None, tuple[tuple[int, int], int, Any]] = {}
     for index, sample in samples:
-        if sample is None:  # one that could not be read, which the collate function drops
-            continue
+        if all(part is None for part in (sample if type(sample) is tuple else [sample])):
+            continue  # one that could not be read, which the collate function drops
         tensors = tensors_in(collate([sample]), in_objects=True)
         sizes.add(own := sum(tensor.nbytes for tensor in tensors))
         lengths = [((n, d), t.shape[d]) for n, t in enumerate(tensors) for d in range(t.dim())]

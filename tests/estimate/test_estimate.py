@@ -178,11 +178,12 @@ def test_a_teacher_with_real_weights_is_counted(capsys):
 
 
 def with_a_hole():
-    return [None if index == 17 else (torch.ones(8), 1) for index in range(64)]
+    holes = {17: None, 18: (None, None)}
+    return [holes.get(index, (torch.ones(8), 1)) for index in range(64)]
 
 
 def without_holes(samples):
-    return torch.utils.data.default_collate([sample for sample in samples if sample is not None])
+    return torch.utils.data.default_collate([own for own in samples if own and own[0] is not None])
 
 
 def test_a_sample_that_the_collate_function_drops_is_passed_over(capsys):
