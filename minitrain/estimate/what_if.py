@@ -50,8 +50,9 @@ def what_if(predictor: Predictor) -> list[WhatIf]:
     def row(name: str, overrides: tuple[str, ...]) -> WhatIf:
         try:
             return WhatIf(name, overrides, predictor.peak(*overrides).bytes)
-        except (RuntimeError, ValueError, TypeError) as error:  # the model may not allow it
-            return WhatIf(name, overrides, None, f"fails: {str(error).splitlines()[0][:100]}")
+        except Exception as error:  # the model may refuse the change in any way
+            cause = str(error).strip().partition("\n")[0][:100] or type(error).__name__
+            return WhatIf(name, overrides, None, f"fails: {cause}")
 
     rows = [
         WhatIf(name, (), None, change) if isinstance(change, str) else row(name, change)

@@ -630,3 +630,17 @@ def test_the_fused_encoder_layer_is_named_for_its_scratch_memory(capsys):
         pytest.skip("this torch has no fake kernel for the layer, so an estimate refuses it")
     notes = toy_peak(capsys, f"model={HERE}.FrozenEncoder")["notes"]
     assert "_transformer_encoder_layer_fwd. Check with --measure." in notes[-1]
+
+
+class OnlyFloat(nn.Linear):
+    def forward(self, x):
+        if (output := super().forward(x)).dtype != torch.float32:
+            raise AssertionError
+        return output
+
+
+def test_a_change_that_the_model_refuses_costs_only_its_own_row(capsys):
+    found = estimate(capsys, write("c.yaml", TOY), f"model.type={HERE}.OnlyFloat")
+    rows = {row["name"]: row for row in found["what_if"]}
+    assert (rows["bf16"]["peak_bytes"], rows["bf16"]["reason"]) == (None, "fails: AssertionError")
+    assert 0 < rows["best combination"]["peak_bytes"] <= found["peak_bytes"]
