@@ -402,3 +402,16 @@ def test_the_figures_of_an_epoch_that_was_given_up_are_dropped():
     trainer.fit([right], hooks=hooks)
     metrics = trainer.states["metrics"]["train"]
     assert (metrics["accuracy"], metrics["loss"]) == (1, pytest.approx(math.log(1 + 1 / math.e)))
+
+
+def test_a_users_metrics_keep_their_own_names():
+    own = {"aux_loss": 1.0, "aux_step_loss": 2.0, "memory": 3.0}
+
+    class Logs(BaseHook):
+        def after_train_iter(self, trainer, *_):
+            trainer.states["metrics"]["train"] |= own
+
+    hooks = [Logs(), TensorBoardHook("tb")]
+    trainer_of().fit(DataLoader(blobs(4), 4), hooks=hooks, display_progress=True)
+    events = EventAccumulator("tb").Reload()
+    assert {name: events.Scalars(f"train/{name}")[0].value for name in own} == own

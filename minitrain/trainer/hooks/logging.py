@@ -21,7 +21,8 @@ _LINE = "step {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
 
 
 def _describe(metrics: dict[str, Any], loss: str) -> str:
-    peak = metrics.get("memory", {}).get("peak_bytes")
+    memory = metrics.get("memory")  # with the profiler off, a user's hook may have the name
+    peak = memory.get("peak_bytes") if isinstance(memory, dict) else None
     parts = [
         loss in metrics and f"loss {metrics[loss]:.4f}",
         "accuracy" in metrics and f"accuracy {metrics['accuracy']:.2%}",

@@ -85,7 +85,7 @@ class TensorBoardHook(BaseHook):
 def _values(trainer: Trainer, mode: str, skip: str) -> dict[str, float]:
     """A train point is one step's loss, and a test point the whole evaluation's."""
     return {
-        f"{mode}/{name.replace('step_loss', 'loss')}": float(
+        f"{mode}/{'loss' if name == 'step_loss' else name}": float(
             value.item() if isinstance(value, Tensor) else value
         )
         for name, value in trainer.states["metrics"][mode].items()
