@@ -178,9 +178,13 @@ class Trainer:
             self._set_mode("test")
             self._dispatcher.call("before_test", self)
             self._dispatcher.call("before_test_epoch", self)
-            batches = iter(loader)
+            batches, empty = iter(loader), True
             while self._step("test", batches):
-                pass
+                empty = False
+            if empty:
+                warnings.warn(
+                    "The test data gave no batch: it is empty, or was used up.", stacklevel=1
+                )
             self._dispatcher.call("after_test_epoch", self)
             self._dispatcher.call("after_test", self)
 

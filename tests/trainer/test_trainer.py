@@ -415,3 +415,10 @@ def test_a_users_metrics_keep_their_own_names():
     trainer_of().fit(DataLoader(blobs(4), 4), hooks=hooks, display_progress=True)
     events = EventAccumulator("tb").Reload()
     assert {name: events.Scalars(f"train/{name}")[0].value for name in own} == own
+
+
+def test_test_data_that_was_used_up_gets_a_warning_and_no_old_figures():
+    trainer, once = trainer_of(), iter(DataLoader(blobs(8), 4))
+    assert set(trainer.evaluate(once)) == {"loss", "step_loss", "throughput"}
+    with pytest.warns(UserWarning, match="test data gave no batch"):
+        assert trainer.evaluate(once) == {}

@@ -42,7 +42,8 @@ class LossHook(BaseHook):
 
     def before_test_epoch(self, trainer: Trainer) -> None:
         self._sums["test"] = [0.0, 0.0]
-        trainer.states["metrics"]["test"].pop("loss", None)
+        for name in ("loss", "step_loss"):
+            trainer.states["metrics"]["test"].pop(name, None)
 
     def after_train_iter(self, trainer: Trainer, output: Any, label: Any, loss: Tensor) -> None:
         self._add(trainer, "train", loss)

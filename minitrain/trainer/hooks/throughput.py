@@ -38,5 +38,8 @@ class ThroughputHook(BaseHook):
         (began, before), (now, after) = marks[0], marks[-1]
         trainer.states["metrics"][mode]["throughput"] = (after - before) / (now - began)
 
-    before_test_epoch = before_train_epoch
+    def before_test_epoch(self, trainer: Trainer) -> None:
+        ThroughputHook.before_train_epoch(self, trainer)  # a subclass's own is for training
+        trainer.states["metrics"]["test"].pop("throughput", None)
+
     after_test_iter = after_train_iter
