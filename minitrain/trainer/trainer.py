@@ -1,6 +1,7 @@
 """The training loop."""
 
 import contextlib
+import numbers
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sized
@@ -142,6 +143,11 @@ class Trainer:
 
     def predict(self, data: Any) -> Any:
         """The model's output for one input or batch; for a loader, a list of its outputs."""
+        if isinstance(data, str | numbers.Number):
+            raise UsageError(
+                f"predict takes a tensor, a batch of tensors or a loader, but found {data!r:.40}. "
+                "Make tensors first, as with torch.from_numpy."
+            )
         if not isinstance(data, torch.Tensor | tuple | list) and not hasattr(data, "keys"):
             return [self.predict(batch) for batch in data]
         if isinstance(data, torch.Tensor) or (isinstance(data, tuple | list) and len(data) == 1):
