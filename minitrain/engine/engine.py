@@ -32,7 +32,7 @@ class Engine:
     """Runs steps on the device that the model is on.
 
     In a process group of several ranks, a model that is not sharded or wrapped already is run
-    under DistributedDataParallel. `engine.model` is always the model that was passed in.
+    under DistributedDataParallel. `engine.model` has no such wrapper.
     """
 
     def __init__(
@@ -97,8 +97,9 @@ class Engine:
     def model(self, model: nn.Module) -> None:
         if unwrap(model) is not unwrap(getattr(self, "_runner", model)):
             warnings.warn(
-                "The engine goes on running the model that it was built with. Swap the weights "
-                "with load_state_dict, or build another Engine.",
+                "The engine goes on running the model that it was built with, while checkpoints "
+                "will hold this one. Swap the weights with load_state_dict, or build another "
+                "Engine.",
                 stacklevel=2,
             )
         self._model = model
