@@ -179,7 +179,7 @@ class MemProfiler:
 
     def to_file(self, path: str | os.PathLike[str]) -> Path:
         """Write this rank's report as JSON, the same as `minitrain show --json`."""
-        file = Path(path)
+        file = Path(os.path.expanduser(path))
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(summary_json(self._summary())))
         return file

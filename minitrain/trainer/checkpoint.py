@@ -105,7 +105,7 @@ def restore_hooks(trainer: Trainer, states: dict[str, Any]) -> None:
 
 def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
     """A plain `state_dict` for the unwrapped model, from a checkpoint or a run's newest one."""
-    folder = Path(path)
+    folder = Path(os.path.expanduser(path))
     if not (folder / files.MANIFEST).exists():
         found = files.saved(resolve_run(folder))
         if not found:

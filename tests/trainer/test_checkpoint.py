@@ -572,3 +572,12 @@ def test_the_total_is_right_when_a_finished_epoch_is_followed_by_smaller_batches
     train("log_dir=run", "data.batch_size=32", "trainer.max_steps=null", "trainer.epochs=1")
     train("--resume", "run", "data.batch_size=4", "trainer.max_steps=null", "trainer.epochs=2")
     assert "step 12/12" in capsys.readouterr().err  # 37 samples: 2 steps, and then 10
+
+
+def test_a_tilde_is_the_home_folder_for_a_checkpoint_and_a_report(monkeypatch, tmp_path):
+    model = fit(1)
+    with MemProfiler(model) as profiler:
+        profiler.step()
+    monkeypatch.setenv("HOME", str(tmp_path))
+    same_weights(load_weights("~/run/checkpoints/step-000001"), model)
+    assert profiler.to_file("~/report.json") == tmp_path / "report.json"
