@@ -121,11 +121,14 @@ def differences(old: Any, new: Any, key: Key = ()) -> list[str]:
 
 def _explain(document: Document, error: Any) -> UsageError:
     key = error["loc"]
+    if key[:2] == ("data", "collate_fn"):  # pydantic adds the type of the union that it tried
+        return document.error(key[:2], "should be a dotted path, or a mapping with a type.")
     if error["type"] == "extra_forbidden":
         homes = [(*at, key[-1]) for at, own in _SECTIONS.items() if key[-1] in own.model_fields]
         known = _SECTIONS[key[:-1]].model_fields
         hint = f" Did you mean {dotted(homes[0])}?" if homes else did_you_mean(key[-1], known)
-        return document.error(key, f"is not a setting.{hint or f' Known: {_join(known)}.'}")
+        hint = hint or f" Known: {', '.join(known)}."
+        return document.error(key, f"is not a setting.{hint}")
     if error["type"] == "missing":
         return document.error((*key, "train") if key == ("data",) else key, "is required.")
     if error["type"] == "value_error":
@@ -134,7 +137,3 @@ def _explain(document: Document, error: Any) -> UsageError:
     return document.error(
         key, f"{wanted.replace('dictionary', 'mapping')}, not {error['input']!r}."
     )
-
-
-def _join(names: Any) -> str:
-    return ", ".join(names)

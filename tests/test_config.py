@@ -90,6 +90,7 @@ def test_an_override_leaves_an_aliased_section_alone():
         (TOY, ["batch_size=4"], ["command line", "data.batch_size?"]),
         (TOY, ["data.batch_size=0"], ["data.batch_size", "greater than or equal to 1"]),
         (TOY, ["data.batch_size=yes"], ["data.batch_size", "number"]),
+        (TOY, ["data.collate_fn=[1]"], ["data.collate_fn should be a dotted path"]),
         (TOY, ["profiler.limit=1,5GB"], ["profiler.limit", "not a size"]),
         (TOY, ["profiler.limit=.inf"], ["profiler.limit", "not a size"]),
         (TOY, ["profiler.trace=all"], ["profiler.trace", "list of steps"]),
