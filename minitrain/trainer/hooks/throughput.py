@@ -28,7 +28,14 @@ class ThroughputHook(BaseHook):
         self._marks: dict[str, deque[tuple[float, int]]] = {}  # time, and samples so far
 
     def before_train_epoch(self, trainer: Trainer) -> None:
-        self._marks[trainer.states["mode"]] = deque([(time.perf_counter(), 0)], _WINDOW + 1)
+        self._begin("train")
+
+    def before_test_epoch(self, trainer: Trainer) -> None:
+        self._begin("test")
+        trainer.states["metrics"]["test"].pop("throughput", None)
+
+    def _begin(self, mode: str) -> None:
+        self._marks[mode] = deque([(time.perf_counter(), 0)], _WINDOW + 1)
 
     def after_train_iter(self, trainer: Trainer, output: Any, label: Any, loss: Tensor) -> None:
         assert trainer._group is not None
@@ -37,9 +44,5 @@ class ThroughputHook(BaseHook):
         marks.append((time.perf_counter(), marks[-1][1] + trainer._group.samples))
         (began, before), (now, after) = marks[0], marks[-1]
         trainer.states["metrics"][mode]["throughput"] = (after - before) / (now - began)
-
-    def before_test_epoch(self, trainer: Trainer) -> None:
-        ThroughputHook.before_train_epoch(self, trainer)  # a subclass's own is for training
-        trainer.states["metrics"]["test"].pop("throughput", None)
 
     after_test_iter = after_train_iter
