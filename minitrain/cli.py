@@ -93,9 +93,10 @@ def _train(args: argparse.Namespace) -> None:
 
     config, document = load_config(args.config, args.overrides)  # before torch's slow import
     from minitrain import launch
+    from minitrain.job import Job
     from minitrain.profiler.views.terminal import print_summary
 
-    folder = launch.train(launch.Job(config, document), args.resume)
+    folder = launch.train(Job(config, document), args.resume)
     if folder.rank:
         return
     if config.profiler.enabled:

@@ -7,6 +7,7 @@ LAYERS = [
     ("cli", "__main__"),
     ("estimate",),
     ("launch",),
+    ("job",),
     ("builder", "imports", "config", "yaml_file"),
     ("trainer", "zoo"),
     ("profiler",),

@@ -15,6 +15,7 @@ from minitrain import launch
 from minitrain.config import load_config
 from minitrain.errors import UsageError
 from minitrain.estimate.sample import Largest, find_largest
+from minitrain.job import Job
 from minitrain.profiler.analysis.summary import Summary, summarize
 from minitrain.profiler.capture.failure import is_out_of_memory
 from minitrain.profiler.run.reader import read_run
@@ -23,7 +24,7 @@ WORST_STEPS = 3
 FIRST_STEPS = 8  # RAdam takes more memory from its sixth on
 
 
-class _FirstSteps(launch.Job):
+class _FirstSteps(Job):
     """The run as it would begin, with one evaluation step."""
 
     repeats: tuple[str, ...] = ("test",)  # the splits that are replaced by their largest samples
@@ -45,7 +46,7 @@ class _WorstCase(_FirstSteps):
     repeats = ("train", "test")
 
 
-def _run(job: type[launch.Job], path: str, overrides: list[str], log: Path) -> None:
+def _run(job: type[Job], path: str, overrides: list[str], log: Path) -> None:
     with log.open("w") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
@@ -89,7 +90,7 @@ def measure(path: str, overrides: Sequence[str], limit: int | None) -> Summary |
 
 
 def _try(
-    job: type[launch.Job], path: str, overrides: list[str], steps: int
+    job: type[Job], path: str, overrides: list[str], steps: int
 ) -> tuple[Summary | None, BaseException | None]:
     """What was recorded, and the error to report. Neither, if it ran out of memory."""
     context = multiprocessing.get_context("forkserver")

@@ -21,7 +21,7 @@ from minitrain.estimate.batch import batch_maker, outgrown_at
 from minitrain.estimate.errors import MEASURE, NeedsValues
 from minitrain.estimate.sample import find_largest
 from minitrain.estimate.weightless import make_fake, movable_fakes, without_weights
-from minitrain.launch import Job
+from minitrain.job import Job
 from minitrain.profiler.analysis.peak import Peak, find_peak
 from minitrain.profiler.capture.census import Census
 from minitrain.profiler.capture.phases import PhaseLog
