@@ -17,9 +17,9 @@ from minitrain.profiler.run.folder import RunFolder, resolve_run
 from minitrain.trainer import checkpoint_files as files
 from minitrain.trainer import tensor_state
 from minitrain.trainer.changed_settings import carry_over, group_setup, schedule_setup
-from minitrain.trainer.data import Position
 from minitrain.trainer.engine_parts import part_states, restore_parts
 from minitrain.trainer.plain_state import RULE, is_plain
+from minitrain.trainer.position import Position
 from minitrain.trainer.randomness import random_state
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""Loaders whose order is the same on any number of ranks, and a run's position in them."""
+"""Loaders whose order is the same on any number of ranks."""
 
 import itertools
 import multiprocessing
@@ -6,19 +6,15 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
-from torch.utils.weak import WeakIdKeyDictionary
 
 from minitrain.engine import parallel
-from minitrain.trainer.randomness import Seeded, random_state, seed_everything, set_random_state
-
-_TOKENS = WeakIdKeyDictionary()
+from minitrain.trainer.randomness import Seeded, seed_everything
 
 
 class _Batches:
@@ -137,61 +133,3 @@ class Loader:
         if self._batches is not None:
             self._batches.epoch, self._batches.skip = epoch, samples
         return self._batches is not None
-
-
-def token_of(loader: Iterable[Any]) -> object:
-    """An object that stands for this loader alone, and if possible does not keep its data."""
-    try:
-        return _TOKENS.setdefault(loader, object())
-    except TypeError:  # a list takes no weak reference, and its id may go to the next list
-        return loader
-
-
-@dataclass(slots=True)
-class Position:
-    """How far into the current epoch a run is."""
-
-    batches: int = 0  # on each rank
-    samples: int = 0  # over all ranks
-    first_state: dict[str, Any] | None = None  # of the generators, when the epoch began
-    saved_state: dict[str, Any] | None = None  # of the generators, in the checkpoint resumed from
-    stride: int = 0  # samples in one batch of each rank, where the loader can tell
-
-    def advance(self, batches: int, samples: int) -> None:
-        """`samples` is read off the tensors' shapes, which for graphs gives the nodes."""
-        self.batches += batches
-        self.samples += batches * self.stride or samples
-
-    def rescale(self, loader: Iterable[Any]) -> None:
-        """Count in this loader's batches: a run may resume with another size."""
-        if self.stride and isinstance(loader, Loader):
-            self.batches = -(-self.samples // loader.stride)
-            if loader._batches is not None:  # a short last batch was counted as a whole one
-                self.batches = min(self.batches, len(loader))
-
-    def start(self, loader: Iterable[Any], epoch: int) -> Iterator[Any]:
-        """An iterator over what is left of the epoch."""
-        if self.saved_state is not None:  # only now: hooks may have drawn numbers since loading
-            set_random_state(self.saved_state)
-        if not isinstance(loader, Loader):
-            self.stride = 0
-        elif loader.seek(epoch, self.samples):
-            self.stride = loader.stride
-            return iter(loader)
-        elif self.stride or not self.batches:
-            self.stride, self.samples = loader.stride, self.batches * loader.stride
-        elif parallel.world_size() == 1:
-            loader = loader._loader  # with no stride saved, the epoch drew from the global state
-        if hasattr(sampler := getattr(loader, "sampler", None), "set_epoch"):
-            sampler.set_epoch(epoch)  # type: ignore[union-attr]
-        if not self.batches or self.first_state is None:
-            self.first_state = random_state()
-            return iter(loader)
-        # Any other loader is replayed from the random state that it was shuffled with.
-        now = random_state()
-        set_random_state(self.first_state)
-        batches = iter(loader)
-        for _ in itertools.islice(batches, self.batches):
-            pass
-        set_random_state(now)
-        return batches

@@ -18,7 +18,6 @@ from minitrain.profiler.mem_profiler import recording_profiler
 from minitrain.profiler.run.folder import RunFolder, claim
 from minitrain.trainer import checkpoint
 from minitrain.trainer.changed_settings import group_setup
-from minitrain.trainer.data import Position, token_of
 from minitrain.trainer.dispatch import Dispatcher
 from minitrain.trainer.hooks import (
     AccuracyHook,
@@ -28,6 +27,7 @@ from minitrain.trainer.hooks import (
     MemTraceHook,
     ThroughputHook,
 )
+from minitrain.trainer.position import Position, token_of
 
 
 class Trainer:
