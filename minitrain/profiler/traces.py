@@ -9,7 +9,8 @@ from typing import Any
 from torch.backends import cudnn
 
 from minitrain.profiler.analysis.modules import module_figures
-from minitrain.profiler.analysis.peak import autotuning, disagreement, find_peak, held_by_tracing
+from minitrain.profiler.analysis.peak import find_peak
+from minitrain.profiler.analysis.trace_notes import autotuning, disagreement, held_by_tracing
 from minitrain.profiler.capture.census import Census
 from minitrain.profiler.capture.phases import PhaseLog, guarded
 from minitrain.profiler.capture.tracing.kineto import KinetoRecorder, before_swaps

@@ -3,14 +3,12 @@
 import itertools
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
-from minitrain.profiler.analysis.finding import notable
-from minitrain.profiler.run.records import CATEGORIES, Block, Rank, Step, Trace
-from minitrain.sizes import format_size
+from minitrain.profiler.run.records import CATEGORIES, Block, Rank, Trace
 
 ROOT = "(model)"
 NO_MODULE = "(no module)"
@@ -83,44 +81,3 @@ def run_peak(rank: Rank) -> int | None:
     ends = [*rank.earlier_ends, rank.end.phases if rank.end else {}]
     peaks += [sizes[0] for phases in ends for sizes in phases.values() if sizes]
     return max(peaks, default=None)
-
-
-def disagreement(peak: Peak, step: Step) -> Iterator[str]:
-    """A note, if the two measures of a step's peak are more than 1% apart."""
-    traced, counted = peak.bytes, step.peak_bytes
-    if counted and abs(traced - counted) > counted / 100:
-        cause = (
-            "A trace misses what comes before its start or after it is cut short, "
-            "and on CUDA, the program's other threads."
-            if traced < counted
-            else "Mapped or shared tensors were found only at its end; or on CUDA, another thread "
-            "freed tensors, or the program reset the peak counter."
-        )
-        yield (
-            f"This trace peaks at {format_size(traced)}, but the step's counters saw "
-            f"{format_size(counted)}. {cause}"
-        )
-
-
-def held_by_tracing(step: Step, live_after: int | None) -> str | None:
-    """A note, if much was freed when torch's profiler let go of its events."""
-    held = (step.end_bytes or 0) - (live_after or 0)
-    if not notable(held, step.peak_bytes or 0):
-        return None
-    return (
-        f"{format_size(held)} was freed when this trace ended. Under torch.func, a trace holds "
-        "what the transforms wrap, so this step's figures are too high. Later traces hold "
-        "nothing, and have fewer shapes."
-    )
-
-
-def autotuning(peak: Peak) -> Iterator[str]:
-    """A note for a trace under cudnn.benchmark, if its trials may be what sets the peak."""
-    scratch = (b for b in peak.blocks if b.category == "temporaries" and b.shape is None)
-    size = sum(block.bytes for block in scratch if "conv" in (block.op or "").lower())
-    if notable(size, peak.bytes):
-        yield (
-            f"{format_size(size)} of this peak is a convolution's scratch memory, and "
-            "cudnn.benchmark is on. If this step met a new shape, cuDNN tried kernels in whatever "
-            "memory was free, and the run may need much less. Turn it off to see."
-        )
