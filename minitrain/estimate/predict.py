@@ -19,6 +19,13 @@ from minitrain.engine import Engine, parallel
 from minitrain.engine.group import Group, MicroBatch
 from minitrain.estimate.batch import batch_maker, outgrown_at
 from minitrain.estimate.errors import MEASURE, NeedsValues
+from minitrain.estimate.fake import (
+    DispatchRecorder,
+    FakeFloats,
+    FakeMeter,
+    lacks_kernel,
+    needs_values,
+)
 from minitrain.estimate.sample import find_largest
 from minitrain.estimate.weightless import make_fake, movable_fakes, without_weights
 from minitrain.job import Job
@@ -26,13 +33,6 @@ from minitrain.profiler.analysis.peak import Peak, find_peak
 from minitrain.profiler.capture.census import Census
 from minitrain.profiler.capture.phases import PhaseLog
 from minitrain.profiler.capture.source import is_users, source
-from minitrain.profiler.capture.tracing.fake import (
-    DispatchRecorder,
-    FakeFloats,
-    FakeMeter,
-    lacks_kernel,
-    needs_values,
-)
 from minitrain.profiler.capture.tracing.ophook import MemTracerOpHook
 from minitrain.profiler.capture.tracing.tracer import Tracer
 from minitrain.profiler.run.records import Trace

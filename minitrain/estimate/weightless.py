@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 
 from minitrain.engine.nested import tensors_in
+from minitrain.estimate.fake import FakeFloats
 from minitrain.profiler.capture.patch import patch
-from minitrain.profiler.capture.tracing.fake import FakeFloats
 
 
 def without_weights(build: Callable[[], Any]) -> Any:

@@ -14,10 +14,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from minitrain.cli import main
 from minitrain.engine import NonPipelineSchedule
 from minitrain.estimate.batch import batch_maker
+from minitrain.estimate.fake import FakeFloats
 from minitrain.estimate.sample import find_largest
 from minitrain.estimate.search import largest_fitting
 from minitrain.estimate.weightless import make_fake, without_weights
-from minitrain.profiler.capture.tracing.fake import FakeFloats
 from tests.helpers import MIB, ROOT, TOY, line_of, needs_torchscript, python, report, write
 
 HERE = "tests.estimate.test_estimate"

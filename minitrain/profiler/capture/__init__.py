@@ -1,1 +1,1 @@
-"""Meters, the tracer and the process monitor: all of the profiler that touches torch."""
+"""Meters, the tracer and the process monitor: all of the profiler that measures."""
