@@ -424,7 +424,7 @@ def test_test_data_that_was_used_up_gets_a_warning_and_no_old_figures():
         assert trainer.evaluate(once) == {}
 
 
-@pytest.mark.parametrize("data", [torch.ones(2, 8).numpy(), [[0.5] * 8], "a sentence"])
+@pytest.mark.parametrize("data", [torch.ones(2, 8).numpy(), [[0.5] * 8] * 2, "a sentence"])
 def test_predict_says_that_it_needs_tensors(data):
     with pytest.raises(ValueError, match="Make tensors first"):
         trainer_of().predict(data)
