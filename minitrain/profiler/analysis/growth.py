@@ -134,7 +134,9 @@ class TensorTrend:
         blocks = self._blocks.growth(self._now, least_rises)
         self.flat = size is None and blocks is None
         if size is None or self._batches_explain(size):
-            return TensorGrowth(blocks, None, blocks.per_step) if blocks else None
+            if blocks is None or self._swings_explain(blocks):
+                return None
+            return TensorGrowth(blocks, None, blocks.per_step)
         timing = blocks or size  # the same blocks may also get larger, as by `torch.cat`
         blocks_per_step = blocks.per_step if blocks else 0
         jumps = self._jumps.growth(self._now, least_rises)
@@ -144,6 +146,11 @@ class TensorTrend:
         filled = self._blocks.last_rise
         level = size.latest - filled > max(16 * size.interval, filled - size.since)
         return TensorGrowth(timing, size.per_step, blocks_per_step, same_blocks=level)
+
+    def _swings_explain(self, blocks: Growth) -> bool:
+        """The blocks of an episode come and go, and get more as an agent learns."""
+        grown = blocks.per_step * (blocks.latest - blocks.since)
+        return self._blocks.last_fall > blocks.since and grown < 2 * self._blocks.deepest_fall
 
     def _batches_explain(self, size: Growth) -> bool:
         """Whether batches that grow or vary could have made these rises."""

@@ -95,3 +95,15 @@ def test_a_leak_is_found_and_dated_however_seldom_the_optimizer_runs(updates, be
         phases = {"optimizer": None} if number in updates else between
         trend.add(Step(number, "train", phases, end_bytes=MIB * max(20, number), blocks=10))
     assert (trend.growth().bytes_per_step, trend.growth().timing.since) == (MIB, 20)
+
+
+def test_episodes_that_get_longer_are_rarely_a_leak_and_rarely_hide_one():
+    def grows(seed, leaked):
+        rng, trend = random.Random(seed), TensorTrend()
+        for number in range(130):
+            blocks = round((10 + 2 * number) * rng.uniform(1, 3)) + leaked * number
+            trend.add(Step(number, "train", {}, end_bytes=4 * blocks, blocks=blocks))
+        return trend.growth() is not None
+
+    assert sum(grows(seed, 0) for seed in range(100)) <= 2
+    assert sum(grows(seed, 20) for seed in range(100)) >= 80
