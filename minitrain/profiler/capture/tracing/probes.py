@@ -47,8 +47,11 @@ def line_of(block: Block) -> tuple[str | None, str | None, int]:
 
 def _held_by_python(
     census: Census, addresses: set[int], graphs: StepGraphs
-) -> tuple[dict[int, list[Tensor]], dict[int, Any]]:
-    """Tensors saved in an autograd graph may have a Python object too, but nothing refers to it."""
+) -> tuple[dict[int, list[Tensor]], dict[int, Any], set[int]]:
+    """By address; with the arrays over them, and the ids of those that cover their storage.
+
+    Tensors saved in an autograd graph may have a Python object too, but nothing refers to it.
+    """
     objects = gc.get_objects()  # before the lists below exist
     found = {a: own for a, own in census.search().items() if a in addresses or graphs.made(own[0])}
     keys = {id(tensor) for tensors in found.values() for tensor in tensors}
@@ -58,8 +61,20 @@ def _held_by_python(
     shared = [id(tensor) for tensor in loose if not tensor.untyped_storage().resizable()]
     arrays = arrays_over(shared, objects) if shared else {}
     held |= keys.intersection(map(id, referents(*arrays.values())))
-    found = {address: [t for t in own if id(t) in held][:3] for address, own in found.items()}
-    return {address: tensors for address, tensors in found.items() if tensors}, arrays
+    found = {address: [t for t in own if id(t) in held] for address, own in found.items()}
+    covered = {id(t) for own in found.values() if _cover_their_storage(own) for t in own[:3]}
+    return {address: own[:3] for address, own in found.items() if own}, arrays, covered
+
+
+def _is_small_view(tensor: Tensor) -> bool:
+    return tensor.nbytes * 2 <= tensor.untyped_storage().nbytes()
+
+
+def _cover_their_storage(tensors: list[Tensor]) -> bool:
+    """As all rows of a batch do, so that clones of them would save nothing."""
+    views = {t.storage_offset(): t for t in tensors if not t.is_nested and _is_small_view(t)}
+    size = sum(view.nbytes for view in views.values())
+    return bool(views) and size * 2 > tensors[0].untyped_storage().nbytes()
 
 
 def _sample(
@@ -105,8 +120,8 @@ def _models_of(tensors: Iterable[Tensor]) -> dict[int, nn.Module]:
     return {id(w): module for module in outer for w in _weights(module) if id(w) in weights}
 
 
-def _how(tensor: Tensor, graph: Graph | None) -> str | None:
-    if tensor.nbytes * 2 <= tensor.untyped_storage().nbytes():
+def _how(tensor: Tensor, graph: Graph | None, covered: set[int]) -> str | None:
+    if _is_small_view(tensor) and id(tensor) not in covered:
         return "view"
     return "graph" if graph else None
 
@@ -118,7 +133,7 @@ def probe(
 
     `older` has the address of each survivor's forerunner, if it has one.
     """
-    found, arrays = _held_by_python(census, {*survivors, *older.values()}, graphs)
+    found, arrays, covered = _held_by_python(census, {*survivors, *older.values()}, graphs)
     chosen, stand_ins = _sample(survivors, found)
     twins = {a: found[b][0] for a in chosen if (b := older.get(a, 0)) in found}
     # A `total += loss` has an old storage and a new graph.
@@ -148,14 +163,14 @@ def probe(
         key, holder = max(options, key=lambda o: (o[1].entries or 0, o[1].cycle, bool(o[1].name)))
         tensor = sought[key]
         graph = graphs.of(tensor)
-        how = _how(tensor, graph)
+        how = _how(tensor, graph, covered)
         # The newest object of a cycle may still have a name, while the one before it has none.
         settled = holder.cycle or holder.entries or (graph and graph.chained)
         earlier = None
         if not settled and (twin := twin_keys.get(address)):
             before = holder_of(twin)
             if before.entries and not before.bounded:
-                manner = _how(sought[twin], graphs.of(sought[twin]))
+                manner = _how(sought[twin], graphs.of(sought[twin]), covered)
                 earlier = Probe(address, before.name, before.entries, False, manner, None, False)
             if before.cycle and any(cycles.held_alike(key, twin) for key in own):
                 holder = before._replace(name=before.name or holder.name)
