@@ -87,7 +87,10 @@ class Watch:
         self._next_look[step.mode] = step.step + 1 + min(step.step // 64, 16)
         if self._announced and growth is None and step.mode == "train":
             self._retracted = True
-            return f"That growth had stopped by step {step.step}: it may have been a cache filling."
+            return (
+                f"That growth had stopped by step {step.step}: it may have been a cache filling, "
+                "or have lasted for one epoch."
+            )
         if growth is None or self._announced:
             return None
         timing, kept = growth.timing, best_evidence(growth, self._kept)

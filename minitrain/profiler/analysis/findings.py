@@ -8,9 +8,10 @@ import operator
 import statistics
 from collections.abc import Iterator
 
+from minitrain.profiler.analysis.buildup import find_buildup
 from minitrain.profiler.analysis.finding import OWN_PHASES, Finding, at, notable, step_name
 from minitrain.profiler.analysis.leaks import find_growth
-from minitrain.profiler.analysis.peak import Peak, curve, phase_at, run_peak, total_by
+from minitrain.profiler.analysis.peak import Peak, curve, module_label, phase_at, run_peak, total_by
 from minitrain.profiler.run.records import Block, Rank, Step
 from minitrain.sizes import format_size
 
@@ -31,11 +32,15 @@ def find_all(rank: Rank, peaks: list[Peak]) -> list[Finding]:
     highest = max(peaks, key=lambda peak: (peak.bytes, peak.trace.step), default=None)
     copies = _copies(sorted(peaks, key=lambda peak: peak.bytes))
     upcasts = {finding.source: finding for peak, own in copies for finding in _upcasts(peak, own)}
+    growth = list(find_growth(rank))
+    explained = any(finding.kind in ("leak", "reference_cycle") for finding in growth)
     return [
-        *find_growth(rank),
+        *growth,
+        *(() if explained else find_buildup(rank)),
         *sorted(upcasts.values(), key=lambda finding: -(finding.bytes or 0))[:3],
         *_spike(rank, peaks),
         *_eval_with_grad(rank),
+        *_unused_gradients(peaks),
         *(_optimizer_peak(rank, highest) if highest else ()),
         *_fragmentation(rank),
     ]
@@ -143,6 +148,8 @@ def _spike(rank: Rank, peaks: list[Peak]) -> Iterator[Finding]:
             if source
             else f"Rerun with profiler.trace=[{worst.step}] to see what it is."
         )
+        if peak_phase(worst) == "other" or peak_phase(worst) not in OWN_PHASES:
+            message += " If a model runs there with no backward, use torch.no_grad()."
     yield Finding("spike", excess, source, message)
 
 
@@ -160,8 +167,26 @@ def _eval_with_grad(rank: Rank) -> Iterator[Finding]:
             size,
             source,
             f"Evaluation with gradients on: the model is called{at(source)} in eval mode, and "
-            f"keeps {format_size(size) if size else 'its activations'} for a backward that never "
-            "comes. Run it under torch.no_grad().",
+            f"keeps {format_size(size) + ' a call' if size else 'its activations'} for a backward "
+            "that never comes. Run it under torch.no_grad().",
+        )
+
+
+def _unused_gradients(peaks: list[Peak]) -> Iterator[Finding]:
+    trained = (peak for peak in peaks if peak.trace.mode == "train")
+    if (peak := max(trained, key=lambda own: own.trace.step, default=None)) is None:
+        return
+    idle = set(peak.trace.untrained)
+    blocks = [b for b in peak.trace.blocks if b.category == "gradients" and b.module in idle]
+    if blocks and notable(size := max(curve(blocks, len(peak.curve))), peak.bytes):
+        largest = module_label(max(blocks, key=lambda block: block.bytes).module)
+        yield Finding(
+            "unused_gradients",
+            size,
+            None,
+            f"Unused gradients: {format_size(size)} in step {peak.trace.step} belong to weights "
+            f"that no optimizer has, such as those of module {largest}. Freeze them with "
+            "requires_grad_(False), which saves activations too, or give them to the optimizer.",
         )
 
 

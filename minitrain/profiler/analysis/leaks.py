@@ -54,8 +54,9 @@ def find_growth(rank: Rank) -> Iterator[Finding]:
             None,
             f"Process growth: {format_size(process[1])} a step since step {process[0]} or before"
             + (", and it is not tensors" if counted else "")
-            + ". Look for NumPy arrays or Python objects that are kept each step, in hooks and "
-            "the data set; tracemalloc or memray will name the line.",
+            + ". A running `total += loss` keeps each step's graph: add loss.item() in its place. "
+            "Otherwise look for NumPy arrays or Python objects that are kept each step, in hooks "
+            "and the data set; tracemalloc or memray will name the line.",
         )
 
 
@@ -156,7 +157,11 @@ _LEAK_ADVICE = {
 
 
 def leak(
-    growth: TensorGrowth, mode: str, kept: Sequence[Kept], traced: Container[int] = ()
+    growth: TensorGrowth,
+    mode: str,
+    kept: Sequence[Kept],
+    traced: Container[int] = (),
+    title: str = "Leak",
 ) -> Finding | None:
     """The finding for a growth, or None if what was `kept` shows it to be no lasting leak."""
     timing, size = growth.timing, growth.bytes_per_step
@@ -168,7 +173,7 @@ def leak(
     amounts = [format_size(size)] * (size is not None)
     if blocks := growth.blocks_per_step:
         amounts.append(f"{blocks:.3g} block{'s' * (blocks != 1)}")
-    message = f"Leak: {' in '.join(amounts)} a step since {step_name(timing.since, mode)}"
+    message = f"{title}: {' in '.join(amounts)} a step since {step_name(timing.since, mode)}"
     if culprit is None:
         message += ". No trace caught it"
         again = mode == "train" and timing.latest not in traced

@@ -68,6 +68,11 @@ def _storage_bytes(tensor: Tensor) -> int:
         return 0
 
 
+def _weights_of(optimizers: Iterable[Any]) -> set[int]:
+    groups = (group for own in optimizers for group in getattr(own, "param_groups", ()))
+    return {id(weight) for group in groups for weight in group["params"]}
+
+
 class Census:
     def __init__(
         self, meter: Meter, model: nn.Module, optimizer: torch.optim.Optimizer | None
@@ -102,7 +107,7 @@ class Census:
             return True
         if id(optimizer) in self._foreign:
             return False
-        own = [id(parameter) for group in optimizer.param_groups for parameter in group["params"]]
+        own = _weights_of([optimizer])
         if self._weights.isdisjoint(own):
             self._look_at_model()  # it may have new layers
         kind = self._foreign if self._weights.isdisjoint(own) else self._optimizers
@@ -162,6 +167,18 @@ class Census:
             for parameter, module in self.parameters()
             if parameter.grad is not None
         )
+
+    def untrained(self) -> list[str]:
+        """The modules whose weights ask for gradients, but are in no optimizer."""
+        weights = [(p, name) for p, name in self.parameters() if p.requires_grad]
+        trained = _weights_of(self._optimizers.values())
+        # An optimizer's other weights may be master copies, through which these are trained.
+        in_model = {id(p) for p, name in self.parameters() if name is not None}
+        if not trained or not trained <= in_model or all(id(p) in trained for p, _ in weights):
+            return []
+        trained |= _weights_of(instances_of(torch.optim.Optimizer))  # one may not have stepped yet
+        used = {name for p, name in weights if id(p) in trained}
+        return sorted({name for _, name in weights if name is not None} - used)
 
     def roles(self) -> dict[int, Label]:
         """Parameters, buffers, gradients and optimizer state, as they are now."""

@@ -115,6 +115,7 @@ class Trace:
     spans: list[Span]
     kept: list[Kept] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    untrained: list[str] = field(default_factory=list)  # modules whose weights no optimizer has
 
 
 @dataclass(frozen=True, slots=True)

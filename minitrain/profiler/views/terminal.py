@@ -41,6 +41,9 @@ def print_summary(summary: Summary, name: str) -> None:
         out.peak(
             peak, f"What the peak is made of: {format_size(peak.bytes)}, {peak.phase} of {step}"
         )
+    if warning := text.untraced_peak(summary):
+        out.line()
+        out.line(warning, "bold")
     if steps := train or rank.steps:
         out.chart(steps)
     if highest := text.highest_step(summary):

@@ -2,7 +2,7 @@
 
 import re
 
-from minitrain.profiler.analysis.finding import step_name
+from minitrain.profiler.analysis.finding import notable, step_name
 from minitrain.profiler.analysis.findings import peak_phase
 from minitrain.profiler.analysis.peak import module_label
 from minitrain.profiler.analysis.summary import Summary, takes_part
@@ -46,6 +46,16 @@ def verdict(summary: Summary) -> str:
     limit = rank.start.limit_bytes
     share = f", {summary.peak_bytes / limit:.0%} of the {format_size(limit)} limit" if limit else ""
     return f"Peak {format_size(summary.peak_bytes)} in {where}{share}."
+
+
+def untraced_peak(summary: Summary) -> str | None:
+    """A warning, if every trace is far below the run's peak. A failure has its own report."""
+    traced, peak = max((own.bytes for own in summary.peaks), default=0), summary.peak_bytes or 0
+    if summary.failures or not traced or not notable(peak - traced, peak):
+        return None
+    step = highest_step(summary)
+    way = f" Rerun with profiler.trace=[{step.step}]." if step and step.mode == "train" else ""
+    return f"The run's peak is {format_size(peak - traced)} above the highest trace.{way}"
 
 
 def cut_off(summary: Summary) -> str | None:
@@ -104,7 +114,8 @@ _LESS_STATE = (
 _FIXES = {
     "activations": f"{_LESS_KEPT}, or {_SMALLER_BATCH}",
     "inputs": _SMALLER_BATCH,
-    "temporaries": "look at the line that failed",
+    "temporaries": "look at the line that failed, and run any model that needs no backward under "
+    "torch.no_grad()",
     "retained": "look for what your code keeps from set-up or from earlier steps",
     **dict.fromkeys(("parameters", "gradients", "optimizer_state"), _LESS_STATE),
 }

@@ -771,3 +771,22 @@ def test_a_leak_is_found_in_a_loop_that_accumulates_across_steps(how, steps):
             profiler.step()
     found = [(f["kind"], f["bytes"]) for f in report(profiler)["findings"]]
     assert found == [("leak", 16 * 512 * 4)] * (how != "clean")
+
+
+@pytest.mark.parametrize("backbone", ["forgotten", "frozen", "trained later", "master copies"])
+def test_gradients_of_weights_that_no_optimizer_has(backbone):
+    model = mlp(256, 3)
+    body, head = [*model[:4].parameters()], [*model[4:].parameters()]
+    model[:4].requires_grad_(backbone != "frozen")
+    _other = torch.optim.SGD(body) if backbone == "trained later" else None
+    masters = [weight.detach().clone() for weight in body] * (backbone == "master copies")
+    result = loop(model, torch.optim.SGD(head + masters), lambda m: m(torch.ones(1, 256)).sum())
+    found = [(finding["kind"], finding["bytes"]) for finding in result["findings"]]
+    assert found == [("unused_gradients", 2 * 257 * 256 * 4)] * (backbone == "forgotten")
+
+
+@pytest.mark.parametrize(("rows", "clone"), [(64, False), (2, True)])
+def test_clones_are_advised_only_where_they_would_save(rows, clone):
+    result = fit(lambda hook: hook.seen.extend(torch.ones(64, 1024)[:rows].unbind()))
+    finding = only(result, "leak")
+    assert finding["bytes"] == 64 * 1024 * 4 and (".clone()" in finding["message"]) == clone

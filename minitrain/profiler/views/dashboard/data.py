@@ -67,7 +67,7 @@ class RunData:
             "traces": [_trace_row(peak, own) for peak in summary.peaks],
             "highest_trace": summary.peak and _key(summary.peak),
             "reconciliation": text.reconciliation(summary),
-            "notes": summary.notes,
+            "notes": [*filter(None, [text.untraced_peak(summary)]), *summary.notes],
         }
 
     def _failure(self) -> dict[str, Any] | None:

@@ -1,0 +1,81 @@
+"""Memory that sets the peak and is then released, in real plain loops."""
+
+import gc
+
+import pytest
+import torch
+
+from minitrain.cli import main
+from minitrain.profiler import MemProfiler
+from tests.helpers import kinds, line_of, mlp, report
+
+ROW = 64 * 4  # bytes
+
+
+def train(keep, rows=lambda step: 512, epochs=3, steps=30, **options):
+    gc.collect()
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    with MemProfiler(model, optimizer, **options) as profiler:
+        for _ in range(epochs):
+            kept = []
+            for step in range(steps):
+                output = model(torch.ones(rows(step), 64))
+                output.sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                kept += keep(step, output.detach())
+                profiler.step()
+    return report(profiler)
+
+
+def copies(step, output):
+    return [output.clone()]
+
+
+def test_outputs_kept_for_each_epoch_are_a_buildup():
+    (finding,) = train(copies)["findings"]
+    assert (finding["kind"], finding["bytes"]) == ("buildup", (29 - 2) * 512 * ROW)
+    assert finding["source"].endswith(line_of(copies, "clone"))
+    assert "128.0 KiB in 1 block a step" in finding["message"]
+    assert "the list kept in train()" in finding["message"]
+
+
+def test_outputs_that_are_never_released_are_a_leak_alone():
+    assert kinds(train(copies, epochs=1)) == ["leak"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"keep": lambda step, output: [output.sum()]},
+        {"keep": lambda step, output: [output.sum()], "rows": lambda step: 64 * (step + 1)},
+        {"keep": lambda step, output: [output.clone()] * (step < 20), "epochs": 1, "steps": 60},
+    ],
+    ids=["losses", "batches sorted by length", "a cache that fills"],
+)
+def test_what_is_small_or_stays_is_no_buildup(options):
+    assert not {"buildup", "leak"} & set(kinds(train(**options)))
+
+
+def test_an_evaluation_that_gathers_its_outputs_is_a_buildup():
+    gc.collect()
+    model, gathered = mlp().eval(), []
+    with MemProfiler(model) as profiler, torch.no_grad():
+        for _ in range(30):
+            batch = torch.ones(512, 64)
+            gathered.append(model(batch))
+            profiler.step()
+        gathered.clear()
+    (finding,) = report(profiler)["findings"]
+    assert (finding["kind"], finding["bytes"]) == ("buildup", (29 - 2) * 512 * ROW)
+    assert "By test step 29" in finding["message"] and "the list gathered" in finding["message"]
+
+
+@pytest.mark.parametrize(("traced", "warned"), [(9, True), (29, False)])
+def test_a_trace_far_below_the_peak_is_said_to_be(traced, warned, capsys):
+    train(copies, epochs=1, trace=[traced], log_dir="run")
+    main(["show", "run"])
+    printed = " ".join(capsys.readouterr().out.split())
+    warning = "2.5 MiB above the highest trace. Rerun with profiler.trace=[29]."  # 20 outputs
+    assert (warning in printed, "highest trace" in printed) == (warned, warned)
