@@ -18,6 +18,7 @@ from minitrain.profiler.capture.monitor import AsyncMemoryMonitor
 from minitrain.profiler.capture.phases import OpenStep, PhaseLog, guarded
 from minitrain.profiler.capture.tracing.ophook import MemTracerOpHook
 from minitrain.profiler.capture.tracing.other_profilers import OtherProfilers
+from minitrain.profiler.capture.unused_gradients import unused_gradients
 from minitrain.profiler.options import ProfilerOptions
 from minitrain.profiler.run.folder import RunFolder
 from minitrain.profiler.run.records import End, Failure, Heartbeat, Start, Step, Trace, gc_paused
@@ -204,7 +205,7 @@ class Recording:
         if self.phases.failed_in is not None and self.phases.failed_in[0] == id(error):
             phase = self.phases.failed_in[1]
         seen, reading = self.phases.end_step()
-        failure = None
+        failure = unused = None
         try:
             if error is not None:
                 seen.trained |= self.phases.was_to_train(seen, self.latest)
@@ -215,6 +216,7 @@ class Recording:
                     trace = self._finish_trace(Step(failure.step, mode, {}), seen)
                 self._traces.cancel()
                 failure = self._failures.describe(error, failure.step, mode, phase, seen, trace)
+            unused = unused_gradients(self._census)
         except Exception as own:
             self.on_error(own)
         self.detach()
@@ -224,7 +226,7 @@ class Recording:
         status = status if failure else "finished"
         graph = self.phases.wasted_graph(seen, error is not None)
         live = reading and reading.live_bytes
-        self._writer.close(End(status, seen.phases, live, failure, now, graph))
+        self._writer.close(End(status, seen.phases, live, failure, now, graph, unused))
         return failure
 
     def detach(self) -> None:

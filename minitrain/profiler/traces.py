@@ -73,8 +73,6 @@ class Traces:
                 self._shapes = False
         if meter.device.type == "cuda" and cudnn.benchmark:
             trace.notes.extend(autotuning(peak))
-        if step.mode == "train":
-            trace.untrained.extend(self._census.untrained())
         self._writer.trace(trace, self._counts["train"])
         self._watch.traced(trace, step, time.monotonic() - self._began)
         if step.mode == "train" and tracer.nodes:

@@ -1,9 +1,10 @@
 """Memory that grows to set the peak and is then released, as outputs kept for one epoch are."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from minitrain.profiler.analysis.finding import NOTABLE_BYTES, Finding, step_name
+from minitrain.profiler.analysis.finding import NOTABLE_BYTES, Finding, notable, step_name
 from minitrain.profiler.analysis.growth import TensorTrend
 from minitrain.profiler.analysis.leaks import best_evidence, leak
 from minitrain.profiler.analysis.peak import run_peak
@@ -11,55 +12,71 @@ from minitrain.profiler.run.records import Rank, Step
 from minitrain.sizes import format_size
 
 _SHARE = 1 / 3  # of the peak; a `torch.cat` of all that is kept takes as much again
+_RELEASED = 3 / 4  # of the rise, so that the largest holder is one that lets go
 
 
 def find_buildup(rank: Rank) -> Iterator[Finding]:
-    steps = [step for step in rank.steps if step.peak_bytes and not step.warmup]
-    if not steps:
+    # Since the latest warm-up, or the start of a resumed process would pass for a release.
+    own = itertools.takewhile(lambda s: not (s.warmup and s.mode == "train"), reversed(rank.steps))
+    steps = [step for step in own if step.end_bytes is not None and not step.warmup][::-1]
+    peak, (released, index) = run_peak(rank) or 0, _largest_release(rank, steps)
+    least = max(NOTABLE_BYTES, _SHARE * peak)
+    # What a hook does with it all at an epoch's end belongs to the next step.
+    reached = max((step.peak_bytes or 0 for step in steps[index : index + 2]), default=0)
+    if released < least or notable(peak - reached, peak):
         return
-    index = max(range(len(steps)), key=lambda n: steps[n].peak_bytes or 0)
-    top, later = steps[index], [step.end_bytes or 0 for step in steps[index + 1 :]]
-    peak, high = run_peak(rank) or 0, top.end_bytes or 0
-    if high < _SHARE * peak:
+    if any(_trains_on(steps[index], after) for after in steps[index + 1 : index + 2]):
         return
-    climb, again = _climb(steps[: index + 1], _SHARE * peak / 2)
-    size = high - (climb[0].end_bytes or 0)
-    # A run's end releases a cache too, but it also follows the last evaluation.
-    if top.mode == "test" and rank.end and rank.end.end_bytes is not None:
-        later.append(rank.end.end_bytes)
-    released = again or min(later, default=high) <= high - size / 2
-    if not released or size < max(NOTABLE_BYTES, _SHARE * peak):
+    top, climb, trend = steps[index], _climb(steps[: index + 1], released / 2), TensorTrend()
+    for step in climb[:-1]:  # the last may be an update, which makes the optimizer's state
+        trend.add(step)
+    if (growth := trend.growth()) is None:
         return
-    if (found := _as_leak(rank, climb)) is None:
+    start = next(step for step in climb if step.step >= growth.timing.since)
+    rise = (top.end_bytes or 0) - (start.end_bytes or 0)
+    if rise < least or released < _RELEASED * rise:
         return
+    traces = [trace for trace in reversed(rank.traces) if trace.mode == top.mode]
+    culprits = best_evidence(growth, [trace.kept for trace in traces])
+    found = leak(growth, top.mode, culprits, {trace.step for trace in traces}, "Build-up")
     # Batches sorted by length rise too, beside which a list of losses is no cause.
-    if (found.bytes or 0) * (top.step - climb[0].step) >= size / 2:
+    if found and (found.bytes or 0) * (top.step - start.step) >= rise / 2:
+        # The step may end with gradients too, which a measured rate leaves out.
+        by_rate = (growth.bytes_per_step or rise) * (top.step - start.step)
+        size = min(rise, released, round(by_rate))
         total = (
             f" By {step_name(top.step, top.mode)} that is {format_size(size)}, {size / peak:.0%} "
-            "of the peak. It is released later, so it is not a lasting leak."
+            "of the peak. It is released later, so if all of it is needed, nothing is wrong."
         )
         yield replace(found, kind="buildup", bytes=size, message=found.message + total)
 
 
-def _climb(steps: list[Step], fall: float) -> tuple[list[Step], bool]:
-    """The steps that lead to the last one from their lowest, and whether a `fall` came before."""
+def _largest_release(rank: Rank, steps: list[Step]) -> tuple[int, int]:
+    """The most by which a step's end is above a later one, and the first such step's index."""
+    ends = [step.end_bytes or 0 for step in steps]
+    # A run's end releases a cache too, but it also follows the last evaluation.
+    if steps and steps[-1].mode == "test" and rank.end and rank.end.end_bytes is not None:
+        ends.append(rank.end.end_bytes)
+    lows = list(itertools.accumulate(reversed(ends), min))[::-1]
+    falls = [end - low for end, low in zip(ends, lows, strict=True)] or [0]
+    return max(falls), falls.index(max(falls))
+
+
+def _trains_on(top: Step, after: Step) -> bool:
+    """Whether it was gathered for the next step's backward, as a rollout or an unrolled RNN is."""
+    _, live = after.phases.get("forward") or (0, 0)
+    waited = "backward" not in top.phases and "backward" in after.phases
+    return waited and live >= (top.end_bytes or 0)
+
+
+def _climb(steps: list[Step], fall: float) -> list[Step]:
+    """The steps that lead to the last one, from their lowest since the latest `fall`."""
     top = steps[-1]
     own = [s for s in steps if (s.mode, s.after_steps) == (top.mode, top.after_steps)]
     ends = [step.end_bytes or 0 for step in own]
     lowest = len(own) - 1
     for index in reversed(range(lowest)):
         if ends[index] > ends[lowest] + fall:
-            return own[lowest:], True
+            break
         lowest = index if ends[index] < ends[lowest] else lowest
-    return own[lowest:], False
-
-
-def _as_leak(rank: Rank, climb: list[Step]) -> Finding | None:
-    trend, mode = TensorTrend(), climb[0].mode
-    for step in climb:
-        trend.add(step)
-    if (growth := trend.growth()) is None:
-        return None
-    traces = [trace for trace in reversed(rank.traces) if trace.mode == mode]
-    culprits = best_evidence(growth, [trace.kept for trace in traces])
-    return leak(growth, mode, culprits, {trace.step for trace in traces}, "Build-up")
+    return own[lowest:]

@@ -40,7 +40,7 @@ def find_all(rank: Rank, peaks: list[Peak]) -> list[Finding]:
         *sorted(upcasts.values(), key=lambda finding: -(finding.bytes or 0))[:3],
         *_spike(rank, peaks),
         *_eval_with_grad(rank),
-        *_unused_gradients(peaks),
+        *_unused_gradients(rank),
         *(_optimizer_peak(rank, highest) if highest else ()),
         *_fragmentation(rank),
     ]
@@ -148,7 +148,7 @@ def _spike(rank: Rank, peaks: list[Peak]) -> Iterator[Finding]:
             if source
             else f"Rerun with profiler.trace=[{worst.step}] to see what it is."
         )
-        if peak_phase(worst) == "other" or peak_phase(worst) not in OWN_PHASES:
+        if source and (peak_phase(worst) == "other" or peak_phase(worst) not in OWN_PHASES):
             message += " If a model runs there with no backward, use torch.no_grad()."
     yield Finding("spike", excess, source, message)
 
@@ -172,21 +172,16 @@ def _eval_with_grad(rank: Rank) -> Iterator[Finding]:
         )
 
 
-def _unused_gradients(peaks: list[Peak]) -> Iterator[Finding]:
-    trained = (peak for peak in peaks if peak.trace.mode == "train")
-    if (peak := max(trained, key=lambda own: own.trace.step, default=None)) is None:
-        return
-    idle = set(peak.trace.untrained)
-    blocks = [b for b in peak.trace.blocks if b.category == "gradients" and b.module in idle]
-    if blocks and notable(size := max(curve(blocks, len(peak.curve))), peak.bytes):
-        largest = module_label(max(blocks, key=lambda block: block.bytes).module)
+def _unused_gradients(rank: Rank) -> Iterator[Finding]:
+    module, size = (rank.end and rank.end.unused_gradients) or ("", 0)
+    if notable(size, run_peak(rank) or 0):
         yield Finding(
             "unused_gradients",
             size,
             None,
-            f"Unused gradients: {format_size(size)} in step {peak.trace.step} belong to weights "
-            f"that no optimizer has, such as those of module {largest}. Freeze them with "
-            "requires_grad_(False), which saves activations too, or give them to the optimizer.",
+            f"Unused gradients: {format_size(size)} belong to weights that no optimizer has, such "
+            f"as those of module {module_label(module)}. If nothing else updates them, freeze "
+            "them with requires_grad_(False), which saves activations too.",
         )
 
 

@@ -52,6 +52,10 @@ class Floor:
     def last_rise(self) -> int:
         return self._levels[-1].step
 
+    def swings_explain(self, growth: Growth) -> bool:
+        grown = growth.per_step * (growth.latest - growth.since)
+        return self.last_fall > growth.since and grown < 2 * self.deepest_fall
+
     def growth(self, now: int, least_rises: int) -> Growth | None:
         """The run of regular rises that reaches the present, if there is one."""
         levels = self._levels[-_REMEMBERED:]
@@ -134,7 +138,9 @@ class TensorTrend:
         blocks = self._blocks.growth(self._now, least_rises)
         self.flat = size is None and blocks is None
         if size is None or self._batches_explain(size):
-            if blocks is None or self._swings_explain(blocks):
+            # The tensors of an episode come and go, and get more as an agent learns.
+            swings = size is None or self._bytes.swings_explain(size)
+            if blocks is None or (swings and self._blocks.swings_explain(blocks)):
                 return None
             return TensorGrowth(blocks, None, blocks.per_step)
         timing = blocks or size  # the same blocks may also get larger, as by `torch.cat`
@@ -146,11 +152,6 @@ class TensorTrend:
         filled = self._blocks.last_rise
         level = size.latest - filled > max(16 * size.interval, filled - size.since)
         return TensorGrowth(timing, size.per_step, blocks_per_step, same_blocks=level)
-
-    def _swings_explain(self, blocks: Growth) -> bool:
-        """The blocks of an episode come and go, and get more as an agent learns."""
-        grown = blocks.per_step * (blocks.latest - blocks.since)
-        return self._blocks.last_fall > blocks.since and grown < 2 * self._blocks.deepest_fall
 
     def _batches_explain(self, size: Growth) -> bool:
         """Whether batches that grow or vary could have made these rises."""

@@ -212,7 +212,9 @@ def _cycle(kept: Kept | None, size: int, most: int, steps: Sequence[Step]) -> Fi
     ends = {step.step: step.end_bytes for step in steps if step.end_bytes is not None}
     if ends:
         first, highest = min(ends), max(ends, key=ends.__getitem__)
-        if (piled := ends[highest] - ends[first]) > most + size:
+        freed = sum(s.collected_bytes or 0 for s in steps if first < s.step <= highest)
+        possible = size * (highest - first + 1) - freed  # any more is not garbage
+        if most + size < (piled := ends[highest] - ends[first]) <= possible:
             message += f". Step {highest} ends with {format_size(piled)} more than step {first}"
     message += ". It is not a lasting leak. Break the cycle with weakref, or del the tensor."
     return Finding("reference_cycle", size, kept.source if kept else None, message)

@@ -68,9 +68,9 @@ def _storage_bytes(tensor: Tensor) -> int:
         return 0
 
 
-def _weights_of(optimizers: Iterable[Any]) -> set[int]:
-    groups = (group for own in optimizers for group in getattr(own, "param_groups", ()))
-    return {id(weight) for group in groups for weight in group["params"]}
+def weights_of(optimizer: Any) -> list[Tensor]:
+    groups = getattr(optimizer, "param_groups", None) or ()  # a wrapper may have none
+    return [weight for group in groups for weight in group["params"]]
 
 
 class Census:
@@ -82,6 +82,7 @@ class Census:
         self._optimizer = None if optimizer is None else weakref.ref(optimizer)
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._foreign = self._optimizers.copy()
+        self.optimized = set(map(id, weights_of(optimizer)))  # by any optimizer, even a past one
         if optimizer is not None:
             self._optimizers[id(optimizer)] = optimizer
         self._look_at_model()
@@ -107,7 +108,8 @@ class Census:
             return True
         if id(optimizer) in self._foreign:
             return False
-        own = _weights_of([optimizer])
+        own = set(map(id, weights_of(optimizer)))
+        self.optimized |= own
         if self._weights.isdisjoint(own):
             self._look_at_model()  # it may have new layers
         kind = self._foreign if self._weights.isdisjoint(own) else self._optimizers
@@ -158,8 +160,7 @@ class Census:
                 if parameter is not None and id(parameter) not in seen:
                     seen.add(id(parameter))
                     yield parameter, name
-        for group in self.optimizer.param_groups if self.optimizer else ():
-            yield from ((p, None) for p in group["params"] if id(p) not in seen)
+        yield from ((p, None) for p in weights_of(self.optimizer) if id(p) not in seen)
 
     def gradients(self) -> dict[int, Label]:
         return self.label(
@@ -167,18 +168,6 @@ class Census:
             for parameter, module in self.parameters()
             if parameter.grad is not None
         )
-
-    def untrained(self) -> list[str]:
-        """The modules whose weights ask for gradients, but are in no optimizer."""
-        weights = [(p, name) for p, name in self.parameters() if p.requires_grad]
-        trained = _weights_of(self._optimizers.values())
-        # An optimizer's other weights may be master copies, through which these are trained.
-        in_model = {id(p) for p, name in self.parameters() if name is not None}
-        if not trained or not trained <= in_model or all(id(p) in trained for p, _ in weights):
-            return []
-        trained |= _weights_of(instances_of(torch.optim.Optimizer))  # one may not have stepped yet
-        used = {name for p, name in weights if id(p) in trained}
-        return sorted({name for _, name in weights if name is not None} - used)
 
     def roles(self) -> dict[int, Label]:
         """Parameters, buffers, gradients and optimizer state, as they are now."""

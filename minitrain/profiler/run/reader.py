@@ -150,7 +150,7 @@ class _Log:
             if failure := end["failure"]:
                 failure["tensors"] = [Block(*row) for row in failure["tensors"]]
                 end["failure"] = Failure(**failure)
-            self.end = End(**end, eval_graph=record.get("eval_graph"))
+            self.end = End(**end | {name: record.get(name) for name in records.BESIDE_END})
             self.incomplete |= record["incomplete"]
 
 
@@ -169,7 +169,6 @@ def _trace(record: dict[str, Any], run: Path) -> records.Trace:
         [Span(*row) for row in record["spans"]],
         [Kept(**kept) for kept in record["kept"]],
         record["notes"],
-        record.get("untrained", []),
     )
 
 

@@ -115,7 +115,6 @@ class Trace:
     spans: list[Span]
     kept: list[Kept] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    untrained: list[str] = field(default_factory=list)  # modules whose weights no optimizer has
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,6 +141,10 @@ class End:
     failure: Failure | None = None
     time: float = 0.0
     eval_graph: EvalGraph | None = None
+    unused_gradients: tuple[str, int] | None = None  # the module with the most, and all their bytes
+
+
+BESIDE_END = ("eval_graph", "unused_gradients")  # a released reader refuses a new key inside "end"
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from minitrain.profiler.run.folder import HEARTBEAT, STEPS, RunFolder
-from minitrain.profiler.run.records import FORMAT, End, Heartbeat, Start, Step, Trace
+from minitrain.profiler.run.records import BESIDE_END, FORMAT, End, Heartbeat, Start, Step, Trace
 
 
 def _fields(record: Any) -> dict[str, Any]:
@@ -66,8 +66,8 @@ class RunWriter:
 
     def close(self, end: End) -> None:
         fields = _fields(end)
-        graph = fields.pop("eval_graph")  # a released reader refuses a new key inside "end"
-        self._append({"end": fields, "incomplete": self._folder.failed, "eval_graph": graph})
+        beside = {name: fields.pop(name) for name in BESIDE_END}
+        self._append({"end": fields, "incomplete": self._folder.failed, **beside})
         with self._folder.writing():
             if self._file is not None:
                 self._file.close()

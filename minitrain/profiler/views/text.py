@@ -54,7 +54,10 @@ def untraced_peak(summary: Summary) -> str | None:
     if summary.failures or not traced or not notable(peak - traced, peak):
         return None
     step = highest_step(summary)
-    way = f" Rerun with profiler.trace=[{step.step}]." if step and step.mode == "train" else ""
+    seen = {own.trace.step for own in summary.peaks if own.trace.mode == "train"}
+    way = ""
+    if step and step.mode == "train" and step.step not in seen:
+        way = f" Rerun with profiler.trace=[{step.step}]."
     return f"The run's peak is {format_size(peak - traced)} above the highest trace.{way}"
 
 

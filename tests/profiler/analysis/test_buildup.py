@@ -7,7 +7,9 @@ import torch
 
 from minitrain.cli import main
 from minitrain.profiler import MemProfiler
-from tests.helpers import kinds, line_of, mlp, report
+from minitrain.profiler.analysis.buildup import find_buildup
+from minitrain.profiler.run.records import Rank, Start, Step
+from tests.helpers import MIB, kinds, line_of, mlp, report
 
 ROW = 64 * 4  # bytes
 
@@ -56,6 +58,41 @@ def test_outputs_that_are_never_released_are_a_leak_alone():
 )
 def test_what_is_small_or_stays_is_no_buildup(options):
     assert not {"buildup", "leak"} & set(kinds(train(**options)))
+
+
+def test_a_leak_beside_a_smaller_buildup_is_not_said_to_be_released():
+    forever = []
+
+    def keep(step, output):
+        forever.append(torch.ones(640, 64))
+        return [output.clone()]
+
+    assert "buildup" not in kinds(train(keep, epochs=2))
+
+
+@pytest.mark.parametrize("restarted", [False, True])
+def test_a_restart_is_no_release(restarted):
+    steps = [Step(n, "train", {}, MIB * n, MIB * n, blocks=n) for n in range(1, 50)]
+    steps += [Step(50, "train", {}, MIB, MIB, blocks=1, warmup=restarted)]
+    steps += [Step(51, "train", {}, MIB, MIB, blocks=1)]
+    rank = Rank(0, Start("cpu", 1, "", 0, 0), "finished", steps)
+    assert [finding.bytes for finding in find_buildup(rank)] == [48 * MIB] * (not restarted)
+
+
+@pytest.mark.parametrize("used", [False, True])
+def test_a_graph_that_grows_for_a_later_backward_is_no_buildup(used):
+    gc.collect()
+    model, total = mlp(), 0
+    with MemProfiler(model) as profiler:
+        for step in range(1, 61):
+            if step % 30 == 0 and not used:
+                total = 0
+            total = total + model(torch.ones(512, 64)).sum()
+            if step % 30 == 0:
+                total.backward()
+                total = 0
+            profiler.step()
+    assert ("buildup" in kinds(report(profiler))) != used
 
 
 def test_an_evaluation_that_gathers_its_outputs_is_a_buildup():

@@ -773,16 +773,31 @@ def test_a_leak_is_found_in_a_loop_that_accumulates_across_steps(how, steps):
     assert found == [("leak", 16 * 512 * 4)] * (how != "clean")
 
 
-@pytest.mark.parametrize("backbone", ["forgotten", "frozen", "trained later", "master copies"])
+@pytest.mark.parametrize("backbone", ["forgotten", "frozen", "not yet", "added", "master copies"])
 def test_gradients_of_weights_that_no_optimizer_has(backbone):
     model = mlp(256, 3)
-    body, head = [*model[:4].parameters()], [*model[4:].parameters()]
+    body, optimizer = [*model[:4].parameters()], torch.optim.SGD(model[4:].parameters())
     model[:4].requires_grad_(backbone != "frozen")
-    _other = torch.optim.SGD(body) if backbone == "trained later" else None
-    masters = [weight.detach().clone() for weight in body] * (backbone == "master copies")
-    result = loop(model, torch.optim.SGD(head + masters), lambda m: m(torch.ones(1, 256)).sum())
+    others = {"not yet": body, "master copies": [weight.detach().clone() for weight in body]}
+    _second = torch.optim.SGD(others.pop(backbone)) if backbone in others else None
+
+    def each(step):
+        if (backbone, step) == ("added", 3):
+            optimizer.add_param_group({"params": body})
+
+    result = loop(model, optimizer, lambda m: m(torch.ones(1, 256)).sum(), each=each)
     found = [(finding["kind"], finding["bytes"]) for finding in result["findings"]]
     assert found == [("unused_gradients", 2 * 257 * 256 * 4)] * (backbone == "forgotten")
+
+
+def test_a_window_that_fills_beside_a_cycle_is_not_counted_as_garbage():
+    def action(hook):
+        Knot(True, MIB // 16)
+        hook.recent.append(torch.ones(MIB // 4))
+        if hook.step % 2:
+            gc.collect()
+
+    assert "more than step" not in only(fit(action, steps=60), "reference_cycle")["message"]
 
 
 @pytest.mark.parametrize(("rows", "clone"), [(64, False), (2, True)])

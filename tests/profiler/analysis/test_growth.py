@@ -107,3 +107,13 @@ def test_episodes_that_get_longer_are_rarely_a_leak_and_rarely_hide_one():
 
     assert sum(grows(seed, 0) for seed in range(100)) <= 2
     assert sum(grows(seed, 20) for seed in range(100)) >= 80
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_small_tensors_that_come_and_go_do_not_hide_a_large_leak(seed):
+    rng, trend = random.Random(seed), TensorTrend()
+    for number in range(60):
+        episode = rng.randint(10, 100)
+        size = number * MIB + episode * MIB // 32
+        trend.add(Step(number, "train", {}, end_bytes=size, blocks=3 * number + episode))
+    assert trend.growth() is not None
