@@ -40,7 +40,7 @@ def find_all(rank: Rank, peaks: list[Peak]) -> list[Finding]:
         *sorted(upcasts.values(), key=lambda finding: -(finding.bytes or 0))[:3],
         *_spike(rank, peaks),
         *_eval_with_grad(rank),
-        *_unused_gradients(rank),
+        *_unused_gradients(rank, highest),
         *(_optimizer_peak(rank, highest) if highest else ()),
         *_fragmentation(rank),
     ]
@@ -172,9 +172,9 @@ def _eval_with_grad(rank: Rank) -> Iterator[Finding]:
         )
 
 
-def _unused_gradients(rank: Rank) -> Iterator[Finding]:
+def _unused_gradients(rank: Rank, traced: Peak | None) -> Iterator[Finding]:
     module, size = (rank.end and rank.end.unused_gradients) or ("", 0)
-    if notable(size, run_peak(rank) or 0):
+    if notable(size, run_peak(rank) or (traced.bytes if traced else 0)):
         yield Finding(
             "unused_gradients",
             size,

@@ -13,7 +13,8 @@ from torch import nn
 from minitrain.engine import Engine, total_norm
 from minitrain.profiler import MemProfiler
 from minitrain.profiler.analysis.findings import find_all
-from minitrain.profiler.run.records import End, Failure, Rank, Start, Step
+from minitrain.profiler.analysis.peak import find_peak
+from minitrain.profiler.run.records import Block, End, Failure, Rank, Start, Step, Trace
 from minitrain.trainer import Trainer
 from minitrain.trainer.hooks import BaseHook, MemTraceHook
 from tests.helpers import MIB, kinds, line_of, loop, mlp, python, report
@@ -805,3 +806,11 @@ def test_clones_are_advised_only_where_they_would_save(rows, clone):
     result = fit(lambda hook: hook.seen.extend(torch.ones(64, 1024)[:rows].unbind()))
     finding = only(result, "leak")
     assert finding["bytes"] == 64 * 1024 * 4 and (".clone()" in finding["message"]) == clone
+
+
+@pytest.mark.parametrize(("peak", "found"), [(5 * MIB, True), (20 * MIB, False)])
+def test_without_counters_unused_gradients_are_weighed_against_a_trace(peak, found):
+    trace = Trace(2, "train", [Block(0, None, peak, "parameters")], [(0, "data")], [])
+    end = End("finished", {}, unused_gradients=("body", MIB))
+    rank = Rank(0, Start("cpu", 1, "", 0, 0), "finished", [], [trace], end)
+    assert [own.bytes for own in find_all(rank, [find_peak(trace)])] == [MIB] * found
