@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from minitrain.profiler.analysis.finding import NOTABLE_BYTES, Finding, notable, step_name
-from minitrain.profiler.analysis.growth import TensorTrend
+from minitrain.profiler.analysis.growth import tensor_growth
 from minitrain.profiler.analysis.leaks import best_evidence, leak
 from minitrain.profiler.analysis.peak import run_peak
 from minitrain.profiler.run.records import Rank, Step
@@ -19,36 +19,38 @@ def find_buildup(rank: Rank) -> Iterator[Finding]:
     # Since the latest warm-up, or the start of a resumed process would pass for a release.
     own = itertools.takewhile(lambda s: not (s.warmup and s.mode == "train"), reversed(rank.steps))
     steps = [step for step in own if step.end_bytes is not None and not step.warmup][::-1]
-    peak, (released, index) = run_peak(rank) or 0, _largest_release(rank, steps)
+    peak = run_peak(rank) or 0
     least = max(NOTABLE_BYTES, _SHARE * peak)
+    released, index = _largest_release(rank, steps)
+    if released < least:
+        return
+    top, after = steps[index], steps[index + 1 : index + 2]
     # What a hook does with it all at an epoch's end belongs to the next step.
-    reached = max((step.peak_bytes or 0 for step in steps[index : index + 2]), default=0)
-    if released < least or notable(peak - reached, peak):
+    reached = max(step.peak_bytes or 0 for step in (top, *after))
+    if notable(peak - reached, peak) or (after and _trains_on(top, after[0])):
         return
-    if any(_trains_on(steps[index], after) for after in steps[index + 1 : index + 2]):
-        return
-    top, climb, trend = steps[index], _climb(steps[: index + 1], released / 2), TensorTrend()
-    for step in climb[:-1]:  # the last may be an update, which makes the optimizer's state
-        trend.add(step)
-    if (growth := trend.growth()) is None:
+    climb = _climb(steps[: index + 1], released / 2)
+    growth = tensor_growth(climb[:-1])  # the last may be an update, which makes optimizer state
+    if growth is None:
         return
     start = next(step for step in climb if step.step >= growth.timing.since)
-    rise = (top.end_bytes or 0) - (start.end_bytes or 0)
+    rise, length = (top.end_bytes or 0) - (start.end_bytes or 0), top.step - start.step
     if rise < least or released < _RELEASED * rise:
         return
     traces = [trace for trace in reversed(rank.traces) if trace.mode == top.mode]
     culprits = best_evidence(growth, [trace.kept for trace in traces])
     found = leak(growth, top.mode, culprits, {trace.step for trace in traces}, "Build-up")
     # Batches sorted by length rise too, beside which a list of losses is no cause.
-    if found and (found.bytes or 0) * (top.step - start.step) >= rise / 2:
-        # The step may end with gradients too, which a measured rate leaves out.
-        by_rate = (growth.bytes_per_step or rise) * (top.step - start.step)
-        size = min(rise, released, round(by_rate))
-        total = (
-            f" By {step_name(top.step, top.mode)} that is {format_size(size)}, {size / peak:.0%} "
-            "of the peak. It is released later, so if all of it is needed, nothing is wrong."
-        )
-        yield replace(found, kind="buildup", bytes=size, message=found.message + total)
+    if found is None or (found.bytes or 0) * length < rise / 2:
+        return
+    size = min(rise, released)
+    if growth.bytes_per_step:  # the step may end with gradients too, which the rate leaves out
+        size = min(size, round(growth.bytes_per_step * length))
+    total = (
+        f" By {step_name(top.step, top.mode)} that is {format_size(size)}, {size / peak:.0%} "
+        "of the peak. It is released later, so if all of it is needed, nothing is wrong."
+    )
+    yield replace(found, kind="buildup", bytes=size, message=found.message + total)
 
 
 def _largest_release(rank: Rank, steps: list[Step]) -> tuple[int, int]:

@@ -115,6 +115,7 @@ def _spike(rank: Rank, peaks: list[Peak]) -> Iterator[Finding]:
     rises = list(map(operator.sub, sizes, map(max, ends, ends[1:], starts)))
     usual, top = sorted(rises)[int(0.75 * (len(rises) - 1))], max(rises)
     worst = steps[rises.index(top)]
+    phase = peak_phase(worst)
     usual_peak = statistics.median_low(sizes)
     excess = (worst.peak_bytes or 0) - usual_peak
     if top < _SPIKE * usual or not notable(min(excess, top - usual), usual_peak):
@@ -122,7 +123,7 @@ def _spike(rank: Rank, peaks: list[Peak]) -> Iterator[Finding]:
     alike = [s.step for s, rise in zip(steps, rises, strict=True) if rise > (top + usual) / 2]
     gaps = {after - before for before, after in itertools.pairwise(alike)}
     message = f"Spike: step {worst.step} peaks {format_size(excess)} above the usual "
-    message += f"{format_size(usual_peak)}, in {peak_phase(worst)}"
+    message += f"{format_size(usual_peak)}, in {phase}"
     message += f", and it recurs every {min(gaps)} steps" if len(gaps) == 1 < len(alike) - 1 else ""
     calm = [step for step, rise in zip(steps, rises, strict=True) if rise <= usual]
     typical = sorted(calm, key=lambda step: step.batch_bytes or 0)[len(calm) // 2]
@@ -137,7 +138,7 @@ def _spike(rank: Rank, peaks: list[Peak]) -> Iterator[Finding]:
         message += f"Its batch has shape {shape}, against {usual_shape}. "
     longer = any(size > _LONGER * other for size, other in zip(shape, usual_shape, strict=False))
     larger = (worst.batch_bytes or 0) / (typical.batch_bytes or 1)
-    if longer and (peak_phase(worst) in OWN_PHASES or larger >= _SPIKE):  # a region may hold it all
+    if longer and (phase in OWN_PHASES or larger >= _SPIKE):  # a region may hold it all
         by_tokens = ", or batch by tokens" * (larger > _LONGER)
         message += (
             "Cap its size." if shape[1:] == usual_shape[1:] else f"Cap the length{by_tokens}."
@@ -148,7 +149,7 @@ def _spike(rank: Rank, peaks: list[Peak]) -> Iterator[Finding]:
             if source
             else f"Rerun with profiler.trace=[{worst.step}] to see what it is."
         )
-        if source and (peak_phase(worst) == "other" or peak_phase(worst) not in OWN_PHASES):
+        if source and (phase == "other" or phase not in OWN_PHASES):
             message += " If a model runs there with no backward, use torch.no_grad()."
     yield Finding("spike", excess, source, message)
 

@@ -162,6 +162,13 @@ class TensorTrend:
         return not clear or self._batches.growth(self._now, 8) is not None
 
 
+def tensor_growth(steps: Sequence[Step]) -> TensorGrowth | None:
+    trend = TensorTrend()
+    for step in steps:
+        trend.add(step)
+    return trend.growth()
+
+
 def process_growth(steps: Sequence[Step], tensors_inside: bool) -> tuple[int, float] | None:
     """The first step and the bytes a step by which the process grows, apart from its tensors."""
     known = [s for s in steps if s.process_bytes is not None]

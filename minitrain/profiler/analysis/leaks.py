@@ -13,7 +13,7 @@ from minitrain.profiler.analysis.finding import (
     short_source,
     step_name,
 )
-from minitrain.profiler.analysis.growth import TensorGrowth, TensorTrend, process_growth
+from minitrain.profiler.analysis.growth import TensorGrowth, process_growth, tensor_growth
 from minitrain.profiler.run.records import Kept, Rank, Step
 from minitrain.sizes import format_size
 
@@ -39,7 +39,8 @@ def find_growth(rank: Rank) -> Iterator[Finding]:
     if cycle or len(collected) > 1:
         size = cycle.bytes if cycle else _collected_a_step(collected, train[-1].step)
         if size >= NOTABLE_BYTES:
-            yield _cycle(cycle, size, max(collected.values(), default=0), [] if leaked else train)
+            most = max(collected.values(), default=0)
+            yield _cycle(cycle, size, most, None if leaked else _piled_up(train, size, most))
     process = process_growth(train, rank.start.device == "cpu")
     if leaked and process:  # a small tensor that stays can pin a large piece of the heap
         extra = f" Beside that, the process grows by {format_size(process[1])} a step."
@@ -104,10 +105,7 @@ def _lasting(rank: Rank, steps: list[Step]) -> TensorGrowth | None:
     firsts = [(step.end_bytes or 0, step.blocks or 0) for step in (*steps[:1], *update)]
     if all((steps[-1].end_bytes or 0) <= a and (steps[-1].blocks or 0) <= b for a, b in firsts):
         return None  # growth ends on a new high, and most runs are spared the walk below
-    trend = TensorTrend()
-    for step in steps:
-        trend.add(step)
-    growth = trend.growth()
+    growth = tensor_growth(steps)
     if growth is None or rank.end is None or rank.end.failure:
         return growth
     last = steps[-1]
@@ -201,20 +199,26 @@ def _traced_rate(growth: TensorGrowth, culprit: Kept, kept: Sequence[Kept]) -> f
     return size * max(1 / interval, min(1.0, growth.blocks_per_step / max(1, blocks)))
 
 
-def _cycle(kept: Kept | None, size: int, most: int, steps: Sequence[Step]) -> Finding:
-    """`most` is what one collection freed. Far more may wait, which the ends of `steps` show."""
+def _piled_up(steps: Sequence[Step], size: int, most: int) -> str | None:
+    """A clause, if more garbage waited than the `most` that one collection freed."""
+    ends = {step.step: step.end_bytes for step in steps if step.end_bytes is not None}
+    if not ends:
+        return None
+    first, highest = min(ends), max(ends, key=ends.__getitem__)
+    freed = sum(s.collected_bytes or 0 for s in steps if first < s.step <= highest)
+    possible = size * (highest - first + 1) - freed  # any more is not garbage
+    if most + size < (piled := ends[highest] - ends[first]) <= possible:
+        return f"Step {highest} ends with {format_size(piled)} more than step {first}"
+    return None
+
+
+def _cycle(kept: Kept | None, size: int, most: int, piled: str | None) -> Finding:
     message = f"Reference cycle: {format_size(size)} a step"
     if kept is not None:
         message += f", allocated{at(kept.source)}" if kept.source else ""
         message += f" and held by {kept.holder}," if kept.holder else ","
     message += " is freed late, only when the garbage collector runs"
     message += f" (up to {format_size(most)} at once)" if most else ""
-    ends = {step.step: step.end_bytes for step in steps if step.end_bytes is not None}
-    if ends:
-        first, highest = min(ends), max(ends, key=ends.__getitem__)
-        freed = sum(s.collected_bytes or 0 for s in steps if first < s.step <= highest)
-        possible = size * (highest - first + 1) - freed  # any more is not garbage
-        if most + size < (piled := ends[highest] - ends[first]) <= possible:
-            message += f". Step {highest} ends with {format_size(piled)} more than step {first}"
+    message += f". {piled}" if piled else ""
     message += ". It is not a lasting leak. Break the cycle with weakref, or del the tensor."
     return Finding("reference_cycle", size, kept.source if kept else None, message)

@@ -11,7 +11,7 @@ def unused_gradients(census: Census) -> tuple[str, int] | None:
     """The module with the most, and the bytes of all. No optimizer's `zero_grad` frees them."""
     weights = {id(weight): (weight, name) for weight, name in census.parameters()}
     others = (weights[key] for key in weights.keys() - census.optimized)
-    idle = [(w, name) for w, name in others if w.requires_grad and w.grad is not None]
+    idle = [(w, w.grad, name) for w, name in others if w.requires_grad and w.grad is not None]
     if not idle or census.optimized.isdisjoint(weights):
         return None
     # One may never have stepped, or have been given more weights since it did.
@@ -21,7 +21,7 @@ def unused_gradients(census: Census) -> tuple[str, int] | None:
     in_model = {key for key, (_, name) in weights.items() if name is not None}
     masters = {weight.numel() for key, weight in held.items() if key not in in_model}
     sizes: Counter[str] = Counter()
-    for weight, name in idle:
-        if id(weight) not in held and weight.numel() not in masters and weight.grad is not None:
-            sizes[name or ""] += sum(part.nbytes for _, part in census.adopt(weight.grad))
+    for weight, gradient, name in idle:
+        if id(weight) not in held and weight.numel() not in masters:
+            sizes[name or ""] += sum(part.nbytes for _, part in census.adopt(gradient))
     return (max(sorted(sizes), key=sizes.__getitem__), sizes.total()) if sizes else None
