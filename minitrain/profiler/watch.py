@@ -4,7 +4,8 @@ import time
 from typing import Literal
 
 from minitrain.profiler.analysis.growth import TensorTrend
-from minitrain.profiler.analysis.leaks import best_evidence, leak
+from minitrain.profiler.analysis.leaks import leak
+from minitrain.profiler.analysis.suspects import best_evidence
 from minitrain.profiler.run.records import Kept, Step, Trace
 
 MAX_TRACES = 16

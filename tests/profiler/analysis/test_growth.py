@@ -2,8 +2,9 @@ import random
 
 import pytest
 
-from minitrain.profiler.analysis.growth import TensorTrend, process_growth
+from minitrain.profiler.analysis.growth import TensorTrend
 from minitrain.profiler.analysis.modules import fold
+from minitrain.profiler.analysis.process import process_growth
 from minitrain.profiler.run.records import Step
 from minitrain.profiler.views.dashboard.data import thin
 from tests.helpers import MIB
