@@ -81,7 +81,8 @@ def write(
         plain_state.save(rest, file)
         file.flush()
         os.fsync(file.fileno())
-    read_rest(draft, parallel.rank())  # better to learn now that a hook's state cannot be loaded
+    # Better to learn now that a hook's state cannot be loaded. Mapped, it takes no second copy.
+    read_rest(draft, parallel.rank(), mapped=True)
     with _dcp() as dcp:
         planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
         dcp.save(tensors, checkpoint_id=draft, planner=planner)
@@ -102,10 +103,10 @@ def _discard(path: Path) -> None:
     shutil.rmtree(path.rename(trash))
 
 
-def read_rest(path: Path, rank: int) -> dict[str, Any]:
+def read_rest(path: Path, rank: int, mapped: bool = False) -> dict[str, Any]:
     file = path / f"rank-{rank}.pt"
     try:
-        return plain_state.load(file)
+        return plain_state.load(file, mapped)
     except (OSError, EOFError, RuntimeError) as error:  # the last, for a zip file that is cut short
         raise _unread(path, error) from None
     except pickle.UnpicklingError as error:

@@ -20,9 +20,9 @@ def save(state: Any, file: IO[bytes]) -> None:
     torch.save(tree_map(_without_numpy, state, is_leaf=_has_versions), file)
 
 
-def load(file: Path | IO[bytes]) -> Any:
+def load(file: Path | IO[bytes], mapped: bool = False) -> Any:
     with torch.serialization.safe_globals([defaultdict, dict, list, int, float]):
-        state = torch.load(file, map_location="cpu", weights_only=True)
+        state = torch.load(file, map_location="cpu", weights_only=True, mmap=mapped)
     return tree_map(_with_numpy, state, is_leaf=lambda own: _has_versions(own) or _is_array(own))
 
 

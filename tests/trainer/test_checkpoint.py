@@ -20,8 +20,8 @@ from minitrain.cli import main
 from minitrain.engine import Engine, NonPipelineSchedule
 from minitrain.profiler import MemProfiler
 from minitrain.trainer import Trainer, load_weights
-from minitrain.trainer.hooks import BaseHook, CheckpointHook, LRSchedulerHook
-from tests.helpers import environment, python, report, same_weights, train_steps, write
+from minitrain.trainer.hooks import BaseHook, CheckpointHook, LRSchedulerHook, MemTraceHook
+from tests.helpers import MIB, environment, python, report, same_weights, train_steps, write
 from tests.trainer.parts import CONFIG, Net, Points, ledger
 
 RANDOM = ["model.dropout=0.2", "data.train.noise=0.1", "engine.gradient_accumulation=2"]
@@ -292,6 +292,21 @@ def test_a_hooks_state_that_could_not_be_loaded_is_refused_at_the_first_save(odd
     with warned as caught, pytest.raises(ValueError, match="not plain data"):
         fit(3, [Odd()])
     assert sum("Odd" in str(warning.message) for warning in caught) == 1
+
+
+def test_saving_makes_no_copy_of_a_hooks_tensors():
+    bank = torch.ones(4 * MIB)
+
+    class Bank(BaseHook):
+        def state_dict(self):
+            return {"bank": bank}
+
+        def load_state_dict(self, state): ...
+
+    fit(2, [Bank(), MemTraceHook(trace=[])])
+    result = report("run")
+    assert Path("run/checkpoints/step-000002/rank-0.pt").stat().st_size > bank.nbytes
+    assert result["peak_bytes"] - result["steps"][-1]["end_bytes"] < bank.nbytes / 4
 
 
 def test_a_hook_may_have_no_state_before_the_first_save():
