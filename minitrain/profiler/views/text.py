@@ -2,7 +2,7 @@
 
 import re
 
-from minitrain.profiler.analysis.finding import notable, step_name
+from minitrain.profiler.analysis.finding import OWN_PHASES, notable, step_name
 from minitrain.profiler.analysis.findings import peak_phase
 from minitrain.profiler.analysis.peak import module_label
 from minitrain.profiler.analysis.summary import Summary, takes_part
@@ -75,6 +75,8 @@ def cut_off(summary: Summary) -> str | None:
     where = f"after {step_name(last.step, last.mode)}" if last else "before its first step ended"
     if beat and (last is None or (beat.mode == last.mode and beat.step > last.step)):
         where += f", in {beat.phase} of {step_name(beat.step, beat.mode)}"
+    if beat and beat.process_bytes:
+        where += f", with the process at {format_size(beat.process_bytes)}"
     text = f"{who} was cut off, with no last record (killed, perhaps). Last seen {where}."
     recent = [step for step in rank.steps if step.mode == "train" and not step.warmup][-100:]
     if len(recent) > 1:
@@ -136,12 +138,17 @@ def failure_advice(failure: Failure, traceable: bool) -> str | None:
             "activations": f"{_LESS_TESTED}, or gather fewer outputs",
         }
     fix = f"The largest part is {largest}: {fixes[largest]}." if largest in fixes else None
-    if (failure.requested_bytes or 0) > failure.categories[largest]:
+    requested = failure.requested_bytes or 0
+    scratch = failure.categories.get("temporaries", 0) + requested
+    if failure.phase not in OWN_PHASES and scratch > failure.categories[largest]:
+        fix = f"With that request, the largest part is temporaries: {fixes['temporaries']}."
+    if requested > failure.categories[largest]:
         of_batch = failure.phase in ("data", "forward", "backward")
         way = f"{fixes['inputs']}, or split it" if of_batch else "do that work in smaller pieces"
         fix = f"That one request outweighs any part that was live: {way}."
     fused = "If the optimizer has fused=True, that saves its temporaries."
     unnamed = failure.mode == "train" and any(not block.category for block in failure.tensors)
+    unnamed &= largest != "retained"  # which earlier steps made, so this one's trace cannot tell
     trace = f"A trace of the step names every tensor: profiler.trace=[{failure.step}]."
     parts = fused * (failure.phase == "optimizer"), fix, trace * (unnamed and traceable)
     return " ".join(filter(None, parts)) or None
@@ -151,6 +158,8 @@ def reconciliation(summary: Summary) -> str | None:
     """Tensor bytes set against what `top` and `nvidia-smi` show."""
     steps, tensors = summary.rank.steps, summary.peak_bytes
     process = max((step.process_bytes or 0 for step in steps), default=0)
+    if process and summary.rank.last_seen:  # it may have swelled in a step that never ended
+        process = max(process, summary.rank.last_seen.process_bytes or 0)
     reserved = max((step.reserved_bytes or 0 for step in steps), default=0)
     if not process:
         return None

@@ -1,4 +1,5 @@
 import gc
+import re
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from torch import nn
 
 from minitrain.cli import main
 from minitrain.profiler import MemProfiler
-from minitrain.profiler.run.records import Failure
+from minitrain.profiler.run.records import Block, Failure
 from minitrain.profiler.views.text import failure_advice
 from tests import models
 from tests.helpers import MIB, environment, line_of, loop, report
@@ -88,6 +89,7 @@ with MemProfiler(model, log_dir="run") as profiler:
         kept.append(torch.ones(2**18))
         profiler.step()
     with profiler.region("stuck"):
+        swollen = b"x" * 200 * 2**20
         time.sleep(2.5)
         print(flush=True)
         time.sleep(60)
@@ -106,6 +108,10 @@ def test_after_kill_9_every_finished_step_is_there(capsys):
     printed = " ".join(capsys.readouterr().out.split())
     assert "Last seen after step 7, in stuck of step 8" in printed
     assert "tensors went from 3.0 MiB to 8.0 MiB" in printed
+    sizes = re.findall(r"(?:with the process at|took up to) ([\d.]+) (.)iB", printed)
+    swollen = result["steps"][-1]["process_bytes"] / 2**20 + 200
+    mib = [float(size) * (1024 if unit == "G" else 1) for size, unit in sizes]
+    assert mib == pytest.approx([swollen] * 2, rel=0.1)
 
 
 def fails(model, optimizer, run, **options):
@@ -198,6 +204,19 @@ def test_the_advice_fits_where_it_failed(mode, phase, request_, words, absent):
     sizes = {"requested_bytes": request_, "categories": {"activations": 5}}
     advice = failure_advice(Failure(0, mode, phase, "", True, **sizes), traceable=True)
     assert words in advice and absent not in advice
+
+
+def test_a_hooks_request_counts_with_what_it_has_made():
+    sizes = {"requested_bytes": 4, "categories": {"optimizer_state": 5, "temporaries": 4}}
+    advice = failure_advice(Failure(0, "test", "MyHook", "", True, **sizes), traceable=True)
+    assert "the line that failed" in advice and "optimizer" not in advice
+
+
+@pytest.mark.parametrize("largest", ["activations", "retained"])
+def test_a_trace_is_not_advised_for_what_earlier_steps_made(largest):
+    sizes = {"categories": {largest: 5}, "tensors": [Block(0, None, 5, "")]}
+    advice = failure_advice(Failure(7, "train", "forward", "", True, **sizes), traceable=True)
+    assert ("profiler.trace=[7]" in advice) == (largest == "activations")
 
 
 @pytest.mark.parametrize("calls", [1, 2])
