@@ -102,7 +102,7 @@ class Predictor:
             try:
                 self._step(engine, job.config.data.batch_size, phases)
                 self.doubts.update(_doubts(model, mode, _draws() != drawn))
-                return tracer.finish(1, "train", lambda _: False)
+                return tracer.finish(1, "train", lambda _: False, comparable=True)
             finally:
                 tracer.cancel()
                 phases.close()

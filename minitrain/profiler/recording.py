@@ -96,6 +96,12 @@ class Recording:
         self.mode = mode
         self._trace_if_planned()
 
+    @guarded
+    def end_evaluation(self) -> None:
+        """What hooks do after its last batch belongs to the next train step, and to its trace."""
+        if self._watch.wants("train", self._counts["train"]):
+            self._traces.start()
+
     def _trace_if_planned(self) -> None:
         mode = self.mode or "train"
         # In the middle of a plain loop's evaluation, the next step's calls have to tell.
@@ -174,7 +180,7 @@ class Recording:
         self._failures.note_step_start(reading)
         try:
             if self.phases.tracer is not None:
-                self._finish_trace(step, seen)
+                self._finish_trace(step, seen, comparable=self._tests != 1)
         finally:
             self._counts[mode] += 1
         self._scalars.add(step)
@@ -191,9 +197,10 @@ class Recording:
                 "Move the model to its device before the profiler starts."
             )
 
-    def _finish_trace(self, step: Step, seen: OpenStep) -> Trace:
+    def _finish_trace(self, step: Step, seen: OpenStep, comparable: bool) -> Trace:
+        """A failed step, or an evaluation's first, does not end as it began."""
         later = step.mode == "train" and step.step > self._first["train"]
-        trace, nodes = self._traces.finish(step, later)
+        trace, nodes = self._traces.finish(step, later, comparable)
         if step.mode == "train" and nodes:
             self._failures.note_trace(trace, nodes, seen)
         return trace
@@ -213,7 +220,7 @@ class Recording:
                 failure = Failure(self._counts[mode], mode, phase, type(error).__name__)
                 began = seen.evaluated or seen.trained or is_out_of_memory(error)
                 if self.phases.tracer is not None and began:
-                    trace = self._finish_trace(Step(failure.step, mode, {}), seen)
+                    trace = self._finish_trace(Step(failure.step, mode, {}), seen, comparable=False)
                 self._traces.cancel()
                 failure = self._failures.describe(error, failure.step, mode, phase, seen, trace)
             unused = unused_gradients(self._census)

@@ -57,12 +57,16 @@ class Traces:
         recorder = functools.partial(KinetoRecorder, shapes=self._shapes)
         self._phases.tracer = Tracer(self._census, self._ophook, recorder, self._phases.phase)
 
-    def finish(self, step: Step, later: bool) -> tuple[Trace, dict[int, tuple[str, Place]]]:
+    def finish(
+        self, step: Step, later: bool, comparable: bool
+    ) -> tuple[Trace, dict[int, tuple[str, Place]]]:
         """The trace, and its backward nodes. A `later` train step should gain no blocks."""
         tracer, meter = self._phases.tracer, self._census.meter
         assert tracer is not None
         suspicious = self._watch.suspicious()
-        trace = tracer.finish(step.step, step.mode, lambda more: suspicious or (later and more > 0))
+        trace = tracer.finish(
+            step.step, step.mode, lambda more: suspicious or (later and more > 0), comparable
+        )
         self._phases.tracer = None
         peak = find_peak(trace)
         trace.notes.extend(disagreement(peak, step))

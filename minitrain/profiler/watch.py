@@ -3,10 +3,13 @@
 import time
 from typing import Literal
 
+from minitrain.profiler.analysis.finding import Finding, notable
+from minitrain.profiler.analysis.floor import Growth
 from minitrain.profiler.analysis.growth import TensorTrend
 from minitrain.profiler.analysis.leaks import leak
-from minitrain.profiler.analysis.suspects import best_evidence
-from minitrain.profiler.run.records import Kept, Step, Trace
+from minitrain.profiler.analysis.series import TensorGrowth
+from minitrain.profiler.analysis.suspects import best_evidence, shows
+from minitrain.profiler.run.records import Step, Trace
 
 MAX_TRACES = 16
 _FREE_TRACES = 2  # for each reason; more come out of the time budget
@@ -24,13 +27,14 @@ class Watch:
         self._planned = {("train", step) for step in steps}
         self._evaluations_due = 2 * self._auto  # a plain loop may show its first one too late
         self._trends = {"train": TensorTrend(), "test": TensorTrend()}
-        self._kept: list[list[Kept]] = []  # by each trace, newest first
+        self._seen: list[Trace] = []  # with only what each kept
         self._reasons: dict[str, int] = {}
         self._began, self._traces, self._traced_seconds = time.monotonic(), 0, 0.0
         self._largest_batch = self._traced_rise = self._collections = 0
         self._high_step: int | None = None
         self._growing = {"train": False, "test": False}
-        self._announced = self._retracted = False
+        self._announced: Finding | None = None  # and not taken back
+        self._sources: set[str | None] = set()  # of all that were announced
         self._next_look = {"train": 0, "test": 0}
 
     def wants(self, mode: str, step: int) -> bool:
@@ -55,7 +59,10 @@ class Watch:
         self._traces += 1
         self._traced_seconds += seconds
         self._traced_rise = max(self._traced_rise, _rise(step))
-        self._kept = [trace.kept, *self._kept[:MAX_TRACES]]
+        self._seen = [
+            *self._seen[-MAX_TRACES:],
+            Trace(trace.step, trace.mode, [], [], [], trace.kept),
+        ]
         self._evaluations_due *= trace.mode == "train"
 
     def finished(self, step: Step) -> str | None:
@@ -68,11 +75,11 @@ class Watch:
             self._look_for_recurring_peak(step)
         if step.collected_bytes:
             self._collections += 1
-            if self._collections <= _FREE_TRACES and not any(self._kept):
+            if self._collections <= _FREE_TRACES and not any(t.kept for t in self._seen):
                 self._plan("cycle", step.mode, step.step + 1)
         trend = self._trends[step.mode]
         trend.add(step)
-        if trend.flat or step.step < self._next_look[step.mode] or self._retracted:
+        if trend.flat or (step.step < self._next_look[step.mode] and not trend.released):
             return None
         return self._look_for_growth(step)
 
@@ -86,34 +93,61 @@ class Watch:
         growth = self._trends[step.mode].growth(_SUSPECT_RISES)
         self._growing[step.mode] = growth is not None
         self._next_look[step.mode] = step.step + 1 + min(step.step // 64, 16)
-        if self._announced and growth is None and step.mode == "train":
-            self._retracted = True
-            return (
-                f"That growth had stopped by step {step.step}: it may have been a cache filling, "
-                "or have lasted for one epoch."
-            )
-        if growth is None or self._announced:
+        if growth is None:
+            return self._take_back(step)
+        if self._announced and growth.first_release is None and not growth.in_jumps:
             return None
-        timing, kept = growth.timing, best_evidence(growth, self._kept)
+        timing, kept = growth.timing, best_evidence(growth, step.mode, self._seen)
         explained = any(item.entries or item.how in ("cycle", "hook") for item in kept)
-        next_rise = step.step + timing.interval - (step.step - timing.latest) % timing.interval
-        waiting = any(mode == step.mode for mode, _ in self._planned)
-        reason = "jumps" if growth.in_jumps else "growth"
-        wanted = not explained or f"{reason} {step.mode}" not in self._reasons
-        if wanted and not waiting and self._plan(reason, step.mode, next_rise):
-            # What a list takes while a variable has it too adds memory only in the next step.
-            if next_rise - 1 > step.step:
-                self._plan("step before", step.mode, next_rise - 1)
-            return None
-        long = timing.rises > 4 and step.step - timing.since >= _ANNOUNCE_STEPS
-        if step.mode == "test" or not (long or timing.rises >= _ANNOUNCE_RISES):
+        if self._plan_for(growth, step, explained) or step.mode == "test":
             return None  # an evaluation may gather its outputs until it ends
         finding = leak(growth, step.mode, kept) if explained or not self._collections else None
-        if finding is None:
+        if self._announced and growth.first_release is not None:
+            waiting = self._trends[step.mode].released or ("train", step.step + 1) in self._planned
+            same = waiting or (finding and finding.source == self._announced.source)
+            return None if same else self._take_back(step)
+        span = step.step - timing.since
+        long = timing.rises >= _ANNOUNCE_RISES or (timing.rises > 4 and span >= _ANNOUNCE_STEPS)
+        if finding is None or not long or finding.source in self._sources:
             return None
-        self._announced = True
-        self._plan("leak", step.mode, next_rise)  # one in which the leak is large
+        large = notable((finding.bytes or 0) * span, step.peak_bytes or 0)
+        if self._sources and not (large and finding.source):
+            return None
+        self._announced = finding
+        self._sources.add(finding.source)
+        self._plan("leak", step.mode, _next_rise(timing, step))  # one in which the leak is large
         return finding.message
+
+    def _plan_for(self, growth: TensorGrowth, step: Step, explained: bool) -> bool:
+        """Plan the traces that would name its holder. Returns whether it did."""
+        if any(mode == step.mode for mode, _ in self._planned):
+            return False
+        fresh = any(t.mode == step.mode and shows(growth, t.step) for t in self._seen)
+        rise = _next_rise(growth.timing, step)
+        if growth.first_release is not None:
+            if not fresh:  # what was released is still short there, which tells it apart
+                released = self._trends[step.mode].released
+                return released and self._plan("after release", step.mode, step.step + 1)
+            # What lasts may be made between two epochs.
+            regular = growth.timing.rises >= _SUSPECT_RISES
+            return regular and not explained and self._plan("release", step.mode, rise)
+        reason = "jumps" if growth.in_jumps else "growth"
+        wanted = not (explained and fresh) or f"{reason} {step.mode}" not in self._reasons
+        if not wanted or not self._plan(reason, step.mode, rise):
+            return False
+        # What a list takes while a variable has it too adds memory only in the next step.
+        if rise - 1 > step.step:
+            self._plan("step before", step.mode, rise - 1)
+        return True
+
+    def _take_back(self, step: Step) -> str | None:
+        if self._announced is None or step.mode == "test":
+            return None
+        self._announced = None
+        return (
+            f"That growth had stopped by step {step.step}: it may have been a cache filling, "
+            "or have lasted for one epoch."
+        )
 
     def _plan(self, reason: str, mode: str, step: int) -> bool:
         allowed = (mode, step) not in self._planned and self._allows(f"{reason} {mode}")
@@ -132,3 +166,7 @@ class Watch:
 
 def _rise(step: Step) -> int:
     return (step.peak_bytes or 0) - (step.end_bytes or 0)
+
+
+def _next_rise(timing: Growth, step: Step) -> int:
+    return step.step + timing.interval - (step.step - timing.latest) % timing.interval

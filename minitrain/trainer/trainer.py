@@ -191,6 +191,8 @@ class Trainer:
                 warnings.warn(
                     "The test data gave no batch: it is empty, or was used up.", stacklevel=1
                 )
+            if self._memory is not None:
+                self._memory.end_evaluation()
             self._dispatcher.call("after_test_epoch", self)
             self._dispatcher.call("after_test", self)
 

@@ -38,8 +38,12 @@ def find_buildup(rank: Rank) -> Iterator[Finding]:
     rise, length = (top.end_bytes or 0) - (start.end_bytes or 0), top.step - start.step
     if rise < least or released < _RELEASED * rise:
         return
-    traces = [trace for trace in reversed(rank.traces) if trace.mode == top.mode]
-    culprits = best_evidence(growth, [trace.kept for trace in traces])
+    traces = [trace for trace in rank.traces if trace.mode == top.mode]
+    # Any climb shows its holder, but the step between two has what an epoch's end keeps.
+    pairs = itertools.pairwise(step for step in steps if step.mode == top.mode)
+    between = {b.step for a, b in pairs if (a.end_bytes or 0) - (b.end_bytes or 0) > released / 2}
+    always = replace(growth, timing=replace(growth.timing, since=-1))
+    culprits = best_evidence(always, top.mode, [t for t in traces if t.step not in between])
     found = leak(growth, top.mode, culprits, {trace.step for trace in traces}, "Build-up")
     # Batches sorted by length rise too, beside which a list of losses is no cause.
     if found is None or (found.bytes or 0) * length < rise / 2:

@@ -33,10 +33,12 @@ def find_all(rank: Rank, peaks: list[Peak]) -> list[Finding]:
     copies = _copies(sorted(peaks, key=lambda peak: peak.bytes))
     upcasts = {finding.source: finding for peak, own in copies for finding in _upcasts(peak, own)}
     growth = list(find_growth(rank))
-    explained = any(finding.kind in ("leak", "reference_cycle") for finding in growth)
+    in_cycles = any(finding.kind == "reference_cycle" for finding in growth)
+    leaks = {finding.source for finding in growth if finding.kind == "leak"}
+    buildups = [] if in_cycles else [f for f in find_buildup(rank) if f.source not in leaks]
     return [
         *growth,
-        *(() if explained else find_buildup(rank)),
+        *buildups,
         *sorted(upcasts.values(), key=lambda finding: -(finding.bytes or 0))[:3],
         *_spike(rank, peaks),
         *_eval_with_grad(rank),

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Container, Iterator, Sequence
 
+from minitrain.profiler.analysis.climbs import FIRM_RISES
 from minitrain.profiler.analysis.finding import (
     NOTABLE_BYTES,
     OWN_PHASES,
@@ -13,9 +14,10 @@ from minitrain.profiler.analysis.finding import (
     short_source,
     step_name,
 )
-from minitrain.profiler.analysis.growth import TensorGrowth, tensor_growth
+from minitrain.profiler.analysis.growth import tensor_growth
 from minitrain.profiler.analysis.process import process_growth
-from minitrain.profiler.analysis.suspects import best_evidence, is_proof
+from minitrain.profiler.analysis.series import TensorGrowth
+from minitrain.profiler.analysis.suspects import best_evidence, confirms, is_proof
 from minitrain.profiler.run.records import Kept, Rank, Step
 from minitrain.sizes import format_size
 
@@ -28,13 +30,12 @@ def steady_steps(steps: Sequence[Step], mode: str) -> list[Step]:
 
 def find_growth(rank: Rank) -> Iterator[Finding]:
     train = steady_steps(rank.steps, "train")
-    growing, mode = _lasting(rank, train), "train"
-    if growing is None and rank.steps and rank.steps[-1].mode == "test":
-        growing, mode = _lasting(rank, steady_steps(rank.steps, "test")), "test"
-    kept = [trace.kept for trace in reversed(rank.traces)]
-    cycle = next(filter(None, map(_cycles_in, kept)), None)
+    mode, leaked = "train", None
+    growing, culprits = _confirmed(rank, train, mode)
+    if growing is None and rank.steps and (mode := rank.steps[-1].mode) == "test":
+        growing, culprits = _confirmed(rank, steady_steps(rank.steps, mode), mode)
+    cycle = next(filter(None, (_cycles_in(trace.kept) for trace in reversed(rank.traces))), None)
     collected = {step.step: step.collected_bytes for step in train if step.collected_bytes}
-    culprits, leaked = best_evidence(growing, kept) if growing else [], None
     if growing and (is_proof(culprits) or not (cycle and collected)):
         traced = {trace.step for trace in rank.traces if trace.mode == mode}
         leaked = leak(growing, mode, culprits, traced)
@@ -76,13 +77,19 @@ def _collected_a_step(collected: dict[int, int], now: int) -> int:
     return (sum(collected.values()) - collected[first]) // max(last - first, now - last)
 
 
+def _confirmed(rank: Rank, steps: list[Step], mode: str) -> tuple[TensorGrowth | None, list[Kept]]:
+    growth = _lasting(rank, steps)
+    culprits = best_evidence(growth, mode, rank.traces) if growth else []
+    return (growth, culprits) if growth and confirms(growth, culprits) else (None, [])
+
+
 def _lasting(rank: Rank, steps: list[Step]) -> TensorGrowth | None:
     # The first step may end with gradients that are still accumulating.
     update = itertools.islice((step for step in steps if "optimizer" in step.phases), 1)
     firsts = [(step.end_bytes or 0, step.blocks or 0) for step in (*steps[:1], *update)]
     if all((steps[-1].end_bytes or 0) <= a and (steps[-1].blocks or 0) <= b for a, b in firsts):
         return None  # growth ends on a new high, and most runs are spared the walk below
-    growth = tensor_growth(steps)
+    growth = tensor_growth(steps, died=rank.status == "out_of_memory")
     if growth is None or rank.end is None or rank.end.failure:
         return growth
     last = steps[-1]
@@ -119,18 +126,21 @@ def leak(
     """The finding for a growth, or None if what was `kept` shows it to be no lasting leak."""
     timing, size = growth.timing, growth.bytes_per_step
     culprit = next((item for item in kept if item.how != "cycle" and not item.bounded), None)
-    if kept and culprit is None:
+    if (kept and culprit is None) or not confirms(growth, kept):
         return None
-    if size is None and culprit is not None:
+    rest = 0.0
+    if culprit is not None and size is None:
         size = _traced_rate(growth, culprit, kept)
-    amounts = [format_size(size)] * (size is not None)
-    if blocks := growth.blocks_per_step:
-        amounts.append(f"{blocks:.3g} block{'s' * (blocks != 1)}")
-    message = f"{title}: {' in '.join(amounts)} a step since {step_name(timing.since, mode)}"
+    elif culprit is not None and size is not None and _is_too_small(growth, kept, size):
+        whole, size = size, _traced_rate(growth, culprit, kept)
+        if not any(item.bounded for item in kept):
+            rest = (whole - size) * (timing.latest - timing.since - 1)
+    message = f"{title}: {_rate(growth, size)} since {step_name(timing.since, mode)}"
     if culprit is None:
         message += ". No trace caught it"
         again = mode == "train" and timing.latest not in traced
         steps = f"{timing.latest - 1}," * (timing.interval > 1) + str(timing.latest)
+        steps += f",{timing.latest + 1}" * (growth.first_release is not None)
         message += f": rerun with profiler.trace=[{steps}]." if again else "."
     else:
         message += f", allocated{at(culprit.source)}" if culprit.source else ""
@@ -139,8 +149,28 @@ def leak(
         if culprit.via and culprit.via != culprit.source:
             message += f", through the result of {short_source(culprit.via)}"
         message += f". {_LEAK_ADVICE[culprit.how]}"
+        if rest >= NOTABLE_BYTES:
+            message += f" Steps that no trace caught added another {format_size(rest)}."
     source = culprit.source if culprit else None
-    return Finding("leak", None if size is None else round(size), source, message)
+    return Finding("leak", None if size is None else max(1, round(size)), source, message)
+
+
+def _is_too_small(growth: TensorGrowth, kept: Sequence[Kept], rate: float) -> bool:
+    """Whether the rate is mostly not theirs, as with a list of losses and one copy of the model."""
+    own = [item for item in kept if not item.bounded]
+    whole = growth.timing.interval == 1 and all(k.entries and k.how != "graph" for k in own)
+    return whole and 16 * sum(item.bytes for item in own) < rate
+
+
+def _rate(growth: TensorGrowth, size: float | None) -> str:
+    steps = growth.timing.interval if size is not None and size < 1 else 1
+    amounts = [] if size is None else [format_size(size * steps)]
+    if blocks := growth.blocks_per_step * steps:
+        amounts.append(f"{blocks:.3g} block{'s' * (f'{blocks:.3g}' != '1')}")
+    rough = growth.first_release is not None and growth.timing.rises < FIRM_RISES
+    return (
+        f"{'about ' * rough}{' in '.join(amounts)} " + ("a step", f"every {steps} steps")[steps > 1]
+    )
 
 
 def _traced_rate(growth: TensorGrowth, culprit: Kept, kept: Sequence[Kept]) -> float:

@@ -1,29 +1,85 @@
 """Which of the things that traced steps kept can account for a growth."""
 
-import itertools
+import math
 from collections.abc import Sequence
+from itertools import pairwise
 
-from minitrain.profiler.analysis.growth import TensorGrowth
-from minitrain.profiler.run.records import Kept
+from minitrain.profiler.analysis.series import TensorGrowth
+from minitrain.profiler.run.records import Kept, Trace
+
+Holders = set[str | None]
 
 
-def best_evidence(growth: TensorGrowth, traces: list[list[Kept]]) -> list[Kept]:
-    """The suspects of the first and newest trace, unless an older one has proof."""
+def best_evidence(growth: TensorGrowth, mode: str, traces: Sequence[Trace]) -> list[Kept]:
+    """The suspects of the newest trace, unless an older one has proof. `traces` is oldest first."""
     # Among batches of varying size, one trace cannot tell a new entry from one that replaces.
-    level = _level(traces) if growth.bytes_per_step is None else ()
-    found = [_suspects(growth, [k for k in kept if k.holder not in level]) for kept in traces]
-    if level and not any(found):  # a list of placeholders fills up at one length
-        found = [_suspects(growth, kept) for kept in traces]
-    return max(found, key=lambda kept: (is_proof(kept), bool(kept)), default=[])
+    level = _level(traces) if growth.bytes_per_step is None else set()
+    emptied, in_climbs = _emptied(traces), growth.first_release is not None
+    cleared = emptied if in_climbs else set()
+    if growth.in_jumps:
+        cleared = _creeping([t for t in traces if t.mode == mode], growth.timing.interval)
+    traces = [trace for trace in traces if trace.mode == mode or not growth.tentative]
+
+    def suspects(level: Holders) -> list[list[Kept]]:
+        return [
+            _suspects(growth, trace.kept, level | (cleared if trace.mode == mode else emptied))
+            for trace in traces
+        ]
+
+    found = suspects(level)
+    if not any(found):  # a list of placeholders fills up at one length
+        found = suspects(set())
+
+    def weight(index: int) -> tuple[bool, ...]:
+        own, proof = traces[index].mode == mode and bool(found[index]), is_proof(found[index])
+        # An evaluation can only explain rises that come at an interval.
+        fresh = shows(growth, traces[index].step) if own else proof and growth.timing.interval > 1
+        return fresh, proof, own, bool(found[index])
+
+    best = max(reversed(range(len(traces))), key=weight, default=None)
+    return [] if best is None or (in_climbs and not weight(best)[0]) else found[best]
 
 
-def _level(newest_first: list[list[Kept]]) -> set[str | None]:
+def shows(growth: TensorGrowth, step: int) -> bool:
+    """Whether a trace of this step is late enough: an earlier one may have seen a cache fill."""
+    return step > growth.timing.since and step >= (growth.first_release or 0)
+
+
+def confirms(growth: TensorGrowth, kept: Sequence[Kept]) -> bool:
+    """Whether these settle a tentative growth: by proof, or as one tensor that has all of it."""
+    rise = (growth.bytes_per_step or math.inf) * growth.timing.interval
+    return not growth.tentative or is_proof(kept) or any(2 * item.bytes >= rise for item in kept)
+
+
+def _lengths(traces: Sequence[Trace]) -> dict[str | None, list[tuple[int, int]]]:
+    """Of each collection: the steps at which it was seen, with its length."""
+    lengths: dict[str | None, list[tuple[int, int]]] = {}
+    for trace in traces:
+        for item in trace.kept:
+            if item.entries and not item.bounded:
+                lengths.setdefault(item.holder, []).append((trace.step, item.entries))
+    return lengths
+
+
+def _level(traces: Sequence[Trace]) -> Holders:
     """The collections that had the same length the last two times that they were seen."""
-    lengths: dict[str | None, list[int]] = {}
-    for item in itertools.chain.from_iterable(newest_first):
-        if item.entries and not item.bounded:
-            lengths.setdefault(item.holder, []).append(item.entries)
-    return {holder for holder, own in lengths.items() if own[:1] == own[1:2]}
+    seen = _lengths(traces).items()
+    return {holder for holder, own in seen if len(own) > 1 and own[-1][1] == own[-2][1]}
+
+
+def _emptied(traces: Sequence[Trace]) -> Holders:
+    """The collections that were seen to be no longer than they had been."""
+    seen = _lengths(traces).items()
+    return {holder for holder, own in seen if any(b <= a for (_, a), (_, b) in pairwise(own))}
+
+
+def _creeping(traces: Sequence[Trace], interval: int) -> Holders:
+    """The collections that also gain between two jumps."""
+    return {
+        holder
+        for holder, own in _lengths(traces).items()
+        if any(2 * (end - start) < interval and b > a for (start, a), (end, b) in pairwise(own))
+    }
 
 
 def is_proof(kept: Sequence[Kept]) -> bool:
@@ -32,8 +88,11 @@ def is_proof(kept: Sequence[Kept]) -> bool:
     return any(item.entries or (item.how in lasting and not item.unsure) for item in kept)
 
 
-def _suspects(growth: TensorGrowth, kept: Sequence[Kept]) -> list[Kept]:
+def _suspects(growth: TensorGrowth, kept: list[Kept], cleared: Holders) -> list[Kept]:
     """Those of `kept` that can account for the growth, the likeliest first."""
+    # A variable is in doubt wherever a collection takes a tensor of its size.
+    taken = {item.bytes for item in kept if item.holder in cleared and growth.first_release}
+    kept = [k for k in kept if k.holder not in cleared and not (k.unsure and k.bytes in taken)]
     # A list of losses must not hide a `torch.cat`, nor take the blame for it.
     rise = (growth.bytes_per_step or 0) * growth.timing.interval
     sure = [item for item in kept if not item.unsure]
@@ -46,8 +105,12 @@ def _suspects(growth: TensorGrowth, kept: Sequence[Kept]) -> list[Kept]:
         return 8 * explained < rise <= 2 * item.bytes  # the traced batch may have been short
 
     found = [item for item in kept if not item.unsure or fits(item)]
-    if growth.in_jumps and sum(item.bytes for item in found) < rise / 100:
-        return []  # the trace fell between two jumps
+    least = rise / 100 if growth.in_jumps else 0
+    if growth.first_release is not None:
+        least = (growth.bytes_per_step or 0) / 4
+    # A graph may keep what earlier steps made, which this trace has not seen.
+    if sum(item.bytes for item in found) < least and all(item.how != "graph" for item in found):
+        return []  # the trace fell between two rises
     # A variable may only hold the step's batch, which cannot be said of what no variable holds.
     # The factor allows for a traced batch that was shorter than most.
     unheld = [k for k in found if k.holder is None and (k.unsure or rise <= 4 * k.bytes)]

@@ -48,7 +48,7 @@ class MemTraceHook(BaseHook):
         if trainer._folder is not None and trainer._folder is self.profiler._folder:
             trainer._recorded = self.profiler._counts
 
-    # The trainer calls these four itself: a step's record has to enclose every hook's priority.
+    # The trainer calls these five itself: a step's record has to enclose every hook's priority.
 
     def set_mode(self, mode: str | None) -> None:
         if self.profiler is not None and self.profiler._recording is not None:
@@ -63,6 +63,10 @@ class MemTraceHook(BaseHook):
             recording.end_step()
             if (step := recording.latest) is not None:
                 trainer.states["metrics"][step.mode]["memory"] = step_json(step)
+
+    def end_evaluation(self) -> None:
+        if self.profiler is not None and self.profiler._recording is not None:
+            self.profiler._recording.end_evaluation()
 
     def finish(self, error: BaseException | None) -> None:
         if self.profiler is not None and self._started_it:

@@ -20,8 +20,12 @@ def find_kept(
     before: dict[int, Block],
     live: dict[int, Block],
     graphs: StepGraphs,
+    comparable: bool,
 ) -> list[Kept]:
-    """Group `survivors` by holder, without those that only replace one of `freed`."""
+    """Group `survivors` by holder, without those that only replace one of `freed`.
+
+    Unless the step's end is `comparable` with its start, any variable would seem to have gained.
+    """
     came, went = Counter(b.bytes for b in survivors.values()), Counter(b.bytes for b in freed)
     older = {a: b for a, b in live.items() if not b.start and b.category == "retained"}
     surplus, resized = came - went, bool(went - came)
@@ -57,10 +61,12 @@ def find_kept(
             first = root if root.in_cycle else root._replace(how="graph")
             blocks, saved = blocks + saved, []
             via = survivors[root.address].source if root.address in survivors else None
-        if resized and first not in sure and not any(map(_joined, blocks)) and (unsure or saved):
-            continue  # most likely the result of a batch of another size
+        passing = not comparable or (resized and (unsure or saved))  # a batch of another size
+        joined = any(_joined(b) and (comparable or b.category != "inputs") for b in blocks)
+        if passing and first not in sure and not joined:
+            continue
         kept.append(_kept(blocks, holder, first.entries, first.bounded, first.how, via, unsure))
-    if saved:
+    if saved and comparable:
         kept.append(_kept(saved, unsure=bool(sure)))
     if state := [b for b in live.values() if b.start and b.category == "optimizer_state"]:
         # State fills up and stops, as L-BFGS's history does, but SGD's sparse momentum never does.

@@ -133,7 +133,9 @@ class Tracer:
         self.cancel()
         del self._recorder
 
-    def finish(self, step: int, mode: str, inspect: Callable[[int], bool]) -> Trace:
+    def finish(
+        self, step: int, mode: str, inspect: Callable[[int], bool], comparable: bool
+    ) -> Trace:
         """`inspect(blocks gained)` decides whether to look for the holders of what was kept."""
         whole = self._recording
         self._note(self._census.roles)
@@ -153,7 +155,9 @@ class Tracer:
             if inspect(len(survivors) - len(freed)):
                 lasting = {address: blocks[index] for address, index in live.items()}
                 graphs = StepGraphs(self._first_node, () if self._retained else self.nodes)
-                kept = find_kept(self._census, survivors, freed, self._before, lasting, graphs)
+                kept = find_kept(
+                    self._census, survivors, freed, self._before, lasting, graphs, comparable
+                )
                 trace.kept.extend(kept)
         compiled = [name or "the model" for m, name in self._census.names.items() if is_compiled(m)]
         if compiled or events.compiled:

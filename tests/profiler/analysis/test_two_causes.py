@@ -1,0 +1,212 @@
+"""Growth beside other memory that comes and goes, in real runs of several epochs."""
+
+import contextlib
+import copy
+import gc
+import random
+from collections import deque
+
+import pytest
+import torch
+from torch import nn
+
+from minitrain.engine import Engine
+from minitrain.profiler import MemProfiler
+from minitrain.profiler.analysis.growth import tensor_growth
+from minitrain.profiler.run.records import Step
+from minitrain.trainer import Trainer
+from minitrain.trainer.hooks import BaseHook, MemTraceHook
+from tests.helpers import MIB, kinds, line_of, mlp, nbytes, report
+
+STEPS = 20  # an epoch
+KIB = 256  # floats
+MODEL = nbytes(mlp(256).parameters())
+
+
+class Habits(BaseHook):
+    """Each method is one thing that programs do, and `when` says at which event."""
+
+    def __init__(self, **when):
+        super().__init__()
+        self.when = {
+            event: [*map(self.__getattribute__, own.split())] for event, own in when.items()
+        }
+        self.epoch_list, self.test_list, self.history, self.copies = [], [], [], []
+        self.cache, self.window, self.joined = [], deque(maxlen=1000), torch.ones(0)
+
+    def _do(self, event, trainer):
+        self.step, self.model = trainer.states["step"], trainer.engine.model
+        for habit in self.when.get(event, ()):
+            habit()
+
+    def before_train_epoch(self, trainer):
+        self.epoch_list = []
+
+    def after_train_iter(self, trainer, *_):
+        self._do("step", trainer)
+
+    def after_train_epoch(self, trainer):
+        self._do("epoch", trainer)
+
+    def after_test_iter(self, trainer, *_):
+        self._do("test_step", trainer)
+
+    def after_test_epoch(self, trainer):
+        self._do("test", trainer)
+        self.test_list = []
+
+    def epoch_losses(self):
+        self.epoch_list.append(torch.ones(()))
+
+    def epoch_outputs(self):
+        self.epoch_list.append(torch.ones(128 * KIB))
+
+    def test_outputs(self):
+        self.test_list.append(torch.ones(192 * KIB))
+
+    def losses(self):
+        self.history.append(torch.ones(()))
+
+    def outputs(self):
+        self.history.append(torch.ones(16 * KIB))
+
+    def late_outputs(self):
+        if self.step >= 50:
+            self.outputs()
+
+    def cat(self):
+        self.joined = torch.cat([self.joined, torch.ones(16 * KIB)])
+
+    def fills_cache(self):
+        if self.step < 30:
+            self.cache.append(torch.ones(32 * KIB))
+
+    def fills_window(self):
+        self.window.append(torch.ones(32 * KIB))
+
+    def snapshot(self):
+        self.copies.append(copy.deepcopy(self.model.state_dict()))
+
+    def best(self):
+        self.copies = [copy.deepcopy(self.model.state_dict())]
+
+
+def fit(steps, options=(), **when):
+    gc.collect()
+    model, memory = mlp(256), MemTraceHook(**dict(options))
+    engine = Engine(model, torch.optim.SGD(model.parameters(), lr=0), nn.MSELoss())
+    data = [(torch.ones(8, 256),) * 2] * STEPS
+    tests = data[:12] if any("test" in event for event in when) else None
+    with contextlib.suppress(torch.OutOfMemoryError):
+        Trainer(engine, [memory, Habits(**when)]).fit(data, None, steps, tests)
+    return report(memory.profiler)
+
+
+def leak_in(result):
+    (finding,) = [own for own in result["findings"] if own["kind"] == "leak"]
+    return finding
+
+
+@pytest.mark.parametrize("steps", [3 * STEPS, 3 * STEPS + 4, 6 * STEPS])
+@pytest.mark.parametrize(
+    ("habit", "holder"), [("outputs", "the list Habits.history"), ("cat", "Habits.joined")]
+)
+def test_a_list_that_each_epoch_empties_neither_hides_a_leak_nor_adds_to_it(habit, holder, steps):
+    finding = leak_in(fit(steps, step=f"{habit} epoch_outputs"))
+    assert finding["bytes"] == 16 * 1024
+    assert "since step 2," in finding["message"] and f"held by {holder}." in finding["message"]
+
+
+@pytest.mark.parametrize(
+    "when",
+    [
+        {"step": "epoch_losses", "epoch": "snapshot"},
+        {"step": "epoch_outputs", "epoch": "snapshot"},
+        {"step": "losses", "test": "snapshot"},
+        {"step": "outputs", "test": "snapshot"},
+        {"test_step": "test_outputs", "test": "snapshot"},
+    ],
+    ids=str,
+)
+def test_a_copy_kept_each_epoch_is_named_beside_any_list(when):
+    finding = leak_in(fit(7 * STEPS, **when))
+    beside = 16 * 1024 * (when.get("step") == "outputs")
+    assert finding["bytes"] == pytest.approx(MODEL / STEPS + beside, abs=5)
+    assert finding["source"].endswith(line_of(Habits.snapshot, "deepcopy"))
+    assert "the list Habits.copies" in finding["message"]
+
+
+@pytest.mark.parametrize("epochs", [2, 3, 6])
+@pytest.mark.parametrize("habit", ["epoch_losses", "epoch_outputs"])
+def test_one_best_copy_does_not_make_an_epochs_list_a_leak(habit, epochs):
+    assert "leak" not in kinds(fit(epochs * STEPS, step=habit, epoch="best"))
+
+
+def test_a_cache_that_filled_in_the_epoch_before_the_last_is_no_leak():
+    assert kinds(fit(3 * STEPS, step="fills_cache epoch_losses")) == []
+
+
+def test_a_cache_that_filled_is_not_blamed_for_a_later_leak(capsys):
+    finding = leak_in(fit(120, step="fills_cache late_outputs"))
+    assert finding["bytes"] == 16 * 1024 and "Habits.history" in finding["message"]
+    cache, stopped, leak = capsys.readouterr().err.splitlines()
+    assert "Habits.cache" in cache and "had stopped" in stopped and "Habits.history" in leak
+
+
+def test_a_list_of_losses_is_not_charged_with_a_copy_or_a_window():
+    finding = leak_in(fit(STEPS + 10, step="losses", epoch="best"))
+    assert finding["bytes"] == 4 and f"another {MODEL / 1024:.1f} KiB" in finding["message"]
+    finding = leak_in(fit(3 * STEPS, step="losses fills_window"))
+    assert finding["bytes"] == 4 and "another" not in finding["message"]
+
+
+def test_a_small_leak_does_not_hide_a_buildup():
+    result = fit(2 * STEPS, step="losses", test_step="test_outputs")
+    assert [finding["kind"] for finding in result["findings"]] == ["leak", "buildup"]
+
+
+def test_a_leak_of_under_a_byte_a_step_is_given_per_rise():
+    finding = leak_in(fit(6 * STEPS, epoch="losses"))
+    assert finding["bytes"] == 1 and f"4 B in 1 block every {STEPS} steps" in finding["message"]
+
+
+def test_the_steps_that_are_advised_catch_what_follows_an_evaluation():
+    advice = leak_in(fit(6 * STEPS, {"trace": []}, test="snapshot"))["message"]
+    assert "rerun with profiler.trace=[99,100]" in advice
+    finding = leak_in(fit(6 * STEPS, {"trace": [99, 100]}, test="snapshot"))
+    assert "Habits.copies" in finding["message"]
+
+
+def test_a_run_that_dies_of_its_fourth_copy_names_them():
+    peak = fit(4 * STEPS, test="snapshot")["steps"][-13]["peak_bytes"]  # with three
+    result = fit(9 * STEPS, {"limit": peak + MODEL // 2}, test="snapshot")
+    assert result["status"] == "out_of_memory" and len(result["steps"]) == 4 * (STEPS + 12)
+    assert "Habits.copies" in leak_in(result)["message"]
+
+
+def test_the_variables_of_a_step_that_failed_are_not_blamed():
+    gc.collect()
+    model, kept = mlp(), []
+    profiler = MemProfiler(model, trace=[9])
+    with pytest.raises(ZeroDivisionError), profiler:
+        for step in range(10):
+            loss = model(torch.ones(4096, 64)).sum() * (1 / (9 - step))
+            loss.backward()
+            del loss
+            kept.append(torch.ones(KIB))
+            profiler.step()
+    assert "No trace caught it" in leak_in(report(profiler))["message"]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_what_lasts_is_measured_under_any_climb(seed):
+    rng = random.Random(seed)
+    length, lasting, passing = rng.randint(40, 300), rng.choice([0, MIB]), rng.randint(1, 4 * MIB)
+
+    def step(n):
+        size, blocks = lasting * n + passing * (n % length), bool(lasting) * n + n % length
+        return Step(n, "train", {}, end_bytes=size, blocks=blocks)
+
+    found = tensor_growth([*map(step, range(2, rng.randint(5 * length, 9 * length)))])
+    rates = found and (found.bytes_per_step, found.blocks_per_step, found.tentative)
+    assert rates == ((lasting, 1, False) if lasting else None)
