@@ -22,11 +22,9 @@ def pytest_runtest_setup(item):
 
 
 def pytest_collection_finish():
-    """Libraries hold a million objects, which every collection and census would walk again."""
+    """Load the models' libraries now, so that they are frozen with the rest."""
     for build in (models.gpt2, models.llama, models.bert, models.resnet):
         build()
-    gc.collect()
-    gc.freeze()
 
 
 @pytest.fixture
@@ -40,3 +38,10 @@ def device(request):
 def _own_folder_and_seed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _earlier_files_objects_frozen():
+    """Libraries and their caches hold a million, which every collection and census would walk."""
+    gc.collect()
+    gc.freeze()
