@@ -651,6 +651,17 @@ def test_a_cycle_may_have_its_tensor_at_the_end_of_a_long_dict():
     assert (cycle["kind"], cycle["bytes"]) == ("reference_cycle", 512 * ROW)
 
 
+@pytest.mark.parametrize(("nodes", "kind"), [(5_000, "reference_cycle"), (11_000, "leak")])
+def test_two_steps_cycles_share_a_walk_of_20000_objects(nodes, kind):
+    def after(state):
+        ring = last = [state.outputs[3].detach().clone()]
+        for _ in range(nodes):
+            last = [last]
+        ring.append(last)
+
+    assert [finding["kind"] for finding in tower_findings(after)] == [kind]
+
+
 def test_what_a_growing_graph_saved_is_a_leak_though_it_is_in_a_cycle():
     weight = nn.Parameter(torch.ones(64))
 
