@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 import re
 import shutil
 from collections import Counter
@@ -384,7 +383,7 @@ def test_other_runs_are_followed_as_they_train_and_are_replaced_or_deleted(bare_
     page.open("Tensors")
     expect(page.panel).to_contain_text("old.py:2")
     shutil.rmtree(tmp_path / "done")
-    writer = runs.start(tmp_path / "done", pid=os.getppid())
+    writer = runs.start(tmp_path / "done", pid=1)  # a process that began at another time
     writer.step(runs.step(0, 15 * MIB))
     writer.trace(runs.trace(0, 8, "new"), 0)
     expect(page.panel).to_contain_text("new.py:2")
