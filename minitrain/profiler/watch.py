@@ -1,14 +1,14 @@
-"""Watch the steps as they finish: choose which to trace, and announce a leak."""
+"""Watch the steps as they finish: choose which to trace, and notice growth."""
 
 import time
 from typing import Literal
 
-from minitrain.profiler.analysis.finding import Finding, notable
 from minitrain.profiler.analysis.floor import Growth
 from minitrain.profiler.analysis.growth import TensorTrend
 from minitrain.profiler.analysis.leaks import leak
 from minitrain.profiler.analysis.series import TensorGrowth
 from minitrain.profiler.analysis.suspects import best_evidence, shows
+from minitrain.profiler.announcer import Announcer
 from minitrain.profiler.run.records import Step, Trace
 
 MAX_TRACES = 16
@@ -16,8 +16,6 @@ _FREE_TRACES = 2  # for each reason; more come out of the time budget
 _TIME_SHARE = 0.005  # of the run so far; with the next trace it stays under 1%
 _LARGER = 1.25
 _SUSPECT_RISES = 3
-_ANNOUNCE_RISES = 16  # or a cache that is still filling would be announced
-_ANNOUNCE_STEPS = 100
 
 
 class Watch:
@@ -33,8 +31,7 @@ class Watch:
         self._largest_batch = self._traced_rise = self._collections = 0
         self._high_step: int | None = None
         self._growing = {"train": False, "test": False}
-        self._announced: Finding | None = None  # and not taken back
-        self._sources: set[str | None] = set()  # of all that were announced
+        self._announcer = Announcer()
         self._next_look = {"train": 0, "test": 0}
 
     def wants(self, mode: str, step: int) -> bool:
@@ -59,10 +56,8 @@ class Watch:
         self._traces += 1
         self._traced_seconds += seconds
         self._traced_rise = max(self._traced_rise, _rise(step))
-        self._seen = [
-            *self._seen[-MAX_TRACES:],
-            Trace(trace.step, trace.mode, [], [], [], trace.kept),
-        ]
+        light = Trace(trace.step, trace.mode, [], [], [], trace.kept)
+        self._seen = [*self._seen[-MAX_TRACES:], light]
         self._evaluations_due *= trace.mode == "train"
 
     def finished(self, step: Step) -> str | None:
@@ -93,30 +88,22 @@ class Watch:
         growth = self._trends[step.mode].growth(_SUSPECT_RISES)
         self._growing[step.mode] = growth is not None
         self._next_look[step.mode] = step.step + 1 + min(step.step // 64, 16)
+        training, announcer = step.mode == "train", self._announcer
         if growth is None:
-            return self._take_back(step)
-        if self._announced and growth.first_release is None and not growth.in_jumps:
+            return announcer.take_back(step) if training else None
+        if announcer.standing and not (growth.in_climbs or growth.in_jumps):
             return None
-        timing, kept = growth.timing, best_evidence(growth, step.mode, self._seen)
+        kept = best_evidence(growth, step.mode, self._seen)
         explained = any(item.entries or item.how in ("cycle", "hook") for item in kept)
-        if self._plan_for(growth, step, explained) or step.mode == "test":
+        if self._plan_for(growth, step, explained) or not training:
             return None  # an evaluation may gather its outputs until it ends
         finding = leak(growth, step.mode, kept) if explained or not self._collections else None
-        if self._announced and growth.first_release is not None:
-            waiting = self._trends[step.mode].released or ("train", step.step + 1) in self._planned
-            same = waiting or (finding and finding.source == self._announced.source)
-            return None if same else self._take_back(step)
-        span = step.step - timing.since
-        long = timing.rises >= _ANNOUNCE_RISES or (timing.rises > 4 and span >= _ANNOUNCE_STEPS)
-        if finding is None or not long or finding.source in self._sources:
-            return None
-        large = notable((finding.bytes or 0) * span, step.peak_bytes or 0)
-        if self._sources and not (large and finding.source):
-            return None
-        self._announced = finding
-        self._sources.add(finding.source)
-        self._plan("leak", step.mode, _next_rise(timing, step))  # one in which the leak is large
-        return finding.message
+        if growth.in_climbs and announcer.is_mostly_gone(finding):
+            return None if self.wants("train", step.step + 1) else announcer.take_back(step)
+        news = announcer.announce(finding, growth.timing, step) if finding else None
+        if news:  # for a trace in which the leak is large
+            self._plan("leak", step.mode, _next_rise(growth.timing, step))
+        return news
 
     def _plan_for(self, growth: TensorGrowth, step: Step, explained: bool) -> bool:
         """Plan the traces that would name its holder. Returns whether it did."""
@@ -124,7 +111,7 @@ class Watch:
             return False
         fresh = any(t.mode == step.mode and shows(growth, t.step) for t in self._seen)
         rise = _next_rise(growth.timing, step)
-        if growth.first_release is not None:
+        if growth.in_climbs:
             if not fresh:  # what was released is still short there, which tells it apart
                 released = self._trends[step.mode].released
                 return released and self._plan("after release", step.mode, step.step + 1)
@@ -139,15 +126,6 @@ class Watch:
         if rise - 1 > step.step:
             self._plan("step before", step.mode, rise - 1)
         return True
-
-    def _take_back(self, step: Step) -> str | None:
-        if self._announced is None or step.mode == "test":
-            return None
-        self._announced = None
-        return (
-            f"That growth had stopped by step {step.step}: it may have been a cache filling, "
-            "or have lasted for one epoch."
-        )
 
     def _plan(self, reason: str, mode: str, step: int) -> bool:
         allowed = (mode, step) not in self._planned and self._allows(f"{reason} {mode}")

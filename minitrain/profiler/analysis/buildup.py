@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from minitrain.profiler.analysis.finding import NOTABLE_BYTES, Finding, notable, step_name
-from minitrain.profiler.analysis.growth import tensor_growth
+from minitrain.profiler.analysis.growth import tensor_growths
 from minitrain.profiler.analysis.leaks import leak
 from minitrain.profiler.analysis.peak import run_peak
 from minitrain.profiler.analysis.suspects import best_evidence
@@ -31,7 +31,8 @@ def find_buildup(rank: Rank) -> Iterator[Finding]:
     if notable(peak - reached, peak) or (after and _trains_on(top, after[0])):
         return
     climb = _climb(steps[: index + 1], released / 2)
-    growth = tensor_growth(climb[:-1])  # the last may be an update, which makes optimizer state
+    # The last may be an update, which makes optimizer state.
+    growth = next(tensor_growths(climb[:-1]), None)
     if growth is None:
         return
     start = next(step for step in climb if step.step >= growth.timing.since)
@@ -42,8 +43,8 @@ def find_buildup(rank: Rank) -> Iterator[Finding]:
     # Any climb shows its holder, but the step between two has what an epoch's end keeps.
     pairs = itertools.pairwise(step for step in steps if step.mode == top.mode)
     between = {b.step for a, b in pairs if (a.end_bytes or 0) - (b.end_bytes or 0) > released / 2}
-    always = replace(growth, timing=replace(growth.timing, since=-1))
-    culprits = best_evidence(always, top.mode, [t for t in traces if t.step not in between])
+    inside = [trace for trace in traces if trace.step not in between]
+    culprits = best_evidence(growth, top.mode, inside, any_step=True)
     found = leak(growth, top.mode, culprits, {trace.step for trace in traces}, "Build-up")
     # Batches sorted by length rise too, beside which a list of losses is no cause.
     if found is None or (found.bytes or 0) * length < rise / 2:

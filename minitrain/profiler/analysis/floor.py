@@ -15,6 +15,7 @@ class Growth:
     rises: int
     interval: int  # steps between rises
     per_step: float
+    usual: int  # of the latest rises
 
 
 class _Level(NamedTuple):
@@ -81,4 +82,5 @@ class Floor:
             since = max(
                 self._levels[0].step, int(since - (base.value - self._levels[0].value) / rate)
             )
-        return Growth(since, last.step, rises, interval, rate)
+        usual = statistics.median_low(b.value - a.value for a, b in itertools.pairwise(levels[-9:]))
+        return Growth(since, last.step, rises, interval, rate, usual)

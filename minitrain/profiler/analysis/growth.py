@@ -1,10 +1,10 @@
 """Find lasting growth of tensors, by comparing the steps that are alike."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from minitrain.profiler.analysis.climbs import RELEASE, Climbs
-from minitrain.profiler.analysis.finding import NOTABLE_BYTES
+from minitrain.profiler.analysis.finding import NOTABLE_BYTES, notable
 from minitrain.profiler.analysis.floor import Floor
 from minitrain.profiler.analysis.series import Series, TensorGrowth
 from minitrain.profiler.run.records import Step
@@ -37,6 +37,8 @@ class TensorTrend:
         self._latest = Step(0, "", {})
         self._jumps = _Jumps(0, 0)
         self._climbs: Climbs | None = None
+        self._quiet_since: Step | None = None  # a release after which a look found nothing
+        self._noise = 0  # the most bytes that a step gave back, apart from releases
         # If a loop accumulates across steps, gradients come and go, and can hide a leak.
         self._updates: TensorTrend | None = None  # of only the steps in which the optimizer ran
 
@@ -57,14 +59,20 @@ class TensorTrend:
         else:
             noise = self._series.bytes.deepest_fall
             self._jumps.add(step.step, size, size - (before.end_bytes or 0), noise)
-        # The collector leaves some garbage for its rarer full runs.
-        if self._series.add(step) >= RELEASE and not step.collected_bytes:
-            self._climbs = self._climbs or Climbs(self._first, step.step)
+        if self._series.add(step) < RELEASE:
+            self._noise = max(self._noise, (before.end_bytes or 0) - size)
+        elif step.collected_bytes:
+            pass  # the collector leaves some garbage for its rarer full runs
+        elif self._climbs is None:
+            self._climbs = Climbs(self._first, before, step)
+        else:
             self._climbs.add(before, step)
 
     @property
     def flat(self) -> bool:
-        """Whether there was no growth at the latest look, and nothing has changed since."""
+        """Whether there was no growth at the latest look, and nothing that matters has changed."""
+        if self._climbs is not None and self._climbs.bottom is self._quiet_since:
+            return self._climbs.explain(self._latest, self._noise)
         return self._series.flat and (self._updates is None or self._updates.flat)
 
     @property
@@ -73,31 +81,45 @@ class TensorTrend:
         return self._climbs is not None and self._climbs.bottom is self._latest
 
     def growth(self, least_rises: int = 4) -> TensorGrowth | None:
+        found = self.step_by_step(least_rises)
+        self._quiet_since = None
+        if self._climbs is None or not self._climbs.explain(self._latest, self._noise):
+            return found
+        own = self._series.bytes_growth(self._latest.step, least_rises)
+        lasting = self._climbs.growth(self._latest, own, self._noise, least_rises)
+        if found and found.in_jumps:  # they need not come with the releases
+            return replace(found, blocks_per_step=lasting.blocks_per_step if lasting else 0)
+        if lasting is None:
+            self._quiet_since = self._climbs.bottom
+        return lasting
+
+    def step_by_step(self, least_rises: int = 4) -> TensorGrowth | None:
+        """With no regard to whether such growth was released before."""
+        found = self._series.growth(self._latest.step, least_rises)
+        if found and found.bytes_per_step is not None:
+            jumps = self._jumps.floor.growth(self._latest.step, least_rises)
+            if jumps and jumps.interval > found.timing.interval:
+                found = TensorGrowth(jumps, jumps.per_step, found.blocks_per_step, in_jumps=True)
         own = self._updates.growth(least_rises) if self._updates else None
-        if self._climbs is not None and self._climbs.explain(self._latest):
-            return self._climbs.growth(self._latest, self._series, least_rises)
-        found = self._at_every_step(least_rises)
         if own is None or self._latest.step - own.timing.latest > own.timing.interval:
             return found
         # Its rate is free of gradients, but updates may have begun long after the growth did.
         older = found and found.timing.since < own.timing.since - own.timing.interval
         return found if older else own
 
-    def _at_every_step(self, least_rises: int) -> TensorGrowth | None:
-        found = self._series.growth(self._latest.step, least_rises)
-        if found is None or found.bytes_per_step is None:
-            return found
-        jumps = self._jumps.floor.growth(self._latest.step, least_rises)
-        if jumps and jumps.interval > found.timing.interval:
-            return TensorGrowth(jumps, jumps.per_step, found.blocks_per_step, in_jumps=True)
-        return found
 
-
-def tensor_growth(steps: Sequence[Step], died: bool = False) -> TensorGrowth | None:
+def tensor_growths(steps: Sequence[Step], died: bool = False) -> Iterator[TensorGrowth]:
+    """The likeliest first. Less is asked of a run that `died` of memory."""
     trend = TensorTrend()
     for step in steps:
         trend.add(step)
-    found, early = trend.growth(), trend.growth(3) if died else None  # few large copies fit
-    if early and (found is None or early.in_jumps > found.in_jumps):
-        return replace(early, tentative=True)
-    return found
+    found = trend.growth()
+    # Few copies of a large model fit.
+    if died and (early := trend.growth(3)) and (not found or early.in_jumps > found.in_jumps):
+        yield replace(early, tentative=True)
+    if found:
+        yield found
+    if died and (climb := trend.step_by_step()):
+        grown = (climb.bytes_per_step or 0) * (climb.timing.latest - climb.timing.since)
+        if notable(grown, steps[-1].peak_bytes or 0):
+            yield climb

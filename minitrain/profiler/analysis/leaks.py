@@ -14,7 +14,7 @@ from minitrain.profiler.analysis.finding import (
     short_source,
     step_name,
 )
-from minitrain.profiler.analysis.growth import tensor_growth
+from minitrain.profiler.analysis.growth import tensor_growths
 from minitrain.profiler.analysis.process import process_growth
 from minitrain.profiler.analysis.series import TensorGrowth
 from minitrain.profiler.analysis.suspects import best_evidence, confirms, is_proof
@@ -78,31 +78,33 @@ def _collected_a_step(collected: dict[int, int], now: int) -> int:
 
 
 def _confirmed(rank: Rank, steps: list[Step], mode: str) -> tuple[TensorGrowth | None, list[Kept]]:
-    growth = _lasting(rank, steps)
-    culprits = best_evidence(growth, mode, rank.traces) if growth else []
-    return (growth, culprits) if growth and confirms(growth, culprits) else (None, [])
-
-
-def _lasting(rank: Rank, steps: list[Step]) -> TensorGrowth | None:
     # The first step may end with gradients that are still accumulating.
     update = itertools.islice((step for step in steps if "optimizer" in step.phases), 1)
     firsts = [(step.end_bytes or 0, step.blocks or 0) for step in (*steps[:1], *update)]
     if all((steps[-1].end_bytes or 0) <= a and (steps[-1].blocks or 0) <= b for a, b in firsts):
-        return None  # growth ends on a new high, and most runs are spared the walk below
-    growth = tensor_growth(steps, died=rank.status == "out_of_memory")
-    if growth is None or rank.end is None or rank.end.failure:
-        return growth
+        return None, []  # growth ends on a new high, and most runs are spared the walk below
+    for growth in tensor_growths(steps, died=rank.status == "out_of_memory"):
+        culprits = best_evidence(growth, mode, rank.traces)
+        if confirms(growth, culprits) and _lasts(growth, rank, steps):
+            return growth, culprits
+    return None, []
+
+
+def _lasts(growth: TensorGrowth, rank: Rank, steps: list[Step]) -> bool:
+    """Not if the run's end shows that it was only gathered for a while."""
+    if rank.end is None or rank.end.failure:
+        return True
     last = steps[-1]
     start = next(step for step in steps if step.step >= growth.timing.since)
     grown = (last.end_bytes or 0) - (start.end_bytes or 0)
     released = (rank.end.end_bytes or 0) <= (last.end_bytes or 0) - grown / 2
     small = not notable(grown, last.peak_bytes or 0)
     if last.mode == "test":  # an evaluation may gather its outputs
-        return None if released or small else growth
+        return not (released or small)
     # So may a hook, through an epoch. A plain loop's variables are released just by returning.
     later = [rank.end.phases, *(s.phases for s in rank.steps if (s.after_steps or 0) > last.step)]
     hooked = any(name not in OWN_PHASES for phases in later for name in phases)
-    return None if released and small and hooked else growth
+    return not (released and small and hooked)
 
 
 _LEAK_ADVICE = {
@@ -132,15 +134,18 @@ def leak(
     if culprit is not None and size is None:
         size = _traced_rate(growth, culprit, kept)
     elif culprit is not None and size is not None and _is_too_small(growth, kept, size):
-        whole, size = size, _traced_rate(growth, culprit, kept)
-        if not any(item.bounded for item in kept):
-            rest = (whole - size) * (timing.latest - timing.since - 1)
+        own = [item for item in kept if not item.bounded]
+        if growth.blocks_per_step < sum(item.blocks for item in kept if item.bounded) + 0.5:
+            return None  # their blocks do not last
+        whole, size = size, sum(item.bytes for item in own)
+        growth = dataclasses.replace(growth, blocks_per_step=sum(item.blocks for item in own))
+        rest = (whole - size) * (timing.latest - timing.since - 1) * growth.uneven
     message = f"{title}: {_rate(growth, size)} since {step_name(timing.since, mode)}"
     if culprit is None:
         message += ". No trace caught it"
         again = mode == "train" and timing.latest not in traced
         steps = f"{timing.latest - 1}," * (timing.interval > 1) + str(timing.latest)
-        steps += f",{timing.latest + 1}" * (growth.first_release is not None)
+        steps += f",{timing.latest + 1}" * growth.in_climbs
         message += f": rerun with profiler.trace=[{steps}]." if again else "."
     else:
         message += f", allocated{at(culprit.source)}" if culprit.source else ""
@@ -159,7 +164,8 @@ def _is_too_small(growth: TensorGrowth, kept: Sequence[Kept], rate: float) -> bo
     """Whether the rate is mostly not theirs, as with a list of losses and one copy of the model."""
     own = [item for item in kept if not item.bounded]
     whole = growth.timing.interval == 1 and all(k.entries and k.how != "graph" for k in own)
-    return whole and 16 * sum(item.bytes for item in own) < rate
+    others = growth.uneven or len(own) < len(kept)
+    return whole and others and 16 * sum(item.bytes for item in own) < rate
 
 
 def _rate(growth: TensorGrowth, size: float | None) -> str:
@@ -167,10 +173,9 @@ def _rate(growth: TensorGrowth, size: float | None) -> str:
     amounts = [] if size is None else [format_size(size * steps)]
     if blocks := growth.blocks_per_step * steps:
         amounts.append(f"{blocks:.3g} block{'s' * (f'{blocks:.3g}' != '1')}")
-    rough = growth.first_release is not None and growth.timing.rises < FIRM_RISES
-    return (
-        f"{'about ' * rough}{' in '.join(amounts)} " + ("a step", f"every {steps} steps")[steps > 1]
-    )
+    rough = growth.in_climbs and growth.timing.rises < FIRM_RISES
+    unit = "a step" if steps == 1 else f"every {steps} steps"
+    return f"{'about ' * rough}{' in '.join(amounts)} {unit}"
 
 
 def _traced_rate(growth: TensorGrowth, culprit: Kept, kept: Sequence[Kept]) -> float:

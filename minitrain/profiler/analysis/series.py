@@ -15,6 +15,11 @@ class TensorGrowth:
     same_blocks: bool = False  # their number has long been level, so no collection is filling
     first_release: int | None = None  # set if only the steps that released a climb were compared
     tentative: bool = False  # it has too few rises, so it takes a trace to be sure
+    uneven: bool = False  # a few rises make most of `bytes_per_step`
+
+    @property
+    def in_climbs(self) -> bool:
+        return self.first_release is not None
 
 
 class Series:
@@ -35,7 +40,7 @@ class Series:
         size = self.bytes.growth(now, least_rises)
         blocks = self._blocks.growth(now, least_rises)
         self.flat = size is None and blocks is None
-        if size is None or self.batches_explain(size, now):
+        if size is None or self._batches_explain(size, now):
             # The tensors of an episode come and go, and get more as an agent learns.
             swings = size is None or self.bytes.swings_explain(size)
             if blocks is None or (swings and self._blocks.swings_explain(blocks)):
@@ -46,9 +51,16 @@ class Series:
         filled = self._blocks.last_rise
         level = size.latest - filled > max(16 * size.interval, filled - size.since)
         blocks_per_step = blocks.per_step if blocks else 0
-        return TensorGrowth(timing, size.per_step, blocks_per_step, same_blocks=level)
+        uneven = 16 * size.usual < size.per_step
+        return TensorGrowth(
+            timing, size.per_step, blocks_per_step, same_blocks=level, uneven=uneven
+        )
 
-    def batches_explain(self, size: Growth, now: int) -> bool:
+    def bytes_growth(self, now: int, least_rises: int) -> Growth | None:
+        size = self.bytes.growth(now, least_rises)
+        return None if size is None or self._batches_explain(size, now) else size
+
+    def _batches_explain(self, size: Growth, now: int) -> bool:
         """Whether batches that grow or vary could have made these rises."""
         if self.bytes.last_fall <= size.since:
             return self._batches.growth(now, 2) is not None

@@ -1,8 +1,9 @@
 """Which of the things that traced steps kept can account for a growth."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 from minitrain.profiler.analysis.series import TensorGrowth
 from minitrain.profiler.run.records import Kept, Trace
@@ -10,34 +11,48 @@ from minitrain.profiler.run.records import Kept, Trace
 Holders = set[str | None]
 
 
-def best_evidence(growth: TensorGrowth, mode: str, traces: Sequence[Trace]) -> list[Kept]:
-    """The suspects of the newest trace, unless an older one has proof. `traces` is oldest first."""
+class _Weight(NamedTuple):
+    """Of one trace's suspects, the weightiest point first."""
+
+    timely: bool
+    proof: bool
+    of_same_mode: bool
+    any: bool
+
+
+def best_evidence(
+    growth: TensorGrowth, mode: str, traces: Sequence[Trace], any_step: bool = False
+) -> list[Kept]:
+    """The suspects of the weightiest trace, or the newest of those. `traces` is oldest first."""
     # Among batches of varying size, one trace cannot tell a new entry from one that replaces.
     level = _level(traces) if growth.bytes_per_step is None else set()
-    emptied, in_climbs = _emptied(traces), growth.first_release is not None
-    cleared = emptied if in_climbs else set()
-    if growth.in_jumps:
-        cleared = _creeping([t for t in traces if t.mode == mode], growth.timing.interval)
-    traces = [trace for trace in traces if trace.mode == mode or not growth.tentative]
+    found = [*_by_trace(growth, mode, traces, level)]
+    if level and not any(kept for _, kept in found):  # placeholders fill up at one length
+        found = [*_by_trace(growth, mode, traces, set())]
 
-    def suspects(level: Holders) -> list[list[Kept]]:
-        return [
-            _suspects(growth, trace.kept, level | (cleared if trace.mode == mode else emptied))
-            for trace in traces
-        ]
-
-    found = suspects(level)
-    if not any(found):  # a list of placeholders fills up at one length
-        found = suspects(set())
-
-    def weight(index: int) -> tuple[bool, ...]:
-        own, proof = traces[index].mode == mode and bool(found[index]), is_proof(found[index])
+    def weight(trace: Trace, kept: list[Kept]) -> _Weight:
+        proof, same = is_proof(kept), bool(kept) and trace.mode == mode
+        if same:
+            return _Weight(any_step or shows(growth, trace.step), proof, True, True)
         # An evaluation can only explain rises that come at an interval.
-        fresh = shows(growth, traces[index].step) if own else proof and growth.timing.interval > 1
-        return fresh, proof, own, bool(found[index])
+        return _Weight(proof and growth.timing.interval > 1, proof, False, bool(kept))
 
-    best = max(reversed(range(len(traces))), key=weight, default=None)
-    return [] if best is None or (in_climbs and not weight(best)[0]) else found[best]
+    best = max(reversed(found), key=lambda pair: weight(*pair), default=None)
+    return best[1] if best and (weight(*best).timely or not growth.in_climbs) else []
+
+
+def _by_trace(
+    growth: TensorGrowth, mode: str, traces: Sequence[Trace], level: Holders
+) -> Iterator[tuple[Trace, list[Kept]]]:
+    emptied = _emptied(traces)
+    innocent = emptied if growth.in_climbs else set()
+    if growth.in_jumps:
+        innocent = _creeping([t for t in traces if t.mode == mode], growth.timing.interval)
+    for trace in traces:
+        if trace.mode == mode:
+            yield trace, _suspects(growth, trace.kept, level | innocent)
+        elif not growth.tentative:
+            yield trace, _suspects(growth, trace.kept, level | emptied)
 
 
 def shows(growth: TensorGrowth, step: int) -> bool:
@@ -88,11 +103,11 @@ def is_proof(kept: Sequence[Kept]) -> bool:
     return any(item.entries or (item.how in lasting and not item.unsure) for item in kept)
 
 
-def _suspects(growth: TensorGrowth, kept: list[Kept], cleared: Holders) -> list[Kept]:
+def _suspects(growth: TensorGrowth, kept: list[Kept], innocent: Holders) -> list[Kept]:
     """Those of `kept` that can account for the growth, the likeliest first."""
     # A variable is in doubt wherever a collection takes a tensor of its size.
-    taken = {item.bytes for item in kept if item.holder in cleared and growth.first_release}
-    kept = [k for k in kept if k.holder not in cleared and not (k.unsure and k.bytes in taken)]
+    taken = {item.bytes for item in kept if item.holder in innocent and growth.in_climbs}
+    kept = [k for k in kept if k.holder not in innocent and not (k.unsure and k.bytes in taken)]
     # A list of losses must not hide a `torch.cat`, nor take the blame for it.
     rise = (growth.bytes_per_step or 0) * growth.timing.interval
     sure = [item for item in kept if not item.unsure]
@@ -106,11 +121,13 @@ def _suspects(growth: TensorGrowth, kept: list[Kept], cleared: Holders) -> list[
 
     found = [item for item in kept if not item.unsure or fits(item)]
     least = rise / 100 if growth.in_jumps else 0
-    if growth.first_release is not None:
+    if growth.in_climbs:
         least = (growth.bytes_per_step or 0) / 4
     # A graph may keep what earlier steps made, which this trace has not seen.
     if sum(item.bytes for item in found) < least and all(item.how != "graph" for item in found):
         return []  # the trace fell between two rises
+    if growth.in_climbs:  # a graph that a later backward frees grows in the same step
+        found.sort(key=lambda item: not item.entries)
     # A variable may only hold the step's batch, which cannot be said of what no variable holds.
     # The factor allows for a traced batch that was shorter than most.
     unheld = [k for k in found if k.holder is None and (k.unsure or rise <= 4 * k.bytes)]

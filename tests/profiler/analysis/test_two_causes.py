@@ -12,7 +12,7 @@ from torch import nn
 
 from minitrain.engine import Engine
 from minitrain.profiler import MemProfiler
-from minitrain.profiler.analysis.growth import tensor_growth
+from minitrain.profiler.analysis.growth import tensor_growths
 from minitrain.profiler.run.records import Step
 from minitrain.trainer import Trainer
 from minitrain.trainer.hooks import BaseHook, MemTraceHook
@@ -78,7 +78,7 @@ class Habits(BaseHook):
         self.joined = torch.cat([self.joined, torch.ones(16 * KIB)])
 
     def fills_cache(self):
-        if self.step < 30:
+        if self.step < 25:
             self.cache.append(torch.ones(32 * KIB))
 
     def fills_window(self):
@@ -86,6 +86,19 @@ class Habits(BaseHook):
 
     def snapshot(self):
         self.copies.append(copy.deepcopy(self.model.state_dict()))
+
+    def rare_snapshot(self):
+        if self.step % 33 == 32:
+            self.snapshot()
+
+    def cleared_once(self):
+        if self.step == 30:
+            self.history.clear()
+        self.outputs()
+
+    def late_and_large(self):
+        if self.step > 3 * STEPS:
+            self.history.append(torch.ones(256 * KIB))
 
     def best(self):
         self.copies = [copy.deepcopy(self.model.state_dict())]
@@ -142,8 +155,35 @@ def test_one_best_copy_does_not_make_an_epochs_list_a_leak(habit, epochs):
     assert "leak" not in kinds(fit(epochs * STEPS, step=habit, epoch="best"))
 
 
-def test_a_cache_that_filled_in_the_epoch_before_the_last_is_no_leak():
-    assert kinds(fit(3 * STEPS, step="fills_cache epoch_losses")) == []
+@pytest.mark.parametrize("steps", [2 * STEPS + 2, 3 * STEPS])
+def test_a_cache_that_filled_in_the_epoch_before_the_last_is_no_leak(steps):
+    assert kinds(fit(steps, step="fills_cache epoch_losses")) == []
+
+
+def test_a_window_that_is_filling_does_not_make_an_epochs_list_a_leak():
+    assert kinds(fit(3 * STEPS, step="fills_window epoch_losses")) == []
+
+
+def test_copies_need_not_come_with_the_end_of_an_epoch():
+    finding = leak_in(fit(9 * STEPS, step="rare_snapshot epoch_losses"))
+    assert finding["bytes"] == pytest.approx(MODEL / 33, rel=0.02)  # it is read at the releases
+    assert "Habits.copies" in finding["message"]
+
+
+def test_a_list_that_was_cleared_once_is_a_leak_once_it_is_longer_than_before():
+    assert "since step 30," in leak_in(fit(85, step="cleared_once"))["message"]
+
+
+def test_a_leak_that_begins_in_the_last_epoch_is_reported_if_the_run_dies_of_it():
+    peak = fit(STEPS, step="epoch_outputs")["peak_bytes"]
+    result = fit(4 * STEPS, {"limit": peak + 2**16}, step="epoch_outputs late_and_large")
+    assert result["status"] == "out_of_memory" and leak_in(result)["bytes"] == (128 + 256) * 1024
+
+
+def test_a_list_of_losses_neither_voids_an_early_trace_nor_ends_an_announced_leak(capsys):
+    finding = leak_in(fit(4 * STEPS, {"trace": [10]}, step="outputs epoch_losses"))
+    assert finding["bytes"] == pytest.approx(16 * 1024, abs=4)
+    assert "Habits.history" in finding["message"] and "had stopped" not in capsys.readouterr().err
 
 
 def test_a_cache_that_filled_is_not_blamed_for_a_later_leak(capsys):
@@ -207,6 +247,6 @@ def test_what_lasts_is_measured_under_any_climb(seed):
         size, blocks = lasting * n + passing * (n % length), bool(lasting) * n + n % length
         return Step(n, "train", {}, end_bytes=size, blocks=blocks)
 
-    found = tensor_growth([*map(step, range(2, rng.randint(5 * length, 9 * length)))])
-    rates = found and (found.bytes_per_step, found.blocks_per_step, found.tentative)
-    assert rates == ((lasting, 1, False) if lasting else None)
+    found = tensor_growths([*map(step, range(2, rng.randint(5 * length, 9 * length)))])
+    rates = [(own.bytes_per_step, own.blocks_per_step, own.tentative) for own in found]
+    assert rates == [(pytest.approx(lasting, rel=0.02), 1, False)] * bool(lasting)
