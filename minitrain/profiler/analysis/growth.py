@@ -19,13 +19,17 @@ class _Jumps:
         self._after = self._change = size  # the bytes after the last one, and the latest change
         self._changed_at = step
 
-    def add(self, step: int, size: int, change: int, noise: int) -> None:
+    def add(self, step: int, size: int, change: int, noise: int) -> bool:
+        """Returns whether it is one."""
         before = self._change * (self._changed_at == step - 1)
         self._change, self._changed_at = change, step
-        if abs(change) >= max(NOTABLE_BYTES, 4 * noise, 4 * before):
-            crept, self._after = size - change - self._after, size
-            if abs(change) >= crept:
-                self.floor.add(step, size)
+        if abs(change) < max(NOTABLE_BYTES, 4 * noise, 4 * before):
+            return False
+        crept, self._after = size - change - self._after, size
+        if abs(change) < crept:
+            return False
+        self.floor.add(step, size)
+        return True
 
 
 class TensorTrend:
@@ -58,7 +62,8 @@ class TensorTrend:
             self._first, self._jumps = step, _Jumps(step.step, size)
         else:
             noise = self._series.bytes.deepest_fall
-            self._jumps.add(step.step, size, size - (before.end_bytes or 0), noise)
+            if self._jumps.add(step.step, size, size - (before.end_bytes or 0), noise):
+                self._quiet_since = None
         if self._series.add(step) < RELEASE:
             self._noise = max(self._noise, (before.end_bytes or 0) - size)
         elif step.collected_bytes:

@@ -88,7 +88,7 @@ class Habits(BaseHook):
         self.copies.append(copy.deepcopy(self.model.state_dict()))
 
     def rare_snapshot(self):
-        if self.step % 33 == 32:
+        if self.step % 50 == 0:
             self.snapshot()
 
     def cleared_once(self):
@@ -165,8 +165,8 @@ def test_a_window_that_is_filling_does_not_make_an_epochs_list_a_leak():
 
 
 def test_copies_need_not_come_with_the_end_of_an_epoch():
-    finding = leak_in(fit(9 * STEPS, step="rare_snapshot epoch_losses"))
-    assert finding["bytes"] == pytest.approx(MODEL / 33, rel=0.02)  # it is read at the releases
+    finding = leak_in(fit(15 * STEPS + 5, step="rare_snapshot epoch_losses"))
+    assert finding["bytes"] == pytest.approx(MODEL / 50, rel=0.02)  # it is read at the releases
     assert "Habits.copies" in finding["message"]
 
 
