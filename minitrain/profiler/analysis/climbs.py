@@ -75,7 +75,9 @@ class Climbs:
 
     def _release_was_slight(self, noise: int) -> bool:
         """In bytes, so that it hid no growth, and brought none."""
-        return abs(self._lasted.bytes - self._last.bytes) <= self._last.bytes / 16 + 2 * noise
+        steps, size, _ = self._last
+        own_step = size / max(1, steps)
+        return abs(self._lasted.bytes - size) <= size / 16 + own_step + 2 * noise
 
     def _has_stopped(self, present: _Change, blocks_per_step: float) -> bool:
         """Whether this climb or the last lacks the part that lasted, as once a cache is full."""

@@ -18,7 +18,7 @@ from minitrain.profiler.analysis.growth import tensor_growths
 from minitrain.profiler.analysis.process import process_growth
 from minitrain.profiler.analysis.series import TensorGrowth
 from minitrain.profiler.analysis.suspects import best_evidence, confirms, is_proof
-from minitrain.profiler.run.records import Kept, Rank, Step
+from minitrain.profiler.run.records import Kept, Rank, Step, Trace
 from minitrain.sizes import format_size
 
 
@@ -84,10 +84,17 @@ def _confirmed(rank: Rank, steps: list[Step], mode: str) -> tuple[TensorGrowth |
     if all((steps[-1].end_bytes or 0) <= a and (steps[-1].blocks or 0) <= b for a, b in firsts):
         return None, []  # growth ends on a new high, and most runs are spared the walk below
     for growth in tensor_growths(steps, died=rank.status == "out_of_memory"):
-        culprits = best_evidence(growth, mode, rank.traces)
+        culprits = best_evidence(growth, mode, _since_restart(rank))
         if confirms(growth, culprits) and _lasts(growth, rank, steps):
             return growth, culprits
     return None, []
+
+
+def _since_restart(rank: Rank) -> list[Trace]:
+    """If they saw anything: a resumed process starts its collections empty."""
+    warm = {step.mode: step.step for step in rank.steps if step.warmup}
+    own = [trace for trace in rank.traces if trace.step >= warm.get(trace.mode, 0)]
+    return own if any(trace.kept for trace in own) else rank.traces
 
 
 def _lasts(growth: TensorGrowth, rank: Rank, steps: list[Step]) -> bool:
@@ -133,6 +140,9 @@ def leak(
     rest = 0.0
     if culprit is not None and size is None:
         size = _traced_rate(growth, culprit, kept)
+    elif culprit is not None and size is not None and growth.tentative and growth.in_climbs:
+        traced_bytes = sum(item.bytes for item in kept)
+        size = traced_bytes if 2 * traced_bytes < size else size  # the rest may have come only once
     elif culprit is not None and size is not None and _is_too_small(growth, kept, size):
         own = [item for item in kept if not item.bounded]
         if growth.blocks_per_step < sum(item.blocks for item in kept if item.bounded) + 0.5:

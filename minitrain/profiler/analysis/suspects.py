@@ -121,13 +121,13 @@ def _suspects(growth: TensorGrowth, kept: list[Kept], innocent: Holders) -> list
 
     found = [item for item in kept if not item.unsure or fits(item)]
     least = rise / 100 if growth.in_jumps else 0
-    if growth.in_climbs:
+    if growth.in_climbs and not growth.tentative:
         least = (growth.bytes_per_step or 0) / 4
     # A graph may keep what earlier steps made, which this trace has not seen.
     if sum(item.bytes for item in found) < least and all(item.how != "graph" for item in found):
         return []  # the trace fell between two rises
     if growth.in_climbs:  # a graph that a later backward frees grows in the same step
-        found.sort(key=lambda item: not item.entries)
+        found.sort(key=lambda item: (not item.entries, -item.bytes, -(item.entries or 0)))
     # A variable may only hold the step's batch, which cannot be said of what no variable holds.
     # The factor allows for a traced batch that was shorter than most.
     unheld = [k for k in found if k.holder is None and (k.unsure or rise <= 4 * k.bytes)]

@@ -15,7 +15,7 @@ from minitrain.profiler import MemProfiler
 from minitrain.profiler.analysis.growth import tensor_growths
 from minitrain.profiler.run.records import Step
 from minitrain.trainer import Trainer
-from minitrain.trainer.hooks import BaseHook, MemTraceHook
+from minitrain.trainer.hooks import BaseHook, CheckpointHook, MemTraceHook
 from tests.helpers import MIB, kinds, line_of, mlp, nbytes, report
 
 STEPS = 20  # an epoch
@@ -198,6 +198,24 @@ def test_a_list_of_losses_is_not_charged_with_a_copy_or_a_window():
     assert finding["bytes"] == 4 and f"another {MODEL / 1024:.1f} KiB" in finding["message"]
     finding = leak_in(fit(3 * STEPS, step="losses fills_window"))
     assert finding["bytes"] == 4 and "another" not in finding["message"]
+
+
+def test_one_copy_in_the_first_epoch_does_not_add_to_a_leaks_rate():
+    finding = leak_in(fit(2 * STEPS, step="losses epoch_outputs", epoch="best"))
+    assert finding["bytes"] == 4 and "Habits.history" in finding["message"]
+
+
+def test_a_list_that_a_restart_empties_is_still_a_leak():
+    def train(steps, **resume):
+        gc.collect()
+        model, habits = mlp(256), Habits(step="outputs epoch_outputs")
+        engine = Engine(model, torch.optim.SGD(model.parameters(), lr=0), nn.MSELoss())
+        trainer = Trainer(engine, [MemTraceHook(), CheckpointHook(), habits], log_dir="run")
+        trainer.fit([(torch.ones(8, 256),) * 2] * STEPS, max_steps=steps, **resume)
+
+    train(2 * STEPS)
+    train(5 * STEPS, resume="run")
+    assert "Habits.history" in leak_in(report("run"))["message"]
 
 
 def test_a_small_leak_does_not_hide_a_buildup():
