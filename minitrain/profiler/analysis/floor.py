@@ -17,6 +17,10 @@ class Growth:
     per_step: float
     usual: int  # of the latest rises
 
+    @property
+    def total(self) -> float:
+        return self.per_step * (self.latest - self.since)
+
 
 class _Level(NamedTuple):
     step: int
@@ -51,8 +55,7 @@ class Floor:
         return self._levels[-1].step
 
     def swings_explain(self, growth: Growth) -> bool:
-        grown = growth.per_step * (growth.latest - growth.since)
-        return self.last_fall > growth.since and grown < 2 * self.deepest_fall
+        return self.last_fall > growth.since and growth.total < 2 * self.deepest_fall
 
     def growth(self, now: int, least_rises: int) -> Growth | None:
         """The run of regular rises that reaches the present, if there is one."""

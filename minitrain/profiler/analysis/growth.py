@@ -86,11 +86,12 @@ class TensorTrend:
         return self._climbs is not None and self._climbs.bottom is self._latest
 
     def growth(self, least_rises: int = 4) -> TensorGrowth | None:
-        found = self.step_by_step(least_rises)
+        plain = self._series.growth(self._latest.step, least_rises)
+        found = self._in_jumps_or_updates(plain, least_rises)
         self._quiet_since = None
         if self._climbs is None or not self._climbs.explain(self._latest, self._noise):
             return found
-        own = self._series.bytes_growth(self._latest.step, least_rises)
+        own = plain.of_bytes if plain else None
         lasting = self._climbs.growth(self._latest, own, self._noise, least_rises)
         if found and found.in_jumps:  # they need not come with the releases
             return replace(found, blocks_per_step=lasting.blocks_per_step if lasting else 0)
@@ -100,7 +101,13 @@ class TensorTrend:
 
     def step_by_step(self, least_rises: int = 4) -> TensorGrowth | None:
         """With no regard to whether such growth was released before."""
-        found = self._series.growth(self._latest.step, least_rises)
+        plain = self._series.growth(self._latest.step, least_rises)
+        return self._in_jumps_or_updates(plain, least_rises)
+
+    def _in_jumps_or_updates(
+        self, found: TensorGrowth | None, least_rises: int
+    ) -> TensorGrowth | None:
+        """What all steps show, unless those fewer steps show it better."""
         if found and found.bytes_per_step is not None:
             jumps = self._jumps.floor.growth(self._latest.step, least_rises)
             if jumps and jumps.interval > found.timing.interval:

@@ -1,8 +1,8 @@
 """Findings about memory that grows: leaks, reference cycles and process growth."""
 
-import dataclasses
 import itertools
 from collections.abc import Container, Iterator, Sequence
+from dataclasses import replace
 
 from minitrain.profiler.analysis.climbs import FIRM_RISES
 from minitrain.profiler.analysis.finding import (
@@ -47,7 +47,7 @@ def find_growth(rank: Rank) -> Iterator[Finding]:
     process = process_growth(train, rank.start.device == "cpu")
     if leaked and process:  # a small tensor that stays can pin a large piece of the heap
         extra = f" Beside that, the process grows by {format_size(process[1])} a step."
-        leaked = dataclasses.replace(leaked, message=leaked.message + extra)
+        leaked = replace(leaked, message=leaked.message + extra)
     if leaked:
         yield leaked
     elif process and not cycle:
@@ -68,7 +68,7 @@ def _cycles_in(kept: list[Kept]) -> Kept | None:
     """The largest with the bytes of them all, if that is notable."""
     cycles = [item for item in kept if item.how == "cycle"]
     size = sum(item.bytes for item in cycles)
-    return dataclasses.replace(cycles[0], bytes=size) if size >= NOTABLE_BYTES else None
+    return replace(cycles[0], bytes=size) if size >= NOTABLE_BYTES else None
 
 
 def _collected_a_step(collected: dict[int, int], now: int) -> int:
@@ -83,8 +83,9 @@ def _confirmed(rank: Rank, steps: list[Step], mode: str) -> tuple[TensorGrowth |
     firsts = [(step.end_bytes or 0, step.blocks or 0) for step in (*steps[:1], *update)]
     if all((steps[-1].end_bytes or 0) <= a and (steps[-1].blocks or 0) <= b for a, b in firsts):
         return None, []  # growth ends on a new high, and most runs are spared the walk below
+    traces = _since_restart(rank)
     for growth in tensor_growths(steps, died=rank.status == "out_of_memory"):
-        culprits = best_evidence(growth, mode, _since_restart(rank))
+        culprits = best_evidence(growth, mode, traces)
         if confirms(growth, culprits) and _lasts(growth, rank, steps):
             return growth, culprits
     return None, []
@@ -133,24 +134,15 @@ def leak(
     title: str = "Leak",
 ) -> Finding | None:
     """The finding for a growth, or None if what was `kept` shows it to be no lasting leak."""
-    timing, size = growth.timing, growth.bytes_per_step
     culprit = next((item for item in kept if item.how != "cycle" and not item.bounded), None)
     if (kept and culprit is None) or not confirms(growth, kept):
         return None
-    rest = 0.0
-    if culprit is not None and size is None:
-        size = _traced_rate(growth, culprit, kept)
-    elif culprit is not None and size is not None and growth.tentative and growth.in_climbs:
-        traced_bytes = sum(item.bytes for item in kept)
-        size = traced_bytes if 2 * traced_bytes < size else size  # the rest may have come only once
-    elif culprit is not None and size is not None and _is_too_small(growth, kept, size):
-        own = [item for item in kept if not item.bounded]
-        if growth.blocks_per_step < sum(item.blocks for item in kept if item.bounded) + 0.5:
-            return None  # their blocks do not last
-        whole, size = size, sum(item.bytes for item in own)
-        growth = dataclasses.replace(growth, blocks_per_step=sum(item.blocks for item in own))
-        rest = (whole - size) * (timing.latest - timing.since - 1) * growth.uneven
-    message = f"{title}: {_rate(growth, size)} since {step_name(timing.since, mode)}"
+    share = _share_of(culprit, kept, growth) if culprit else (growth, 0.0)
+    if share is None:
+        return None
+    growth, rest = share
+    timing, size = growth.timing, growth.bytes_per_step
+    message = f"{title}: {_rate(growth)} since {step_name(timing.since, mode)}"
     if culprit is None:
         message += ". No trace caught it"
         again = mode == "train" and timing.latest not in traced
@@ -170,15 +162,31 @@ def leak(
     return Finding("leak", None if size is None else max(1, round(size)), source, message)
 
 
-def _is_too_small(growth: TensorGrowth, kept: Sequence[Kept], rate: float) -> bool:
-    """Whether the rate is mostly not theirs, as with a list of losses and one copy of the model."""
+def _share_of(
+    culprit: Kept, kept: Sequence[Kept], growth: TensorGrowth
+) -> tuple[TensorGrowth, float] | None:
+    """The growth at the rate that is theirs, and the other bytes; None if theirs do not last."""
+    rate, timing = growth.bytes_per_step, growth.timing
+    if rate is None:
+        return replace(growth, bytes_per_step=_traced_rate(growth, culprit, kept)), 0
+    if growth.tentative and growth.in_climbs:  # most of the rate may have come only once
+        traced = sum(item.bytes for item in kept)
+        return replace(growth, bytes_per_step=traced if 2 * traced < rate else rate), 0
+    # A list of losses is not charged with one copy of the model, or with a window that is filling.
     own = [item for item in kept if not item.bounded]
-    whole = growth.timing.interval == 1 and all(k.entries and k.how != "graph" for k in own)
+    size, blocks = sum(item.bytes for item in own), sum(item.blocks for item in own)
+    whole = timing.interval == 1 and all(k.entries and k.how != "graph" for k in own)
     others = growth.uneven or len(own) < len(kept)
-    return whole and others and 16 * sum(item.bytes for item in own) < rate
+    if not (whole and others and 16 * size < rate):
+        return growth, 0
+    if growth.blocks_per_step < sum(item.blocks for item in kept if item.bounded) + 0.5:
+        return None
+    rest = (rate - size) * (timing.latest - timing.since - 1) * growth.uneven
+    return replace(growth, bytes_per_step=size, blocks_per_step=blocks), rest
 
 
-def _rate(growth: TensorGrowth, size: float | None) -> str:
+def _rate(growth: TensorGrowth) -> str:
+    size = growth.bytes_per_step
     steps = growth.timing.interval if size is not None and size < 1 else 1
     amounts = [] if size is None else [format_size(size * steps)]
     if blocks := growth.blocks_per_step * steps:

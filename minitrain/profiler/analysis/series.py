@@ -15,7 +15,12 @@ class TensorGrowth:
     same_blocks: bool = False  # their number has long been level, so no collection is filling
     first_release: int | None = None  # set if only the steps that released a climb were compared
     tentative: bool = False  # it has too few rises, so it takes a trace to be sure
-    uneven: bool = False  # a few rises make most of `bytes_per_step`
+    of_bytes: Growth | None = None  # if `bytes_per_step` is that of one series' own rises
+
+    @property
+    def uneven(self) -> bool:
+        """Whether a few rises make most of `bytes_per_step`."""
+        return self.of_bytes is not None and 16 * self.of_bytes.usual < self.of_bytes.per_step
 
     @property
     def in_climbs(self) -> bool:
@@ -51,19 +56,13 @@ class Series:
         filled = self._blocks.last_rise
         level = size.latest - filled > max(16 * size.interval, filled - size.since)
         blocks_per_step = blocks.per_step if blocks else 0
-        uneven = 16 * size.usual < size.per_step
         return TensorGrowth(
-            timing, size.per_step, blocks_per_step, same_blocks=level, uneven=uneven
+            timing, size.per_step, blocks_per_step, same_blocks=level, of_bytes=size
         )
-
-    def bytes_growth(self, now: int, least_rises: int) -> Growth | None:
-        size = self.bytes.growth(now, least_rises)
-        return None if size is None or self._batches_explain(size, now) else size
 
     def _batches_explain(self, size: Growth, now: int) -> bool:
         """Whether batches that grow or vary could have made these rises."""
         if self.bytes.last_fall <= size.since:
             return self._batches.growth(now, 2) is not None
-        grown = size.per_step * (size.latest - size.since)
-        clear = size.rises >= 16 and grown > 8 * self.bytes.deepest_fall
+        clear = size.rises >= 16 and size.total > 8 * self.bytes.deepest_fall
         return not clear or self._batches.growth(now, 8) is not None
