@@ -648,3 +648,17 @@ def test_a_model_whose_parameters_come_in_groups_is_profiled():
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     result = loop(model, optimizer, lambda model: model(torch.ones(8)).sum())
     assert result["trace"]["categories"]["parameters"] == (8 * 2 + 2) * 4
+
+
+def test_a_validation_before_any_training_makes_test_steps_without_a_call_of_the_model():
+    """As Lightning's sanity check does, if `validation_step` calls a layer and not `self`."""
+    model = mlp()
+    with MemProfiler(model) as profiler:
+        for training in (False, False, True, True):
+            with torch.set_grad_enabled(training):
+                output = model.train(training)[0](torch.ones(64))
+                if training:
+                    output.sum().backward()
+                profiler.step()
+    steps = [(step["mode"], step["step"]) for step in report(profiler)["steps"]]
+    assert steps == [("test", 0), ("test", 1), ("train", 0), ("train", 1)]

@@ -112,7 +112,7 @@ class PhaseLog:
         step, reading = self.step, self._meter.read()
         self._end_phase(reading and (reading.peak_bytes, reading.live_bytes))
         self._has_used_graph |= step.graphs.count > len(step.graphs.unused)
-        if not step.evaluated and self._has_trained:
+        if not step.evaluated and (self._has_trained or not torch.is_grad_enabled()):
             # A validation may never call the model, but an averaged copy, or `model.encode`.
             step.evaluated = not _is_training(self._census.model)
         self.step, self._activity, self._optimizing = OpenStep(step.graphs.index + 1), "data", 0

@@ -130,10 +130,11 @@ def test_a_peak_that_cudnns_trials_set_says_so():
 
 def test_a_trace_that_missed_the_peak_says_so(device):
     model = nn.Linear(4, 4).to(device).eval()
-    with MemProfiler(model) as profiler, torch.no_grad():
+    with MemProfiler(model) as profiler:
         profiler.step()
         torch.empty(256 * MIB, dtype=torch.uint8, device=device)
-        model(torch.ones(4, device=device))  # only now is it known to be a test step
+        with torch.no_grad():
+            model(torch.ones(4, device=device))  # only now is it known to be a test step
         profiler.step()
     (note,) = report(profiler, step=0, mode="test")["trace"]["notes"]
     assert "counters saw" in note and "before its start" in note
