@@ -45,23 +45,41 @@ def find_growth(rank: Rank) -> Iterator[Finding]:
             most = max(collected.values(), default=0)
             yield _cycle(cycle, size, most, None if leaked else _piled_up(train, size, most))
     process = process_growth(train, rank.start.device == "cpu")
+    total = next(filter(None, (trace.running_sum for trace in _since_restart(rank))), None)
     if leaked and process:  # a small tensor that stays can pin a large piece of the heap
         extra = f" Beside that, the process grows by {format_size(process[1])} a step."
+        extra += f" {_sum_advice(total)}" if total and not _keeps_graphs(culprits) else ""
         leaked = replace(leaked, message=leaked.message + extra)
     if leaked:
         yield leaked
     elif process and not cycle:
-        counted = train[-1].end_bytes is not None
-        yield Finding(
-            "process_growth",
-            round(process[1]),
-            None,
-            f"Process growth: {format_size(process[1])} a step since step {process[0]} or before"
-            + (", and it is not tensors" if counted else "")
-            + ". A running `total += loss` keeps each step's graph: add loss.item() in its place. "
-            "Otherwise look for NumPy arrays or Python objects that are kept each step, in hooks "
-            "and the data set; tracemalloc or memray will name the line.",
-        )
+        yield _process(*process, train[-1].end_bytes is not None, total)
+
+
+def _keeps_graphs(culprits: list[Kept]) -> bool:
+    return any(item.how == "graph" for item in culprits)
+
+
+def _sum_advice(source: str | None) -> str:
+    if source is None:
+        return "A running `total += loss` keeps each step's graph: add loss.item() in its place."
+    return (
+        f"The running sum{at(source)} keeps each step's autograd graph: add the value's .item() "
+        "or .detach() in its place."
+    )
+
+
+def _process(since: int, rate: float, counted: bool, total: str | None) -> Finding:
+    return Finding(
+        "process_growth",
+        round(rate),
+        total,
+        f"Process growth: {format_size(rate)} a step since step {since} or before"
+        f"{', and it is not tensors' * counted}. {_sum_advice(total)} "
+        f"{'If it still grows,' if total else 'Otherwise'} look for NumPy arrays or Python objects "
+        "that are kept each step, in hooks and the data set; tracemalloc or memray will name the "
+        "line.",
+    )
 
 
 def _cycles_in(kept: list[Kept]) -> Kept | None:
@@ -84,6 +102,7 @@ def _confirmed(rank: Rank, steps: list[Step], mode: str) -> tuple[TensorGrowth |
     if all((steps[-1].end_bytes or 0) <= a and (steps[-1].blocks or 0) <= b for a, b in firsts):
         return None, []  # growth ends on a new high, and most runs are spared the walk below
     traces = _since_restart(rank)
+    traces = traces if any(trace.kept for trace in traces) else rank.traces
     for growth in tensor_growths(steps, died=rank.status == "out_of_memory"):
         culprits = best_evidence(growth, mode, traces)
         if confirms(growth, culprits) and _lasts(growth, rank, steps):
@@ -92,10 +111,9 @@ def _confirmed(rank: Rank, steps: list[Step], mode: str) -> tuple[TensorGrowth |
 
 
 def _since_restart(rank: Rank) -> list[Trace]:
-    """If they saw anything: a resumed process starts its collections empty."""
+    """A resumed process starts its collections empty, and may run other code."""
     warm = {step.mode: step.step for step in rank.steps if step.warmup}
-    own = [trace for trace in rank.traces if trace.step >= warm.get(trace.mode, 0)]
-    return own if any(trace.kept for trace in own) else rank.traces
+    return [trace for trace in rank.traces if trace.step >= warm.get(trace.mode, 0)]
 
 
 def _lasts(growth: TensorGrowth, rank: Rank, steps: list[Step]) -> bool:

@@ -169,6 +169,7 @@ def _trace(record: dict[str, Any], run: Path) -> records.Trace:
         [Span(*row) for row in record["spans"]],
         [Kept(**kept) for kept in record["kept"]],
         record["notes"],
+        record.get("running_sum"),
     )
 
 

@@ -115,6 +115,7 @@ class Trace:
     spans: list[Span]
     kept: list[Kept] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    running_sum: str | None = None  # the line that adds this step's graph to earlier steps'
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,6 +21,7 @@ class Graph(NamedTuple):
 class StepGraphs:
     def __init__(self, first_node: int, freed_nodes: Container[int]) -> None:
         self._first, self._freed = first_node, freed_nodes
+        self.nodes = range(first_node, autograd.next_node_number())
 
     def made(self, tensor: Tensor) -> bool:
         """Whether this step made the tensor's last node."""

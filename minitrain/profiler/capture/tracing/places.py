@@ -41,15 +41,15 @@ class Places:
             if stamp.module is not None or not stamp.recomputing
         ]
         # Ops by the number of their first node. Recomputation counts apart, as on CUDA's thread.
-        made: dict[bool, tuple[list[int], list[tuple[Op, Place]]]] = {
+        self._made: dict[bool, tuple[list[int], list[tuple[Op, Place]]]] = {
             False: ([], []),
             True: ([], []),
         }
         latest, backward_end = Place(kind="backward"), None
         for op in sorted(ops, key=attrgetter("start")):
-            numbers, places = made[op.node is not None]
             kind = "forward" if bisect_right(graph_passes, op.start) % 2 else "backward"
             if not op.is_node:
+                numbers, places = self._made[op.node is not None]
                 numbers.append(op.number)
                 place = self.of(op.start, op)
                 places.append((op, place))
@@ -58,9 +58,8 @@ class Places:
             elif op.number < 0 or op.name.endswith("AccumulateGrad"):
                 self._nodes[op] = latest
             else:
-                place = Place()
-                if index := bisect_right(numbers, op.number):
-                    maker, place = places[index - 1]
+                maker, place = self.maker(op.number, op.node is not None)
+                if maker is not None:
                     self.differentiated.add(maker)
                 latest = self._nodes[op] = place._replace(kind=kind)
                 self.changes.append((op.start, latest.module, "backward"))
@@ -72,6 +71,12 @@ class Places:
                 backward_end = None
         if backward_end is not None:
             self.changes.append((backward_end, None, "forward"))
+
+    def maker(self, node: int, recomputed: bool = False) -> tuple[Op | None, Place]:
+        """The op that made the autograd node with this number."""
+        numbers, places = self._made[recomputed]
+        index = bisect_right(numbers, node)
+        return places[index - 1] if index else (None, Place())
 
     def of(self, when: int, op: Op | None) -> Place:
         stamp = self._stamps[bisect_right(self._stamp_times, when) - 1]

@@ -19,6 +19,7 @@ from minitrain.profiler.capture.tracing.lines import LineLog
 from minitrain.profiler.capture.tracing.ophook import MemTracerOpHook
 from minitrain.profiler.capture.tracing.places import Place, Places
 from minitrain.profiler.capture.tracing.replay import Replay
+from minitrain.profiler.capture.tracing.running_sum import running_sum
 from minitrain.profiler.run.records import Block, Trace, gc_paused
 
 MAX_ALLOCATIONS = 200_000
@@ -148,13 +149,14 @@ class Tracer:
             events, self._before, self._labels, self._phases, places, self._meter.padding
         )
         blocks, live = replay.blocks()
-        trace = Trace(step, mode, blocks, replay.phases(), replay.spans(), notes=self._notes)
+        graphs = StepGraphs(self._first_node, () if self._retained else self.nodes)
+        total = running_sum(places, graphs) if whole and self.nodes else None
+        trace = Trace(step, mode, blocks, replay.phases(), replay.spans(), [], self._notes, total)
         if whole:
             survivors = self._identify_survivors(blocks, live)
             freed = [b for b in blocks if not b.start and b.end and b.category in _LOOSE]
             if inspect(len(survivors) - len(freed)):
                 lasting = {address: blocks[index] for address, index in live.items()}
-                graphs = StepGraphs(self._first_node, () if self._retained else self.nodes)
                 kept = find_kept(
                     self._census, survivors, freed, self._before, lasting, graphs, comparable
                 )
