@@ -1,6 +1,7 @@
 """Activation checkpointing by class name, leaving module names and state-dict keys as they are."""
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.utils.checkpoint import checkpoint
 
 from minitrain.engine import autograd
+from minitrain.engine.nested import tensors_in
 from minitrain.errors import UsageError, did_you_mean
 
 _Buffers = dict[tuple[nn.Module, str], Tensor]  # by owner and name
@@ -64,7 +66,34 @@ def _around(
     # The recomputation starts from these: by then, later calls may have moved the real ones on.
     estimates = _buffers(module, _refines_an_estimate) if refines else {}
     run = functools.partial(_run, module, forward, {k: b.clone() for k, b in estimates.items()})
-    return checkpoint(run, *args, use_reentrant=False, **kwargs)
+    if torch.compiler.is_dynamo_compiling() or not torch.is_grad_enabled():
+        return checkpoint(run, *args, use_reentrant=False, **kwargs)
+    if args and isinstance(args[0], Tensor) and _starts_in_place(module):
+        run = functools.partial(_on_original_once, run, [args[0]])
+        args = args[0].clone(), *args[1:]
+    # torch checks only plain arguments, and none inside another checkpoint.
+    versions = [(t, t._version) for t in tensors_in((args, kwargs)) if not t.is_inference()]
+    output = checkpoint(run, *args, use_reentrant=False, **kwargs)
+    if any(tensor._version != version for tensor, version in versions):
+        warnings.warn(
+            f"activation_checkpointing: {type(module).__name__} changes its input in place, so it "
+            "is recomputed from other values, and its gradients can be wrong. Make that op out of "
+            "place, or name another class.",
+            stacklevel=1,
+        )
+    return output
+
+
+def _starts_in_place(module: nn.Module) -> bool:
+    first = next((own for own in module.modules() if not own._modules), module)
+    return vars(first).get("inplace") is True
+
+
+def _on_original_once(
+    run: Callable[..., Any], original: list[Tensor], copy: Tensor, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Forward changes the caller's tensor, as it would anyway. The `copy` is for recomputing."""
+    return run(original.pop() if original else copy.clone(), *args, **kwargs)
 
 
 def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -369,3 +369,40 @@ def test_a_batch_whose_weight_can_only_be_guessed_gets_a_warning(counts, group, 
     batch = {"nodes": torch.ones(7, 4), "sizes": torch.tensor([3, 4]), "y": torch.ones(2, 1)}
     Engine(model, sgd(model), gradient_accumulation=group).step([batch] * group)
     assert any("count_targets" in str(own.message) for own in recwarn) == warns
+
+
+class Skip(nn.Module):
+    """As in pix2pix, the skip connection sees what the first layer did to the input."""
+
+    def __init__(self, first):
+        super().__init__()
+        self.body = nn.Sequential(first, nn.Linear(8, 8))
+
+    def forward(self, x):
+        return self.body(x) + x
+
+
+@pytest.mark.parametrize("recomputed", [["Sequential"], ["Skip"], ["Skip", "Sequential"]])
+@pytest.mark.parametrize("first", [nn.LeakyReLU(0.2, True), nn.SiLU(True), nn.Dropout(0.3, True)])
+def test_a_block_that_starts_in_place_is_recomputed_from_its_original_input(
+    first, recomputed, recwarn
+):
+    plain = nn.Sequential(nn.Linear(8, 8), Skip(first), Skip(first))
+    model, batch = copy.deepcopy(plain), (torch.randn(16, 8), torch.randn(16, 8))
+    torch.manual_seed(1)
+    plain_updates(plain, nn.MSELoss(), [[batch]])
+    torch.manual_seed(1)
+    Engine(model, sgd(model), nn.MSELoss(), activation_checkpointing=recomputed).step(batch)
+    same_weights(plain, model)
+    assert not recwarn.list
+
+
+def test_any_other_change_to_a_recomputed_input_gets_a_warning():
+    class Halves(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.mul_(0.5))
+
+    model = nn.Sequential(nn.Linear(8, 8), nn.Sequential(Halves(8, 8)))
+    engine = Engine(model, sgd(model), nn.MSELoss(), activation_checkpointing=["Sequential"])
+    with pytest.warns(UserWarning, match="Sequential changes its input in place"):
+        engine.step((torch.randn(4, 8), torch.randn(4, 8)))
