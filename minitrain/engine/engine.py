@@ -72,6 +72,9 @@ class Engine:
 
         if isinstance(criterion, nn.Module):
             criterion.to(self.device)
+        for module in model.modules() if self._dtype and self.device.type == "cpu" else ():
+            if isinstance(module, nn.TransformerEncoder):
+                module.use_nested_tensor = False  # that path fails under the CPU's autocast
         if activation_checkpointing:
             checkpoint_activations(model, activation_checkpointing)
         if compile:

@@ -406,3 +406,13 @@ def test_any_other_change_to_a_recomputed_input_gets_a_warning():
     engine = Engine(model, sgd(model), nn.MSELoss(), activation_checkpointing=["Sequential"])
     with pytest.warns(UserWarning, match="Sequential changes its input in place"):
         engine.step((torch.randn(4, 8), torch.randn(4, 8)))
+
+
+def test_torchs_encoder_evaluates_a_padded_batch_in_bf16(device):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 1).to(device).eval(), torch.randn(2, 4, 16).to(device)
+    padding = torch.tensor([[False] * 4, [False] * 3 + [True]], device=device)
+    expected = model(x, src_key_padding_mask=padding)
+    with torch.no_grad():
+        output = Engine(model, sgd(model), precision="bf16")(x, src_key_padding_mask=padding)
+    torch.testing.assert_close(output.float(), expected, atol=0.05, rtol=0.05)
