@@ -8,11 +8,13 @@ from typing import Any
 
 import psutil
 from torch import Tensor, is_grad_enabled
+from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
 from minitrain.engine import parallel
 from minitrain.errors import plain
 from minitrain.profiler.capture.census import Census, instances_of
+from minitrain.profiler.capture.ddp_buckets import name_buckets
 from minitrain.profiler.capture.failure import FailureReporter, is_out_of_memory
 from minitrain.profiler.capture.monitor import AsyncMemoryMonitor
 from minitrain.profiler.capture.phases import OpenStep, PhaseLog, guarded
@@ -65,11 +67,12 @@ class Recording:
             )
             lost += " are off" + (", and the limit" * bool(options.limit))
             self._writer.warn(f"{lost}: {self._meter.missing}.")
-        found = instances_of(Tensor, OtherProfilers.KIND)  # one walk over the heap serves both
-        with gc_paused():
-            census.search(found)  # what was made before the allocator was set, or outside it
+        # One walk over the heap serves all three.
+        found = instances_of(Tensor, DistributedDataParallel, OtherProfilers.KIND)
+        with gc_paused():  # the search counts what was made before the allocator was set
+            buckets = name_buckets(census, found, census.search(found).keys())
         found = [item for item in found if issubclass(type(item), OtherProfilers.KIND)]
-        self._failures = FailureReporter(census)
+        self._failures = FailureReporter(census, buckets)
         self._monitor = AsyncMemoryMonitor(_SAMPLE_SECONDS, self._heartbeat)
         self.phases = PhaseLog(census, self._on_call, self.on_error)
         self._traces = Traces(census, ophook, self.phases, self._watch, self._writer, counts, found)

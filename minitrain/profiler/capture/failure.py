@@ -83,12 +83,12 @@ def _as_traced(blocks: list[Block], trace: Trace | None, phase: str, batch: int)
 class FailureReporter:
     """Needs no trace of the step that fails."""
 
-    def __init__(self, census: Census) -> None:
-        self._census = census
+    def __init__(self, census: Census, bucket_bytes: int) -> None:
+        self._census, self._bucket_bytes = census, bucket_bytes
         self._refusal: _Refusal | None = None
         self._nodes: dict[tuple[int, int], tuple[str, Place]] = {}  # of a traced step, by position
         self._took_part: set[str | None] = set()  # the modules of that step
-        self._first_retained = self._live_beside(census.roles())
+        self._first_retained = self._live_beside(census.roles()) - bucket_bytes
         self._step_start: _StepStart | None = None
 
     def _live_beside(self, roles: dict[int, Label]) -> int:
@@ -185,6 +185,8 @@ class FailureReporter:
         loose = sizes.pop("retained", 0)
         if reading is None:
             return {**sizes, "unattributed": loose}
+        if self._bucket_bytes and "ddp_buckets" not in sizes:  # the second step makes them anew
+            sizes["ddp_buckets"] = min(self._bucket_bytes, reading.live_bytes - sizes.total())
         retained, made_here = self._retained_at_start(sizes), _made_in(phase)
         for category, size in (("retained", retained), ("inputs", inputs), (made_here, None)):
             rest = max(0, reading.live_bytes - sizes.total())

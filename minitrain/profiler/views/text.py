@@ -111,18 +111,21 @@ def failure_sentence(rank: int | None, failure: Failure, limit: int | None) -> s
 
 _LESS_KEPT = "set engine.activation_checkpointing or engine.precision=bf16"
 _SMALLER_BATCH = "lower data.batch_size and raise engine.gradient_accumulation"
-_LESS_TESTED = "evaluate in smaller batches"
+_LESS_TESTED = "evaluate in smaller batches (data.batch_size sets those too)"
 _LESS_STATE = (
     "freeze layers, take an optimizer with less state, or spread it over more devices with "
-    "engine.parallel=fsdp"
+    "torchrun and engine.parallel=fsdp"
 )
 _FIXES = {
-    "activations": f"{_LESS_KEPT}, or {_SMALLER_BATCH}",
+    "activations": f"{_LESS_KEPT}, {_SMALLER_BATCH}, or use smaller samples; minitrain estimate "
+    "has the settings, and what each saves",
     "inputs": _SMALLER_BATCH,
     "temporaries": "look at the line that failed, and run any model that needs no backward under "
     "torch.no_grad()",
     "retained": "look for what your code keeps from set-up or from earlier steps",
-    **dict.fromkeys(("parameters", "gradients", "optimizer_state"), _LESS_STATE),
+    "fsdp_gathered": "FSDP gathers the items of an outermost ModuleList in turn and all the rest "
+    "at once, so put the large layers in one",
+    **dict.fromkeys(("parameters", "gradients", "optimizer_state", "ddp_buckets"), _LESS_STATE),
 }
 
 

@@ -13,7 +13,7 @@ from minitrain.profiler import MemProfiler
 from minitrain.profiler.run.records import Block, Failure
 from minitrain.profiler.views.text import failure_advice
 from tests import models
-from tests.helpers import MIB, environment, line_of, loop, report
+from tests.helpers import MIB, environment, line_of, loop, mlp, report
 
 
 @pytest.mark.parametrize("name", ["gpt", "conv", "lstm"])
@@ -313,3 +313,35 @@ def test_a_failure_counts_every_tensor_of_a_size_or_says_that_there_are_more(cou
     with pytest.raises(torch.OutOfMemoryError), MemProfiler(nn.Identity(), limit="1GiB", trace=[]):
         torch.empty(2**30)
     assert f"{shown} x 28.0 KiB" in capsys.readouterr().err and kept
+
+
+@pytest.fixture
+def one_rank(device):
+    backend = "gloo" if device.type == "cpu" else "nccl"
+    torch.distributed.init_process_group(
+        backend, store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    yield
+    gc.collect()
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.usefixtures("one_rank")
+@pytest.mark.parametrize("trace", ["auto", []])
+@pytest.mark.parametrize("failing", [0, 1, 3])
+def test_ddps_buckets_are_not_blamed_on_the_user(failing, trace, device):
+    model = mlp(512, 4).to(device)
+    with MemProfiler(model):  # the CPU's counters see only what is made after them
+        wrapper = nn.parallel.DistributedDataParallel(model)
+    profiler = MemProfiler(model, trace=trace, limit="1GiB")
+    with pytest.raises(torch.OutOfMemoryError), profiler:
+        for step in range(failing + 1):
+            loss = wrapper(torch.ones(512, device=device)).sum()
+            torch.empty(2**31 * (step == failing), dtype=torch.uint8, device=device)
+            loss.backward()
+            profiler.step()
+    categories = report(profiler)["failure"]["categories"]
+    assert categories["ddp_buckets"] == pytest.approx(
+        4 * 513 * 512 * 4, abs=MIB * model[0].bias.is_cuda
+    )
+    assert categories["retained"] < MIB or device.type == "cuda"  # which has cuBLAS's workspaces
