@@ -5,7 +5,7 @@ from typing import Any
 
 from minitrain.errors import UsageError
 from minitrain.profiler.analysis.moved import moved_lines
-from minitrain.profiler.analysis.peak import NO_MODULE, Peak, total_by
+from minitrain.profiler.analysis.peak import NO_MODULE, Peak, lower_since_resume, run_peak, total_by
 from minitrain.profiler.analysis.summary import Summary, missing_ranks
 from minitrain.profiler.run.records import FORMAT
 from minitrain.sizes import format_size, parse_size
@@ -55,6 +55,11 @@ def diff_runs(base: Summary, new: Summary) -> dict[str, Any]:
     for name, own, size in (("base", base, peaks[0]), ("new", new, peaks[1])):
         if own.status != "finished":
             result["notes"].append(f"The {name} run's status is {own.status.replace('_', ' ')}.")
+        if size == run_peak(own.rank) and (since := lower_since_resume(own.rank)):
+            result["notes"].append(
+                f"The {name} run's peak is from before it resumed at step "
+                f"{own.rank.start.resumed_at}. Since then it is {format_size(since)}."
+            )
         if missing := missing_ranks(own.ranks):
             result["notes"].append(f"In the {name} run, {missing[0].lower()}{missing[1:]}")
         if own.peak is None:

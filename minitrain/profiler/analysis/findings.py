@@ -104,8 +104,17 @@ def _upcasts(peak: Peak, copies: list[Block]) -> Iterator[Finding]:
         )
 
 
-def _spike(rank: Rank, peaks: list[Peak]) -> Iterator[Finding]:
-    steps = [s for s in rank.steps if s.mode == "train" and not s.warmup and s.peak_bytes]
+def _spike(rank: Rank, peaks: list[Peak]) -> list[Finding]:
+    train = [step for step in rank.steps if step.mode == "train" and step.peak_bytes]
+    found = list(_spike_among([step for step in train if not step.warmup], rank, peaks))
+    if found and rank.start.resumed_at:  # with other settings, perhaps
+        stretches = itertools.groupby(train, key=lambda step: step.warmup)
+        steady = (list(steps) for warmup, steps in stretches if not warmup)
+        found = [finding for steps in steady for finding in _spike_among(steps, rank, peaks)]
+    return sorted(found, key=lambda finding: finding.bytes or 0)[-1:]
+
+
+def _spike_among(steps: list[Step], rank: Rank, peaks: list[Peak]) -> Iterator[Finding]:
     if len(steps) < 3:
         return
     # Measured over a step's start and end, so that neither a leak nor a late free is a spike.

@@ -4,10 +4,12 @@ import itertools
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any
 
+from minitrain.profiler.analysis.finding import notable
+from minitrain.profiler.run.reader import position
 from minitrain.profiler.run.records import CATEGORIES, Block, Rank, Trace
 
 ROOT = "(model)"
@@ -81,3 +83,15 @@ def run_peak(rank: Rank) -> int | None:
     ends = [*rank.earlier_ends, rank.end.phases if rank.end else {}]
     peaks += [sizes[0] for phases in ends for sizes in phases.values() if sizes]
     return max(peaks, default=None)
+
+
+def lower_since_resume(rank: Rank) -> int | None:
+    """The peak since the run last resumed, if the earlier one is far higher or over the limit."""
+    if not (cut := rank.start.resumed_at):
+        return None
+    steps = [step for step in rank.steps if position(step) >= cut]
+    if rank.status != "out_of_memory" and all(step.mode != "train" for step in steps):
+        return None
+    whole, since = run_peak(rank) or 0, run_peak(replace(rank, steps=steps, earlier_ends=[])) or 0
+    over = since < whole and whole > (rank.start.limit_bytes or whole)
+    return since if since and (over or notable(whole - since, whole)) else None

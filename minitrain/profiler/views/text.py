@@ -4,7 +4,7 @@ import re
 
 from minitrain.profiler.analysis.finding import OWN_PHASES, notable, step_name
 from minitrain.profiler.analysis.findings import peak_phase
-from minitrain.profiler.analysis.peak import module_label
+from minitrain.profiler.analysis.peak import lower_since_resume, module_label
 from minitrain.profiler.analysis.summary import Summary, takes_part
 from minitrain.profiler.run.records import Failure, Step
 from minitrain.sizes import format_size
@@ -43,8 +43,11 @@ def verdict(summary: Summary) -> str:
             for name, sizes in phases.items()
             if sizes and sizes[0] == summary.peak_bytes
         )
-    limit = rank.start.limit_bytes
-    share = f", {summary.peak_bytes / limit:.0%} of the {format_size(limit)} limit" if limit else ""
+    limit, size = rank.start.limit_bytes, summary.peak_bytes
+    if since := lower_since_resume(rank):
+        where += f", before the run resumed at step {rank.start.resumed_at}"
+        where, size = f"{where}. Since then it is {format_size(since)}", since
+    share = f", {size / limit:.0%} of the {format_size(limit)} limit" if limit else ""
     return f"Peak {format_size(summary.peak_bytes)} in {where}{share}."
 
 

@@ -10,8 +10,9 @@ from minitrain.profiler import MemProfiler
 from minitrain.profiler.run.folder import RunFolder
 from minitrain.profiler.run.records import End, Failure, Start, Step
 from minitrain.profiler.run.writer import RunWriter
+from minitrain.sizes import format_size
 from tests import models
-from tests.helpers import MIB
+from tests.helpers import MIB, TOY, kinds, report, write
 from tests.profiler.views.dashboard import runs
 
 
@@ -151,3 +152,19 @@ def test_a_loop_that_never_ends_a_step_is_told_so(ended, capsys):
     profiler.show()
     printed = capsys.readouterr().out
     assert ("Call profiler.step()" in printed) != ended and "trace=auto" not in printed
+
+
+def test_a_run_resumed_with_smaller_batches_gives_both_peaks_and_no_spike(capsys):
+    run = ["train", write("c.yaml", TOY), "trainer.hooks=[CheckpointHook]", "device=cpu"]
+    run += ["model.out_features=4096", "engine.gradient_accumulation=1"]
+    main([*run, "data.batch_size=64", "trainer.max_steps=5"])
+    before = report("runs/c")["peak_bytes"]
+    main([*run, "trainer.max_steps=30", f"profiler.limit={before - MIB}", "--resume", "runs/c"])
+    result = report("runs/c")
+    since = max(step["peak_bytes"] for step in result["steps"][5:])
+    assert result["peak_bytes"] == before and "spike" not in kinds(result)
+    capsys.readouterr()
+    both = f"resumed at step 5. Since then it is {format_size(since)}"
+    assert f"{both}, {since / (before - MIB):.0%} of the" in shown(capsys, "runs/c")
+    main(["diff", "runs/c", "runs/c", "--json"])
+    assert both in capsys.readouterr().out

@@ -65,7 +65,8 @@ function tiles(overview) {
   const { steps, peak_bytes: peak, limit_bytes: limit } = overview;
   const own = overview.ranks.find(({ rank }) => rank === overview.rank);
   const tests = steps.test.count ? ` and ${number(steps.test.count)} test` : "";
-  const ofLimit = peak != null && limit && [share(peak, limit), " of the ", bytes(limit), " limit"];
+  const fits = peak != null && limit && peak <= limit; // it may be from before the limit was set
+  const ofLimit = fits && [share(peak, limit), " of the ", bytes(limit), " limit"];
   return h(
     "div",
     { class: "tiles" },
