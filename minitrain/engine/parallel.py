@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import distributed, nn
 
+from minitrain.engine.blocks import repeated_blocks
 from minitrain.engine.recompute import running_statistics
 
 
@@ -93,16 +94,6 @@ def _copy_view(_block: nn.Module, _args: Any, output: Any) -> Any:
     """FSDP hooks a block's output, and a view loses its hooks when it is changed in place."""
     view = isinstance(output, torch.Tensor) and output.requires_grad and output._base is not None
     return output.clone() if view else output
-
-
-def repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The callable items of the outermost ModuleLists and Sequentials: a model's layers."""
-    for child in module.children():
-        listed = isinstance(module, nn.ModuleList | nn.Sequential)
-        if listed and not isinstance(child, nn.ModuleList | nn.ModuleDict):
-            yield child
-        else:
-            yield from repeated_blocks(child)
 
 
 def is_sharded(model: nn.Module) -> bool:

@@ -11,6 +11,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.utils.checkpoint import checkpoint
 
 from minitrain.engine import autograd
+from minitrain.engine.blocks import block_classes
 from minitrain.engine.nested import tensors_in
 from minitrain.errors import UsageError, did_you_mean
 
@@ -118,9 +119,11 @@ def checkpoint_activations(model: nn.Module, class_names: Sequence[str]) -> None
     present = set().union(*map(_class_names, model.modules()))
     for name in class_names:
         if name not in present:
+            blocks = ", ".join(block_classes(model))
             raise UsageError(
                 f"activation_checkpointing: the model has no module of class {name}."
                 + did_you_mean(name, present)
+                + f" Its repeated blocks: {blocks}." * bool(blocks)
             )
     for module in model.modules():
         if _class_names(module) & set(class_names):

@@ -15,7 +15,8 @@ import torch
 from torch import nn
 
 from minitrain.config import load_config
-from minitrain.engine import Engine, parallel
+from minitrain.engine import Engine
+from minitrain.engine.blocks import block_classes
 from minitrain.engine.group import Group, MicroBatch
 from minitrain.estimate.batch import batch_maker, outgrown_at
 from minitrain.estimate.errors import MEASURE, NeedsValues
@@ -111,8 +112,7 @@ class Predictor:
         engine.train()
         engine.scaler = torch.amp.GradScaler(enabled=False)  # it reads values, and works in place
         self.optimizer_options = self.optimizer_options or dict(engine.optimizer.defaults)
-        blocks = [b for b in parallel.repeated_blocks(engine.model) if list(b.children())]
-        self.block_classes = sorted({type(block).__name__ for block in blocks})
+        self.block_classes = block_classes(engine.model)
         for group in engine.optimizer.param_groups:
             # torch picks foreach on CUDA, but only for tensors that are real.
             if engine.device.type == "cuda" and group.get("foreach", False) is None:

@@ -1,0 +1,39 @@
+"""The blocks that a model is built of: what FSDP shards, and what is worth recomputing."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from torch import nn
+
+
+def repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The callable items of the outermost ModuleLists and Sequentials: a model's layers."""
+    for child in module.children():
+        listed = isinstance(module, nn.ModuleList | nn.Sequential)
+        if listed and not isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield child
+        else:
+            yield from repeated_blocks(child)
+
+
+def block_classes(model: nn.Module) -> list[str]:
+    """Those of the listed blocks or, as in a U-Net, of the outermost that occur twice."""
+    uses = Counter(type(module) for module in model.modules() if _is_compound(module))
+    blocks = [*_listed(model)] or [*_outermost(model, {kind for kind in uses if uses[kind] > 1})]
+    names = {type(block).__name__ for block in blocks}
+    return sorted(names - {"Sequential"} or names)  # which would match every container too
+
+
+def _is_compound(module: nn.Module) -> bool:
+    return bool(module._modules) and not isinstance(module, nn.ModuleList | nn.ModuleDict)
+
+
+def _listed(module: nn.Module) -> Iterator[nn.Module]:
+    for block in filter(_is_compound, repeated_blocks(module)):
+        stage = [*_listed(block)] if type(block) is nn.Sequential else []
+        yield from stage or [block]
+
+
+def _outermost(module: nn.Module, kinds: set[type[nn.Module]]) -> Iterator[nn.Module]:
+    for child in module.children():
+        yield from [child] if type(child) in kinds else _outermost(child, kinds)
