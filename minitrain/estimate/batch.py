@@ -87,7 +87,7 @@ def _tensor_grower(small: Any, larger: Any) -> Maker:
             for dim, (old, rise) in enumerate(zip(tensor.shape, rises, strict=True)):
                 if rise and added:  # the first sample's part is repeated, as it is the largest
                     repeated = torch.arange(rise * added) % min(rise, old)
-                    result = result.index_select(dim, torch.cat([torch.arange(old), repeated]))
+                    result = result.index_select(dim, torch.cat([repeated, torch.arange(old)]))
             return result
 
         return map_tensors(grown, small)

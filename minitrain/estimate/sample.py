@@ -1,7 +1,7 @@
 """The samples that an estimate assumes: the data set's largest, repeated."""
 
 import itertools
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,10 @@ Collate = Callable[[list[Any]], Any]
 
 @dataclass(frozen=True, slots=True)
 class Largest:
-    """The largest sample, and then any that are longer in some dimension: padding follows them."""
+    """The largest sample, and then any that are longer in some dimension: padding follows them.
+
+    If none is, the next shorter one follows: a batch with no padding may need no attention mask.
+    """
 
     dataset: Any  # kept, since its tensors count on the CPU
     indices: list[int]
@@ -25,9 +28,9 @@ class Largest:
     samples: list[Any]  # of a stream, which may not be read twice
 
     def repeated(self, count: int, batch_size: int) -> Any:
-        """A data set in which each batch has all of them, and is filled up with the largest."""
-        places = (number % batch_size for number in range(count))
-        chosen = [place if place < len(self.indices) else 0 for place in places]
+        """A data set in which each batch has all of them, after copies of the largest."""
+        copies = max(0, min(batch_size, count) - len(self.indices))  # first, as in a sorted batch
+        chosen = [max(0, number % batch_size - copies) for number in range(count)]
         if self.size is not None:
             return Subset(self.dataset, [self.indices[place] for place in chosen])
         return [self.samples[place] for place in chosen]
@@ -47,11 +50,15 @@ def find_largest(dataset: Any, collate: Collate) -> Largest:
     sizes: set[int] = set()
     # For the bytes, and then for each dimension of each tensor: the highest, and its sample.
     records: dict[tuple[int, int] | None, tuple[tuple[int, int], int, Any]] = {}
+    fullest: dict[tuple[int, int], tuple[int, Any]] = {}  # two, by bytes and unpadded tokens
     for index, sample in samples:
         if all(part is None for part in (sample if type(sample) is tuple else [sample])):
             continue  # one that could not be read, which the collate function drops
-        tensors = tensors_in(collate([sample]), in_objects=True)
+        tensors = tensors_in(alone := collate([sample]), in_objects=True)
         sizes.add(own := sum(tensor.nbytes for tensor in tensors))
+        masks = tensors_in(alone.get("attention_mask")) if isinstance(alone, Mapping) else []
+        fullest.setdefault((own, sum(int(m.count_nonzero()) for m in masks)), (index, sample))
+        fullest = {key: fullest[key] for key in sorted(fullest)[-2:]}
         lengths = [((n, d), t.shape[d]) for n, t in enumerate(tensors) for d in range(t.dim())]
         for key, length in [(None, own), *lengths]:
             if key not in records or (length, own) > records[key][0]:
@@ -62,6 +69,9 @@ def find_largest(dataset: Any, collate: Collate) -> Largest:
     varies = len(sizes) > 1 or len(found) > 1
     if len(found) > 1 and not _pads(collate, list(found.values())):
         found = dict([records[None][1:]])
+    index, shorter = fullest[min(fullest)]
+    if len(found) == 1 < len(fullest) and _pads(collate, [*found.values(), shorter]):
+        found[index] = shorter
     return Largest(dataset, list(found), size, varies, [] if size else list(found.values()))
 
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn.utils.rnn import pad_sequence
 
 from minitrain.cli import main
 from minitrain.engine import NonPipelineSchedule
@@ -18,6 +19,7 @@ from minitrain.estimate.fake import FakeFloats
 from minitrain.estimate.sample import find_largest
 from minitrain.estimate.search import largest_fitting
 from minitrain.estimate.weightless import make_fake, without_weights
+from minitrain.profiler import MemProfiler
 from tests.helpers import MIB, ROOT, TOY, line_of, needs_torchscript, python, report, write
 
 HERE = "tests.estimate.test_estimate"
@@ -52,6 +54,17 @@ def estimate(capsys, *arguments):
     return json.loads(capsys.readouterr().out)
 
 
+def trained(*arguments):
+    """A real run's peak, less the frozen tensors of other test files, and its report."""
+    gc.collect()
+    with MemProfiler(nn.Identity()) as idle:
+        idle.step()
+    main(["train", *arguments])
+    real = report("runs/gpt")
+    left = sum(own["bytes"] for own in report(idle)["trace"]["tensors"] if own["dtype"] is None)
+    return real["peak_bytes"] - left, real
+
+
 @pytest.mark.parametrize("block", MODELS)
 @pytest.mark.parametrize("variant", ["fp32", "bf16", "checkpointing", "accumulation"])
 def test_the_estimate_is_within_2_percent_of_a_real_run(block, variant, capsys):
@@ -64,10 +77,8 @@ def test_the_estimate_is_within_2_percent_of_a_real_run(block, variant, capsys):
     arguments = [*MODELS[block](), *overrides, "device=cpu"]
     guess = estimate(capsys, *arguments, "--no-what-if")
     assert not Path("runs").exists()
-    gc.collect()
-    main(["train", *arguments])
-    real = report("runs/gpt")
-    assert guess["peak_bytes"] == pytest.approx(real["peak_bytes"], rel=0.02)
+    peak, real = trained(*arguments)
+    assert guess["peak_bytes"] == pytest.approx(peak, rel=0.02)
     assert sum(guess["trace"]["categories"].values()) == guess["peak_bytes"]
     for name in ("parameters", "optimizer_state"):
         assert guess["trace"]["categories"][name] == real["trace"]["categories"][name]
@@ -361,7 +372,7 @@ def test_a_padded_batch_is_filled_up_with_the_largest_sample_and_keeps_a_constan
         return {"padded": pad(samples), "lengths": lengths, "table": table}
 
     batch = batch_maker(find_largest(prompts_and_answers(), collate), collate)(5)
-    assert batch["lengths"].tolist() == [500, 7, 500, 500, 500] and batch["table"] is table
+    assert batch["lengths"].tolist() == [500, 500, 500, 500, 7] and batch["table"] is table
 
 
 def cropped(samples):
@@ -644,3 +655,21 @@ def test_a_change_that_the_model_refuses_costs_only_its_own_row(capsys):
     rows = {row["name"]: row for row in found["what_if"]}
     assert (rows["bf16"]["peak_bytes"], rows["bf16"]["reason"]) == (None, "fails: AssertionError")
     assert 0 < rows["best combination"]["peak_bytes"] <= found["peak_bytes"]
+
+
+def sentences(padded=False):
+    rows = [torch.ones(length, dtype=torch.long) for length in (256, 256, 200, 30)]
+    return [*pad_sequence(rows, batch_first=True)] if padded else rows
+
+
+def with_mask(rows):
+    tokens = pad_sequence(rows, batch_first=True)
+    return {"input_ids": tokens, "attention_mask": tokens.clone(), "labels": tokens}
+
+
+@pytest.mark.parametrize("padded", ["false", "true"])
+def test_a_padded_batch_has_its_attention_mask(padded, capsys):
+    data = [f"data.train={{type: {HERE}.sentences, padded: {padded}}}", "data.batch_size=4"]
+    arguments = [*MODELS["LlamaDecoderLayer"](), *data, f"data.collate_fn={HERE}.with_mask"]
+    guess = estimate(capsys, *arguments, "device=cpu", "--no-what-if")
+    assert guess["peak_bytes"] == pytest.approx(trained(*arguments, "device=cpu")[0], rel=0.02)
