@@ -12,6 +12,8 @@ from minitrain.estimate.sample import SCANNED
 from minitrain.estimate.search import largest_fitting
 from minitrain.estimate.what_if import WhatIf, what_if
 from minitrain.profiler.analysis.peak import Peak
+from minitrain.profiler.analysis.summary import Summary
+from minitrain.profiler.run.records import Failure
 
 _LARGEST_BATCH = 2**20
 _HIDES_SCRATCH = re.compile(
@@ -39,6 +41,7 @@ class Answer:
     estimated_bytes: int | None = None
     measured: bool = False
     measured_bytes: int | None = None  # None if it was not measured, or ran out of memory
+    failure: Failure | None = None  # of the real steps
     limit_bytes: int | None = None
     fit: Fit | None = None
     config_bytes: int | None = None  # the estimate that the what-if rows start from
@@ -108,8 +111,11 @@ def answer_for(
         answer.estimated_bytes = answer.peak.bytes
         answer.what_if = what_if(predictor) if savings else []
     answer.measured = measured
-    if measured and (summary := run(*shape)) is not None:
-        answer.measured_bytes, answer.peak = summary.peak_bytes, summary.peak or answer.peak
+    outcome = run(*shape) if measured else None
+    if isinstance(outcome, Summary):
+        answer.measured_bytes, answer.peak = outcome.peak_bytes, outcome.peak or answer.peak
+    else:
+        answer.failure = outcome
     answer.notes += _notes(predictor, answer)
     return answer
 

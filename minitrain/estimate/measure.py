@@ -19,9 +19,11 @@ from minitrain.job import Job
 from minitrain.profiler.analysis.summary import Summary, summarize
 from minitrain.profiler.capture.failure import is_out_of_memory
 from minitrain.profiler.run.reader import read_run
+from minitrain.profiler.run.records import Failure
 
 WORST_STEPS = 3
 FIRST_STEPS = 8  # RAdam takes more memory from its sixth on
+Outcome = Summary | Failure | None  # the last two are out of memory, with or without a report
 
 
 class _FirstSteps(Job):
@@ -62,8 +64,8 @@ def _run(job: type[Job], path: str, overrides: list[str], log: Path) -> None:
             raise
 
 
-def measure(path: str, overrides: Sequence[str], limit: int | None) -> Summary | None:
-    """The higher of two runs, or None if one ran out of memory.
+def measure(path: str, overrides: Sequence[str], limit: int | None) -> Outcome:
+    """The higher of two runs, unless one ran out of memory.
 
     The largest samples miss what depends on a batch's values, such as which experts it wakes.
     """
@@ -73,8 +75,8 @@ def measure(path: str, overrides: Sequence[str], limit: int | None) -> Summary |
     worst, failure = _try(_WorstCase, path, [*overrides, *own], WORST_STEPS)
     if failure is not None:
         raise failure
-    if worst is None:
-        return None
+    if not isinstance(worst, Summary):
+        return worst
     if worst.peak_bytes is None:
         raise UsageError(f"--measure cannot measure. {' '.join(worst.rank.notes)}")
     length = load_config(path, overrides)[0].trainer  # a schedule may allow no step past its end
@@ -84,15 +86,15 @@ def measure(path: str, overrides: Sequence[str], limit: int | None) -> Summary |
     if failure is not None:  # the steps before it still count
         cause = str(failure).rpartition("\n")[2]
         warnings.warn(f"The run's own first steps failed: {cause}", stacklevel=1)
-    if first is None:
-        return None if failure is None else worst
+    if not isinstance(first, Summary):
+        return first if failure is None else worst
     return max(worst, first, key=lambda run: run.peak_bytes or 0)
 
 
 def _try(
     job: type[Job], path: str, overrides: list[str], steps: int
-) -> tuple[Summary | None, BaseException | None]:
-    """What was recorded, and the error to report. Neither, if it ran out of memory."""
+) -> tuple[Outcome, BaseException | None]:
+    """What was recorded, and any error other than running out of memory."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])  # or each try would spend seconds importing torch
     with tempfile.TemporaryDirectory(prefix="minitrain-") as scratch:
@@ -107,6 +109,8 @@ def _try(
         with contextlib.suppress(UsageError):  # the model itself did not fit, so no run began
             summary = summarize(read_run(run))
         if process.exitcode in (0, -signal.SIGKILL):  # which is how the system says no
-            return summary if summary and summary.status == "finished" else None, None
+            if summary and summary.status != "finished":
+                return summary.failures.get(0), None
+            return summary, None
         output = log.read_text(errors="replace")
         return summary, UsageError(output) if process.exitcode == 2 else SystemExit(output.rstrip())

@@ -9,6 +9,7 @@ from minitrain.profiler.analysis.peak import total_by
 from minitrain.profiler.run.records import FORMAT
 from minitrain.profiler.views.as_json import peak_json
 from minitrain.profiler.views.printer import Printer
+from minitrain.profiler.views.text import failure_sentence
 from minitrain.sizes import format_size
 
 _FIXED = ("parameters", "buffers", "gradients", "optimizer_state", "retained")
@@ -45,21 +46,24 @@ def print_answer(answer: Answer) -> None:
     limit = f" under a limit of {format_size(answer.limit_bytes)}" * bool(answer.limit_bytes)
     if answer.measured and answer.measured_bytes is None:
         out.line(f"The real steps ran out of memory {where}{limit}.", "bold red")
+        if answer.failure is not None:
+            out.line(failure_sentence(None, answer.failure, None))
     elif (
         answer.limit_bytes and (answer.estimated_bytes or 0) > answer.limit_bytes and not answer.fit
     ):
         out.line(f"It does not fit{limit}.", "bold red")
     if answer.peak is not None:
-        out.peak(answer.peak, f"What the peak is made of, in {answer.peak.phase}")
+        which = "estimated " * (answer.measured and answer.measured_bytes is None)
+        out.peak(answer.peak, f"What the {which}peak is made of, in {answer.peak.phase}")
     if answer.what_if and answer.config_bytes:
         out.heading(f"What if (the config as it is: {format_size(answer.config_bytes)})")
     for row in answer.what_if:
         if row.peak_bytes is None or not answer.config_bytes:
             out.line(f"  {row.name:<40}{row.reason}")
             continue
-        saved = answer.config_bytes - row.peak_bytes
-        effect = f"saves {saved / answer.config_bytes:.0%}"
-        effect = "saves nothing" if saved < 0.005 * answer.config_bytes else effect
+        saved = 1 - row.peak_bytes / answer.config_bytes
+        effect = f"{'saves' if saved > 0 else 'adds'} {abs(saved):.0%}"
+        effect = "saves nothing" if abs(saved) <= 0.005 else effect
         out.line(f"  {row.name:<40}{format_size(row.peak_bytes):>10}  {effect}")
         if row.overrides:
             print(f"    {shlex.join(row.overrides)}")  # never wrapped, so that it can be pasted
@@ -77,6 +81,10 @@ def _print_fit(out: Printer, answer: Answer, fit: Fit) -> None:
             sizes = total_by((b for b in blocks if b.category in _FIXED), lambda b: b.category)
             parts = ", ".join(f"{name} {format_size(size)}" for name, size in sizes.items() if size)
             text += f" Whatever the batch, it needs {format_size(sum(sizes.values()))}: {parts}."
+            live = total_by(answer.peak.blocks, lambda block: block.category)
+            if rest := next((name for name in live if name not in _FIXED), None):
+                text += f" The peak also has {format_size(live[rest])} of {rest}"
+                text += f", in {answer.peak.phase}."
         return out.line(text, "bold red")
     text = f"The largest batch that fits in {limit}: data.batch_size={fit.batch_size}"
     text += ", the whole data set" * fit.whole_data_set

@@ -1,8 +1,10 @@
 """What each of the usual savings would do to the peak. Every row is an estimate of its own."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from minitrain.estimate.errors import MEASURE
 from minitrain.estimate.predict import Predictor
 
 
@@ -51,7 +53,8 @@ def what_if(predictor: Predictor) -> list[WhatIf]:
         try:
             return WhatIf(name, overrides, predictor.peak(*overrides).bytes)
         except Exception as error:  # the model may refuse the change in any way
-            cause = str(error).strip().partition("\n")[0][:100] or type(error).__name__
+            text = str(error).removesuffix(MEASURE).strip()
+            cause = text.partition("\n")[0][:100] or type(error).__name__
             return WhatIf(name, overrides, None, f"fails: {cause}")
 
     rows = [
@@ -62,7 +65,7 @@ def what_if(predictor: Predictor) -> list[WhatIf]:
     if {"fused optimizer", "per-tensor optimizer"} <= {own.name for own in usable}:
         usable.pop()
 
-    def combined(parts: list[WhatIf]) -> WhatIf:
+    def combined(parts: Sequence[WhatIf]) -> WhatIf:
         return row("best combination", tuple(itertools.chain(*(own.overrides for own in parts))))
 
     def size(own: WhatIf) -> float:
@@ -74,4 +77,7 @@ def what_if(predictor: Predictor) -> list[WhatIf]:
         if size(combined(without)) <= size(combined(usable)):
             usable = without
     best = min([combined(usable), *rows], key=size)
+    if best in rows:  # some of them get in each other's way
+        fewer = (itertools.combinations(usable, count) for count in range(2, len(usable)))
+        best = min([best, *map(combined, itertools.chain(*fewer))], key=size)
     return [*rows, WhatIf("best combination", best.overrides, best.peak_bytes)]

@@ -20,6 +20,7 @@ from minitrain.estimate.sample import find_largest
 from minitrain.estimate.search import largest_fitting
 from minitrain.estimate.weightless import make_fake, without_weights
 from minitrain.profiler import MemProfiler
+from minitrain.sizes import format_size
 from tests.helpers import MIB, ROOT, TOY, line_of, needs_torchscript, python, report, write
 
 HERE = "tests.estimate.test_estimate"
@@ -673,3 +674,21 @@ def test_a_padded_batch_has_its_attention_mask(padded, capsys):
     arguments = [*MODELS["LlamaDecoderLayer"](), *data, f"data.collate_fn={HERE}.with_mask"]
     guess = estimate(capsys, *arguments, "device=cpu", "--no-what-if")
     assert guess["peak_bytes"] == pytest.approx(trained(*arguments, "device=cpu")[0], rel=0.02)
+
+
+def test_real_steps_that_run_out_of_memory_say_where(capsys):
+    test = "data.test={type: RandomTokens, vocabulary: 500, length: 512}"
+    limit = ["profiler.limit=12MiB", "device=cpu", "--measure", "--no-what-if"]
+    main(["estimate", *MODELS["GPT2Block"](), test, "data.batch_size=4", *limit])
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "Out of memory in forward of test step 0" in printed
+    assert "What the estimated peak is made of" in printed
+
+
+def test_when_the_optimizers_temporaries_do_not_fit_it_says_so(capsys):
+    weights, wide = 9 * 2**16 * 4, f"model.out_features={2**16}"
+    limit = ["--fit", str(5 * weights), "engine.gradient_accumulation=1", "--no-what-if"]
+    main(["estimate", write("c.yaml", TOY), wide, "device=cpu", *limit])
+    printed = " ".join(capsys.readouterr().out.split())
+    assert f"it needs {format_size(4 * weights)}" in printed
+    assert "MiB of temporaries, in optimizer." in printed
