@@ -1,4 +1,4 @@
-"""Findings about memory that grows: leaks, reference cycles and process growth."""
+"""The finding for a leak, weighed against reference cycles and growth of the process."""
 
 import itertools
 from collections.abc import Container, Iterator, Sequence
@@ -14,8 +14,9 @@ from minitrain.profiler.analysis.finding import (
     short_source,
     step_name,
 )
+from minitrain.profiler.analysis.garbage import find_cycle, traced_cycle
 from minitrain.profiler.analysis.growth import tensor_growths
-from minitrain.profiler.analysis.process import process_growth
+from minitrain.profiler.analysis.process import process_finding, process_growth, sum_advice
 from minitrain.profiler.analysis.series import TensorGrowth
 from minitrain.profiler.analysis.suspects import best_evidence, confirms, is_proof
 from minitrain.profiler.run.records import Kept, Rank, Step, Trace
@@ -34,65 +35,23 @@ def find_growth(rank: Rank) -> Iterator[Finding]:
     growing, culprits = _confirmed(rank, train, mode)
     if growing is None and rank.steps and (mode := rank.steps[-1].mode) == "test":
         growing, culprits = _confirmed(rank, steady_steps(rank.steps, mode), mode)
-    cycle = next(filter(None, (_cycles_in(trace.kept) for trace in reversed(rank.traces))), None)
-    collected = {step.step: step.collected_bytes for step in train if step.collected_bytes}
-    if growing and (is_proof(culprits) or not (cycle and collected)):
+    cycle = traced_cycle(rank.traces)
+    in_garbage = cycle and any(step.collected_bytes for step in train)
+    if growing and (is_proof(culprits) or not in_garbage):
         traced = {trace.step for trace in rank.traces if trace.mode == mode}
         leaked = leak(growing, mode, culprits, traced)
-    if cycle or len(collected) > 1:
-        size = cycle.bytes if cycle else _collected_a_step(collected, train[-1].step)
-        if size >= NOTABLE_BYTES:
-            most = max(collected.values(), default=0)
-            yield _cycle(cycle, size, most, None if leaked else _piled_up(train, size, most))
+    yield from find_cycle(cycle, train, leaks=leaked is not None)
     process = process_growth(train, rank.start.device == "cpu")
     total = next(filter(None, (trace.running_sum for trace in _since_restart(rank))), None)
     if leaked and process:  # a small tensor that stays can pin a large piece of the heap
         extra = f" Beside that, the process grows by {format_size(process[1])} a step."
-        extra += f" {_sum_advice(total)}" if total and not _keeps_graphs(culprits) else ""
+        if total and all(item.how != "graph" for item in culprits):
+            extra += f" {sum_advice(total)}"
         leaked = replace(leaked, message=leaked.message + extra)
     if leaked:
         yield leaked
     elif process and not cycle:
-        yield _process(*process, train[-1].end_bytes is not None, total)
-
-
-def _keeps_graphs(culprits: list[Kept]) -> bool:
-    return any(item.how == "graph" for item in culprits)
-
-
-def _sum_advice(source: str | None) -> str:
-    if source is None:
-        return "A running `total += loss` keeps each step's graph: add loss.item() in its place."
-    return (
-        f"The running sum{at(source)} keeps each step's autograd graph: add the value's .item() "
-        "or .detach() in its place."
-    )
-
-
-def _process(since: int, rate: float, counted: bool, total: str | None) -> Finding:
-    return Finding(
-        "process_growth",
-        round(rate),
-        total,
-        f"Process growth: {format_size(rate)} a step since step {since} or before"
-        f"{', and it is not tensors' * counted}. {_sum_advice(total)} "
-        f"{'If it still grows,' if total else 'Otherwise'} look for NumPy arrays or Python objects "
-        "that are kept each step, in hooks and the data set; tracemalloc or memray will name the "
-        "line.",
-    )
-
-
-def _cycles_in(kept: list[Kept]) -> Kept | None:
-    """The largest with the bytes of them all, if that is notable."""
-    cycles = [item for item in kept if item.how == "cycle"]
-    size = sum(item.bytes for item in cycles)
-    return replace(cycles[0], bytes=size) if size >= NOTABLE_BYTES else None
-
-
-def _collected_a_step(collected: dict[int, int], now: int) -> int:
-    """It is not known how long the first collection's bytes took to pile up, so it is left out."""
-    first, last = min(collected), max(collected)
-    return (sum(collected.values()) - collected[first]) // max(last - first, now - last)
+        yield process_finding(*process, train[-1].end_bytes is not None, total)
 
 
 def _confirmed(rank: Rank, steps: list[Step], mode: str) -> tuple[TensorGrowth | None, list[Kept]]:
@@ -223,28 +182,3 @@ def _traced_rate(growth: TensorGrowth, culprit: Kept, kept: Sequence[Kept]) -> f
             size, blocks = size + item.bytes, blocks + item.blocks
     # One rise spans several steps' worth where only the steps with an update are compared.
     return size * max(1 / interval, min(1.0, growth.blocks_per_step / max(1, blocks)))
-
-
-def _piled_up(steps: Sequence[Step], size: int, most: int) -> str | None:
-    """A clause, if more garbage waited than the `most` that one collection freed."""
-    ends = {step.step: step.end_bytes for step in steps if step.end_bytes is not None}
-    if not ends:
-        return None
-    first, highest = min(ends), max(ends, key=ends.__getitem__)
-    freed = sum(s.collected_bytes or 0 for s in steps if first < s.step <= highest)
-    possible = size * (highest - first + 1) - freed  # any more is not garbage
-    if most + size < (piled := ends[highest] - ends[first]) <= possible:
-        return f"Step {highest} ends with {format_size(piled)} more than step {first}"
-    return None
-
-
-def _cycle(kept: Kept | None, size: int, most: int, piled: str | None) -> Finding:
-    message = f"Reference cycle: {format_size(size)} a step"
-    if kept is not None:
-        message += f", allocated{at(kept.source)}" if kept.source else ""
-        message += f" and held by {kept.holder}," if kept.holder else ","
-    message += " is freed late, only when the garbage collector runs"
-    message += f" (up to {format_size(most)} at once)" if most else ""
-    message += f". {piled}" if piled else ""
-    message += ". It is not a lasting leak. Break the cycle with weakref, or del the tensor."
-    return Finding("reference_cycle", size, kept.source if kept else None, message)

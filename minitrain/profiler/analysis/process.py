@@ -4,7 +4,9 @@ import itertools
 import statistics
 from collections.abc import Sequence
 
+from minitrain.profiler.analysis.finding import Finding, at
 from minitrain.profiler.run.records import Step
+from minitrain.sizes import format_size
 
 _WINDOWS = 5
 _LEAST_PROCESS_GROWTH = 16 * 2**20
@@ -36,3 +38,25 @@ def process_growth(steps: Sequence[Step], tensors_inside: bool) -> tuple[int, fl
         if len(repeats) < _WINDOWS or max(mean, statistics.median(repeats)) < typical / width / 3:
             return None
     return known[0].step, typical / width
+
+
+def process_finding(since: int, rate: float, counted: bool, total: str | None) -> Finding:
+    return Finding(
+        "process_growth",
+        round(rate),
+        total,
+        f"Process growth: {format_size(rate)} a step since step {since} or before"
+        f"{', and it is not tensors' * counted}. {sum_advice(total)} "
+        f"{'If it still grows,' if total else 'Otherwise'} look for NumPy arrays or Python objects "
+        "that are kept each step, in hooks and the data set; tracemalloc or memray will name the "
+        "line.",
+    )
+
+
+def sum_advice(source: str | None) -> str:
+    if source is None:
+        return "A running `total += loss` keeps each step's graph: add loss.item() in its place."
+    return (
+        f"The running sum{at(source)} keeps each step's autograd graph: add the value's .item() "
+        "or .detach() in its place."
+    )
