@@ -69,13 +69,13 @@ def _around(
     run = functools.partial(_run, module, forward, {k: b.clone() for k, b in estimates.items()})
     if torch.compiler.is_dynamo_compiling() or not torch.is_grad_enabled():
         return checkpoint(run, *args, use_reentrant=False, **kwargs)
-    if args and isinstance(args[0], Tensor) and _starts_in_place(module):
-        run = functools.partial(_on_original_once, run, [args[0]])
-        args = args[0].clone(), *args[1:]
+    if args and _starts_in_place(module) and (copy := _exact_copy(args[0])) is not None:
+        run, args = functools.partial(_on_original_once, run, [args[0]]), (copy, *args[1:])
     # torch checks only plain arguments, and none inside another checkpoint.
     versions = [(t, t._version) for t in tensors_in((args, kwargs)) if not t.is_inference()]
     output = checkpoint(run, *args, use_reentrant=False, **kwargs)
-    if any(tensor._version != version for tensor, version in versions):
+    changed = any(tensor._version != version for tensor, version in versions)
+    if changed and any(tensor.requires_grad for tensor in tensors_in(output)):
         warnings.warn(
             f"activation_checkpointing: {type(module).__name__} changes its input in place, so it "
             "is recomputed from other values, and its gradients can be wrong. Make that op out of "
@@ -86,8 +86,18 @@ def _around(
 
 
 def _starts_in_place(module: nn.Module) -> bool:
-    first = next((own for own in module.modules() if not own._modules), module)
-    return vars(first).get("inplace") is True
+    """Only in a Sequential, or a wrapper of one, is it known which layer runs first."""
+    children = [*module.children()]
+    wraps = len(children) == 1 and isinstance(children[0], nn.Sequential)
+    if wraps or (children and isinstance(module, nn.Sequential)):
+        return _starts_in_place(children[0])
+    return vars(module).get("inplace") is True
+
+
+def _exact_copy(value: Any) -> Tensor | None:
+    """With other strides, an op may save other tensors, and the recomputation mixes them up."""
+    dense = isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested
+    return copy if dense and (copy := value.clone()).stride() == value.stride() else None
 
 
 def _on_original_once(

@@ -416,3 +416,28 @@ def test_torchs_encoder_evaluates_a_padded_batch_in_bf16(device):
     with torch.no_grad():
         output = Engine(model, sgd(model), precision="bf16")(x, src_key_padding_mask=padding)
     torch.testing.assert_close(output.float(), expected, atol=0.05, rtol=0.05)
+
+
+class ActivatesLast(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.relu, self.linear = nn.ReLU(inplace=True), nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.relu(self.linear(x))
+
+
+class WithoutFirstToken(nn.Module):
+    def forward(self, x):
+        return x[:, 1:]
+
+
+@pytest.mark.parametrize("block", [ActivatesLast(), Skip(nn.Dropout(0.0, True))])
+def test_a_block_that_is_given_a_slice_is_recomputed_with_its_strides(block, recwarn):
+    plain = nn.Sequential(nn.Linear(8, 8), WithoutFirstToken(), copy.deepcopy(block))
+    model, batch = copy.deepcopy(plain), (torch.randn(2, 5, 8), torch.randn(2, 4, 8))
+    plain_updates(plain, nn.MSELoss(), [[batch]])
+    recomputed = [type(block).__name__]
+    Engine(model, sgd(model), nn.MSELoss(), activation_checkpointing=recomputed).step(batch)
+    same_weights(plain, model)
+    assert not recwarn.list
