@@ -16,22 +16,23 @@ def repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
             yield from repeated_blocks(child)
 
 
-def block_classes(model: nn.Module) -> list[str]:
-    """Those of the listed blocks or, as in a U-Net, of the outermost that occur twice."""
+def block_classes(model: nn.Module) -> list[list[str]]:
+    """Those of the blocks and, since a block may be a whole stage, those of the ones inside them.
+
+    The blocks are the listed ones or, as in a U-Net, the outermost modules that occur twice.
+    """
     uses = Counter(type(module) for module in model.modules() if _is_compound(module))
-    blocks = [*_listed(model)] or [*_outermost(model, {kind for kind in uses if uses[kind] > 1})]
-    names = {type(block).__name__ for block in blocks}
-    return sorted(names - {"Sequential"} or names)  # which would match every container too
+    outer = _listed(model) or [*_outermost(model, {kind for kind in uses if uses[kind] > 1})]
+    inner = [own for block in outer for own in _listed(block)]
+    return [sorted({type(block).__name__ for block in level}) for level in (outer, inner) if level]
 
 
 def _is_compound(module: nn.Module) -> bool:
     return bool(module._modules) and not isinstance(module, nn.ModuleList | nn.ModuleDict)
 
 
-def _listed(module: nn.Module) -> Iterator[nn.Module]:
-    for block in filter(_is_compound, repeated_blocks(module)):
-        stage = [*_listed(block)] if type(block) is nn.Sequential else []
-        yield from stage or [block]
+def _listed(module: nn.Module) -> list[nn.Module]:
+    return [block for block in repeated_blocks(module) if _is_compound(block)]
 
 
 def _outermost(module: nn.Module, kinds: set[type[nn.Module]]) -> Iterator[nn.Module]:

@@ -1,6 +1,7 @@
 """Activation checkpointing by class name, leaving module names and state-dict keys as they are."""
 
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -129,7 +130,7 @@ def checkpoint_activations(model: nn.Module, class_names: Sequence[str]) -> None
     present = set().union(*map(_class_names, model.modules()))
     for name in class_names:
         if name not in present:
-            blocks = ", ".join(block_classes(model))
+            blocks = ", ".join(dict.fromkeys(itertools.chain(*block_classes(model))))
             raise UsageError(
                 f"activation_checkpointing: the model has no module of class {name}."
                 + did_you_mean(name, present)

@@ -58,7 +58,7 @@ class Predictor:
             self.doubts.add(f"A batch of {size} is larger than small ones foretell, as in packing.")
         self.largest = dataclasses.replace(largest, samples=[])  # or they would count
         self._peaks: dict[tuple[str, ...], Peak] = {}
-        self.block_classes: list[str] = []
+        self.block_classes: list[list[str]] = []
         self.optimizer_options: dict[str, Any] = {}
 
     def _job(self, extra: Sequence[str]) -> Job:

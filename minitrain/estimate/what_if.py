@@ -16,23 +16,20 @@ class WhatIf:
     reason: str | None = None  # why there is no estimate
 
 
-def _changes(predictor: Predictor) -> dict[str, tuple[str, ...] | str]:
-    """For each saving, its overrides or the reason that it has none."""
+def _changes(predictor: Predictor) -> dict[str, list[tuple[str, ...]] | str]:
+    """For each saving, the overrides of each way to make it, or the reason that it has none."""
     config, options = predictor.job.config, predictor.optimizer_options
     engine, batch = config.engine, config.data.batch_size
-    classes = ",".join(predictor.block_classes)
-    changes: dict[str, tuple[str, ...] | str] = {
-        "bf16": ("engine.precision=bf16",),
-        "activation checkpointing": (f"engine.activation_checkpointing=[{classes}]",),
-        "half the batch, twice the accumulation": (
-            f"data.batch_size={-(-batch // 2)}",
-            f"engine.gradient_accumulation={2 * engine.gradient_accumulation}",
-        ),
-        "fused optimizer": (
-            "optimizer.fused=true",
-            *["optimizer.foreach=false"] * bool(options.get("foreach")),
-        ),
-        "per-tensor optimizer": ("optimizer.foreach=false",),
+    classes = [",".join(level) for level in predictor.block_classes]
+    halved = f"data.batch_size={-(-batch // 2)}"
+    doubled = f"engine.gradient_accumulation={2 * engine.gradient_accumulation}"
+    per_tensor = ("optimizer.foreach=false",)
+    changes: dict[str, list[tuple[str, ...]] | str] = {
+        "bf16": [("engine.precision=bf16",)],
+        "activation checkpointing": [(f"engine.activation_checkpointing=[{c}]",) for c in classes],
+        "half the batch, twice the accumulation": [(halved, doubled)],
+        "fused optimizer": [("optimizer.fused=true", *per_tensor * bool(options.get("foreach")))],
+        "per-tensor optimizer": [per_tensor],
     }
     obstacles = [
         ("bf16", engine.precision == "bf16", "already on"),
@@ -57,9 +54,14 @@ def what_if(predictor: Predictor) -> list[WhatIf]:
             cause = text.partition("\n")[0][:100] or type(error).__name__
             return WhatIf(name, overrides, None, f"fails: {cause}")
 
+    def size(own: WhatIf) -> float:
+        return own.peak_bytes or float("inf")
+
     rows = [
-        WhatIf(name, (), None, change) if isinstance(change, str) else row(name, change)
-        for name, change in _changes(predictor).items()
+        WhatIf(name, (), None, ways)
+        if isinstance(ways, str)
+        else min((row(name, way) for way in ways), key=size)
+        for name, ways in _changes(predictor).items()
     ]
     usable = [own for own in rows if own.peak_bytes is not None]
     if {"fused optimizer", "per-tensor optimizer"} <= {own.name for own in usable}:
@@ -67,9 +69,6 @@ def what_if(predictor: Predictor) -> list[WhatIf]:
 
     def combined(parts: Sequence[WhatIf]) -> WhatIf:
         return row("best combination", tuple(itertools.chain(*(own.overrides for own in parts))))
-
-    def size(own: WhatIf) -> float:
-        return own.peak_bytes or float("inf")
 
     # A change that saves nothing alone may save once another has moved the peak, so all start in.
     for idle in [own for own in usable if size(own) >= base]:

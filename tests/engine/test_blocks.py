@@ -25,10 +25,10 @@ def stem():
 @pytest.mark.parametrize(
     ("build", "expected"),
     [
-        (lambda: models.gpt2()[0], ["GPT2Block"]),
-        (lambda: holding(down=Double(), up=Double(), head=nn.Linear(2, 2)), ["Double"]),
-        (lambda: nn.Sequential(stem(), nn.Sequential(Double(), Double())), ["Double"]),
-        (lambda: nn.Sequential(stem(), stem()), ["Sequential"]),
+        (lambda: models.gpt2()[0], [["GPT2Block"]]),
+        (lambda: holding(down=Double(), up=Double(), head=nn.Linear(2, 2)), [["Double"]]),
+        (lambda: nn.Sequential(nn.Sequential(Double(), Double())), [["Sequential"], ["Double"]]),
+        (lambda: nn.Sequential(stem(), stem()), [["Sequential"]]),
         (lambda: holding(only=Double()), []),
         (stem, []),
     ],

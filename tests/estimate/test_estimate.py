@@ -692,3 +692,32 @@ def test_when_the_optimizers_temporaries_do_not_fit_it_says_so(capsys):
     printed = " ".join(capsys.readouterr().out.split())
     assert f"it needs {format_size(4 * weights)}" in printed
     assert "MiB of temporaries, in optimizer." in printed
+
+
+class Around(nn.Module):
+    def __init__(self, *layers):
+        super().__init__()
+        self.layers = nn.Sequential(*layers)
+
+    def forward(self, x):
+        return self.layers(x)
+
+
+class Inner(Around):
+    pass
+
+
+def two_levels(staged):
+    def wide():
+        return nn.Linear(8, 1024), nn.Tanh(), nn.Linear(1024, 8)
+
+    if staged:
+        return nn.Sequential(nn.Sequential(*(Inner(*wide()) for _ in range(6))))
+    return nn.Sequential(*(Around(*wide(), Inner(nn.Tanh())) for _ in range(6)))
+
+
+@pytest.mark.parametrize(("staged", "best"), [("true", "Inner"), ("false", "Around")])
+def test_the_what_if_recomputes_the_level_that_saves_most(staged, best, capsys):
+    model = f"model={{type: {HERE}.two_levels, staged: {staged}}}"
+    rows = estimate(capsys, write("c.yaml", TOY), model, "data.batch_size=64")["what_if"]
+    assert rows[1]["overrides"] == [f"engine.activation_checkpointing=[{best}]"]
