@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from itertools import cycle, islice
 from typing import Any
 
 import torch
@@ -50,8 +51,9 @@ def _grower(small: Any, larger: Any) -> Maker:
         return lambda added: kind(make(added) for make in parts)
     if kind in (list, tuple) and small:  # it has an entry for each sample
         entries, rise = [_grower(item, item) for item in small], len(larger) - len(small)
+        first = entries[:rise]  # of the first sample, which is the largest
         return lambda added: kind(
-            entries[place % len(entries)](0) for place in range(len(entries) + rise * added)
+            make(0) for make in (*islice(cycle(first), max(0, rise * added)), *entries)
         )
     return _tensor_grower(small, larger)
 

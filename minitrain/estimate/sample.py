@@ -50,15 +50,14 @@ def find_largest(dataset: Any, collate: Collate) -> Largest:
     sizes: set[int] = set()
     # For the bytes, and then for each dimension of each tensor: the highest, and its sample.
     records: dict[tuple[int, int] | None, tuple[tuple[int, int], int, Any]] = {}
-    fullest: dict[tuple[int, int], tuple[int, Any]] = {}  # two, by bytes and unpadded tokens
+    two_longest: dict[int, tuple[int, Any]] = {}
     for index, sample in samples:
         if all(part is None for part in (sample if type(sample) is tuple else [sample])):
             continue  # one that could not be read, which the collate function drops
         tensors = tensors_in(alone := collate([sample]), in_objects=True)
         sizes.add(own := sum(tensor.nbytes for tensor in tensors))
-        masks = tensors_in(alone.get("attention_mask")) if isinstance(alone, Mapping) else []
-        fullest.setdefault((own, sum(int(m.count_nonzero()) for m in masks)), (index, sample))
-        fullest = {key: fullest[key] for key in sorted(fullest)[-2:]}
+        two_longest.setdefault(_input_length(alone), (index, sample))
+        two_longest = {key: two_longest[key] for key in sorted(two_longest)[-2:]}
         lengths = [((n, d), t.shape[d]) for n, t in enumerate(tensors) for d in range(t.dim())]
         for key, length in [(None, own), *lengths]:
             if key not in records or (length, own) > records[key][0]:
@@ -69,10 +68,17 @@ def find_largest(dataset: Any, collate: Collate) -> Largest:
     varies = len(sizes) > 1 or len(found) > 1
     if len(found) > 1 and not _pads(collate, list(found.values())):
         found = dict([records[None][1:]])
-    index, shorter = fullest[min(fullest)]
-    if len(found) == 1 < len(fullest) and _pads(collate, [*found.values(), shorter]):
+    index, shorter = two_longest[min(two_longest)]
+    if len(found) == 1 and len(two_longest) == 2 and _pads(collate, [*found.values(), shorter]):
         found[index] = shorter
     return Largest(dataset, list(found), size, varies, [] if size else list(found.values()))
+
+
+def _input_length(batch: Any) -> int:
+    """By its mask, since it may have been padded in advance, or else by its first tensor."""
+    masks = tensors_in(batch.get("attention_mask")) if isinstance(batch, Mapping) else []
+    first = tensors_in(batch, in_objects=True)[:1]
+    return int(masks[0].count_nonzero()) if masks else sum(tensor.numel() for tensor in first)
 
 
 def _pads(collate: Collate, samples: list[Any]) -> bool:

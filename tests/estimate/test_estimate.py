@@ -721,3 +721,12 @@ def test_the_what_if_recomputes_the_level_that_saves_most(staged, best, capsys):
     model = f"model={{type: {HERE}.two_levels, staged: {staged}}}"
     rows = estimate(capsys, write("c.yaml", TOY), model, "data.batch_size=64")["what_if"]
     assert rows[1]["overrides"] == [f"engine.activation_checkpointing=[{best}]"]
+
+
+def test_the_shorter_sample_has_a_shorter_input_and_its_own_entry_in_a_list():
+    def collate(samples):
+        return *pad(samples), [len(x) for x, _ in samples]
+
+    pairs = [(torch.ones(n, 8), torch.ones(m, 2)) for n, m in [(40, 9), (40, 8), (33, 2), (5, 9)]]
+    inputs, _, lengths = batch_maker(find_largest(pairs, collate), collate)(4)
+    assert inputs.shape == (4, 40, 8) and lengths == [40, 40, 40, 33]
