@@ -57,6 +57,6 @@ def sum_advice(source: str | None) -> str:
     if source is None:
         return "A running `total += loss` keeps each step's graph: add loss.item() in its place."
     return (
-        f"The running sum{at(source)} keeps each step's autograd graph: add the value's .item() "
-        "or .detach() in its place."
+        f"Unless it is soon reset, the running sum{at(source)} keeps each step's autograd graph: "
+        "add the value's .item() or .detach() in its place."
     )

@@ -18,8 +18,8 @@ class Meter:
         self.value += loss
 
     def rebound(self, loss):
+        self.earlier_mean = self.value / 100
         self.value = self.value + loss * 8
-        self.mean = self.value / 100
 
     def smoothed(self, loss):
         self.value = (9 * self.value + loss) / 10
@@ -76,4 +76,4 @@ print(json.dumps(report(profiler)["findings"]))
 def test_process_growth_names_the_sum():
     (finding,) = json.loads(python(write("sums.py", SUMS)).stdout)
     assert finding["kind"] == "process_growth" and finding["source"].endswith("sums.py:11")
-    assert "The running sum at sums.py:11" in finding["message"]
+    assert "the running sum at sums.py:11" in finding["message"]

@@ -11,14 +11,21 @@ _SUMS = ("aten::add", "aten::add_")
 
 
 def running_sum(places: Places, graphs: StepGraphs) -> str | None:
-    """The first line whose result lasts, leads into an earlier step, and is in no backward."""
+    """A line whose result lasts, and leads into an earlier step by nodes that no backward ran."""
     makers = {node: places.maker(node)[0] for node in graphs.nodes}
     idle = {node: op.name for node, op in makers.items() if op and op not in places.differentiated}
     if all(name not in _SUMS for name in idle.values()):
         return None  # most steps are spared the search
     results = (t for t in instances_of(Tensor) if type(t) is Tensor and graphs.made(t))
     by_node = {autograd.node_number(tensor.grad_fn): tensor for tensor in results}
-    for node in sorted(by_node.keys() & idle.keys()):
-        if (graph := graphs.of(by_node[node])) and graph.chained:
-            return places.maker(node)[1].source
+    unseen = set(idle)  # shared, since a node that one walk has passed leads nowhere
+    for node in sorted(by_node.keys() & unseen, key=lambda own: (idle[own] not in _SUMS, own)):
+        pending = [by_node[node].grad_fn]
+        while pending and len(idle) - len(unseen) < autograd.MOST_NODES:
+            for earlier in filter(None, (own for own, _ in pending.pop().next_functions)):
+                if (number := autograd.node_number(earlier)) < graphs.nodes.start:
+                    return places.maker(node)[1].source
+                if number in unseen:
+                    unseen.remove(number)
+                    pending.append(earlier)
     return None

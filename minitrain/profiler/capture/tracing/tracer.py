@@ -151,7 +151,8 @@ class Tracer:
         blocks, live = replay.blocks()
         graphs = StepGraphs(self._first_node, () if self._retained else self.nodes)
         total = running_sum(places, graphs) if whole and self.nodes else None
-        trace = Trace(step, mode, blocks, replay.phases(), replay.spans(), [], self._notes, total)
+        phases, spans = replay.phases(), replay.spans()
+        trace = Trace(step, mode, blocks, phases, spans, notes=self._notes, running_sum=total)
         if whole:
             survivors = self._identify_survivors(blocks, live)
             freed = [b for b in blocks if not b.start and b.end and b.category in _LOOSE]
