@@ -17,6 +17,7 @@ from minitrain.sizes import format_size
 
 _COPIES = ("activations", "temporaries", "retained")
 _SPIKE = 1.75  # times the usual rise
+_LEAST_STEPS = 3  # to tell what is usual
 _LONGER = 1.15  # a batch that is less far above the usual cannot make a spike, even squared
 
 
@@ -109,13 +110,15 @@ def _spike(rank: Rank, peaks: list[Peak]) -> list[Finding]:
     found = list(_spike_among([step for step in train if not step.warmup], rank, peaks))
     if found and rank.start.resumed_at:  # with other settings, perhaps
         stretches = itertools.groupby(train, key=lambda step: step.warmup)
-        steady = (list(steps) for warmup, steps in stretches if not warmup)
+        steady = [list(steps) for warmup, steps in stretches if not warmup]
+        if len(steady[-1]) < _LEAST_STEPS:  # too few to be judged by themselves
+            steady[-2:] = [[*itertools.chain(*steady[-2:])]]
         found = [finding for steps in steady for finding in _spike_among(steps, rank, peaks)]
     return sorted(found, key=lambda finding: finding.bytes or 0)[-1:]
 
 
 def _spike_among(steps: list[Step], rank: Rank, peaks: list[Peak]) -> Iterator[Finding]:
-    if len(steps) < 3:
+    if len(steps) < _LEAST_STEPS:
         return
     # Measured over a step's start and end, so that neither a leak nor a late free is a spike.
     ends = [step.end_bytes or 0 for step in (steps[0], *steps)]

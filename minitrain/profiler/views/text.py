@@ -47,6 +47,8 @@ def verdict(summary: Summary) -> str:
     if since := lower_since_resume(rank):
         where += f", before the run resumed at step {rank.start.resumed_at}"
         where, size = f"{where}. Since then it is {format_size(since)}", since
+    if rank.start.resumed_at and limit and size > limit:
+        limit = None  # it was set later
     share = f", {size / limit:.0%} of the {format_size(limit)} limit" if limit else ""
     return f"Peak {format_size(summary.peak_bytes)} in {where}{share}."
 

@@ -168,3 +168,13 @@ def test_a_run_resumed_with_smaller_batches_gives_both_peaks_and_no_spike(capsys
     assert f"{both}, {since / (before - MIB):.0%} of the" in shown(capsys, "runs/c")
     main(["diff", "runs/c", "runs/c", "--json"])
     assert both in capsys.readouterr().out
+
+
+def test_a_spike_soon_after_a_resume_is_judged_by_the_steps_before_it(tmp_path):
+    for first, peaks in ((0, [10] * 10), (10, [10, 10, 10, 90])):
+        start = Start("cpu", 1, "host", 0, 0.0, resumed_at=first or None)
+        writer = RunWriter(RunFolder(tmp_path / "run", 0), start)
+        for n, peak in enumerate(peaks):
+            writer.step(Step(first + n, "train", {}, peak * MIB, MIB, warmup=n < 2 or None))
+        writer.close(End("finished", {}))
+    assert [(f["kind"], f["bytes"]) for f in report("run")["findings"]] == [("spike", 80 * MIB)]
