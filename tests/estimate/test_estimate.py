@@ -707,12 +707,16 @@ class Inner(Around):
     pass
 
 
+class Stage(Around):
+    pass
+
+
 def two_levels(staged):
     def wide():
         return nn.Linear(8, 1024), nn.Tanh(), nn.Linear(1024, 8)
 
     if staged:
-        return nn.Sequential(nn.Sequential(*(Inner(*wide()) for _ in range(6))))
+        return nn.Sequential(Stage(*(Inner(*wide()) for _ in range(6))))
     return nn.Sequential(*(Around(*wide(), Inner(nn.Tanh())) for _ in range(6)))
 
 

@@ -13,6 +13,7 @@ from torch import nn
 from minitrain.engine import autograd
 from minitrain.engine.nested import tensors_in
 from minitrain.profiler.capture.census import Census, Label
+from minitrain.profiler.capture.ddp_buckets import with_rebuilt_buckets
 from minitrain.profiler.capture.meters import Reading
 from minitrain.profiler.capture.phases import OpenStep
 from minitrain.profiler.capture.source import is_users, source
@@ -65,8 +66,7 @@ def _sizes(blocks: list[Block]) -> Counter[str]:
     return sizes
 
 
-def _as_traced(blocks: list[Block], trace: Trace | None, phase: str, batch: int) -> list[Block]:
-    traced = [block for block in trace.blocks if block.end is None] if trace else []
+def _as_traced(blocks: list[Block], traced: list[Block], phase: str, batch: int) -> list[Block]:
     if sum(b.bytes for b in traced) != sum(b.bytes for b in blocks):  # none, or cut short
         return []
 
@@ -146,7 +146,9 @@ class FailureReporter:
         blocks = list(self._census.describe(self._census.meter.blocks(), roles).values())
         reading = refusal.reading if refusal else self._census.meter.read(reset_peak=False)
         batch, _ = seen.batch(mode)
-        if listed := _as_traced(blocks, trace, phase, batch):
+        traced = [block for block in trace.blocks if block.end is None] if trace else []
+        traced = with_rebuilt_buckets(traced, self._bucket_bytes)
+        if listed := _as_traced(blocks, traced, phase, batch):
             sizes = _sizes(listed)
             if reading and reading.live_bytes > sizes.total():  # freed as the error unwound
                 sizes[_made_in(phase)] += reading.live_bytes - sizes.total()

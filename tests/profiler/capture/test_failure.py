@@ -327,8 +327,8 @@ def one_rank(device):
 
 
 @pytest.mark.usefixtures("one_rank")
-@pytest.mark.parametrize("trace", ["auto", []])
-@pytest.mark.parametrize("failing", [0, 1, 3])
+@pytest.mark.parametrize("trace", ["auto", [1, 3], []])
+@pytest.mark.parametrize("failing", range(4))
 def test_ddps_buckets_are_not_blamed_on_the_user(failing, trace, device):
     model = mlp(512, 4).to(device)
     with MemProfiler(model):  # the CPU's counters see only what is made after them

@@ -1,5 +1,7 @@
 """Find a `total += loss`: it keeps the nodes of each step's graph, which are not tensors."""
 
+from typing import Any
+
 from torch import Tensor
 
 from minitrain.engine import autograd
@@ -20,7 +22,7 @@ def running_sum(places: Places, graphs: StepGraphs) -> str | None:
     by_node = {autograd.node_number(tensor.grad_fn): tensor for tensor in results}
     unseen = set(idle)  # shared, since a node that one walk has passed leads nowhere
     for node in sorted(by_node.keys() & unseen, key=lambda own: (idle[own] not in _SUMS, own)):
-        pending = [by_node[node].grad_fn]
+        pending: list[Any] = [by_node[node].grad_fn]
         while pending and len(idle) - len(unseen) < autograd.MOST_NODES:
             for earlier in filter(None, (own for own, _ in pending.pop().next_functions)):
                 if (number := autograd.node_number(earlier)) < graphs.nodes.start:
