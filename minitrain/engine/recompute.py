@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from minitrain.engine import autograd
 from minitrain.engine.blocks import block_classes
 from minitrain.engine.nested import tensors_in
+from minitrain.engine.rerun import as_first_called
 from minitrain.errors import UsageError, did_you_mean
 
 _Buffers = dict[tuple[nn.Module, str], Tensor]  # by owner and name
@@ -70,11 +71,10 @@ def _around(
     run = functools.partial(_run, module, forward, {k: b.clone() for k, b in estimates.items()})
     if torch.compiler.is_dynamo_compiling() or not torch.is_grad_enabled():
         return checkpoint(run, *args, use_reentrant=False, **kwargs)
-    if args and _starts_in_place(module) and (copy := _exact_copy(args[0])) is not None:
-        run, args = functools.partial(_on_original_once, run, [args[0]]), (copy, *args[1:])
+    again, args, kwargs = as_first_called(run, args, kwargs, _starts_in_place(module))
     # torch checks only plain arguments, and none inside another checkpoint.
     versions = [(t, t._version) for t in tensors_in((args, kwargs)) if not t.is_inference()]
-    output = checkpoint(run, *args, use_reentrant=False, **kwargs)
+    output = checkpoint(again, *args, use_reentrant=False, **kwargs)
     changed = any(tensor._version != version for tensor, version in versions)
     if changed and any(tensor.requires_grad for tensor in tensors_in(output)):
         warnings.warn(
@@ -93,19 +93,6 @@ def _starts_in_place(module: nn.Module) -> bool:
     if wraps or (children and isinstance(module, nn.Sequential)):
         return _starts_in_place(children[0])
     return vars(module).get("inplace") is True
-
-
-def _exact_copy(value: Any) -> Tensor | None:
-    """With other strides, an op may save other tensors, and the recomputation mixes them up."""
-    dense = isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested
-    return copy if dense and (copy := value.clone()).stride() == value.stride() else None
-
-
-def _on_original_once(
-    run: Callable[..., Any], original: list[Tensor], copy: Tensor, /, *args: Any, **kwargs: Any
-) -> Any:
-    """Forward changes the caller's tensor, as it would anyway. The `copy` is for recomputing."""
-    return run(original.pop() if original else copy.clone(), *args, **kwargs)
 
 
 def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -3,14 +3,11 @@
 import dataclasses
 import gc
 import logging
-import pickle
-import random
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy
 import torch
 from torch import nn
 
@@ -18,6 +15,7 @@ from minitrain.config import load_config
 from minitrain.engine import Engine
 from minitrain.engine.blocks import block_classes
 from minitrain.engine.group import Group, MicroBatch
+from minitrain.engine.rerun import host_draws
 from minitrain.estimate.batch import batch_maker, outgrown_at
 from minitrain.estimate.errors import MEASURE, NeedsValues
 from minitrain.estimate.fake import (
@@ -99,10 +97,10 @@ class Predictor:
             census = Census(meter, model, engine.optimizer)
             phases = PhaseLog(census, lambda _: None, _raise)
             tracer = Tracer(census, MemTracerOpHook(), lambda _: DispatchRecorder(meter), "data")
-            phases.tracer, drawn = tracer, _draws()
+            phases.tracer, drawn = tracer, host_draws()
             try:
                 self._step(engine, job.config.data.batch_size, phases)
-                self.doubts.update(_doubts(model, mode, _draws() != drawn))
+                self.doubts.update(_doubts(model, mode, host_draws() != drawn))
                 return tracer.finish(1, "train", lambda _: False, comparable=True)
             finally:
                 tracer.cancel()
@@ -128,10 +126,6 @@ class Predictor:
         # From the second on, every micro-batch has the same peak.
         run = [MicroBatch(batch, 1 / len(batches)) for batch in batches[: 2 if phases else 1]]
         engine._run_group(Group(run, samples, 1))
-
-
-def _draws() -> bytes:
-    return pickle.dumps((random.getstate(), numpy.random.get_state()))
 
 
 def _doubts(model: nn.Module, mode: FakeFloats, drew: bool) -> Iterator[str]:

@@ -1,16 +1,20 @@
 import copy
 import functools
 import random
+import types
 
+import numpy
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
 from minitrain.engine import BaseSchedule, Engine, NonPipelineSchedule, total_norm
+from minitrain.engine.nested import tensors_in
 from minitrain.profiler import MemProfiler
 from minitrain.trainer import Trainer
 from minitrain.trainer.hooks import BaseHook, LRSchedulerHook
+from minitrain.trainer.randomness import seed_everything
 from tests import models
 from tests.helpers import blobs, mlp, report, same_weights
 
@@ -441,3 +445,47 @@ def test_a_block_that_is_given_a_slice_is_recomputed_with_its_strides(block, rec
     Engine(model, sgd(model), nn.MSELoss(), activation_checkpointing=recomputed).step(batch)
     same_weights(plain, model)
     assert not recwarn.list
+
+
+class InDict(nn.Linear):
+    def forward(self, state):
+        state["x"] = state["x"] + super().forward(state["x"]).tanh()
+
+
+class InObject(nn.Linear):
+    def forward(self, state):
+        state.x = state.x + super().forward(state.x).tanh()
+
+
+class Appends(nn.Linear):
+    def forward(self, features):
+        features.append(super().forward(torch.stack(features).mean(0)).tanh())
+
+
+class Draws(nn.Linear):
+    def forward(self, features):
+        share = numpy.random.beta(1, 1) + random.random()
+        features.append((super().forward(features[-1]) * share).tanh())
+
+
+class Threaded(nn.ModuleList):
+    def forward(self, x):
+        state = {InDict: {"x": x}, InObject: types.SimpleNamespace(x=x)}.get(type(self[0]), [x])
+        for block in self:
+            block(state)
+        return tensors_in(state, in_objects=True)[-1]
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("block", [InDict, InObject, Appends, Draws])
+def test_a_recomputation_finds_containers_and_generators_as_forward_did(block, nested):
+    plain = Threaded(block(8, 8) for _ in range(3))
+    model, batch = copy.deepcopy(plain), (torch.randn(4, 8), torch.randn(4, 8))
+    seed_everything(1)
+    plain_updates(plain, nn.MSELoss(), [[batch]] * 2)
+    seed_everything(1)
+    recomputed = [block.__name__, *["Threaded"] * nested]
+    engine = Engine(model, sgd(model), nn.MSELoss(), activation_checkpointing=recomputed)
+    for _ in range(2):
+        engine.step(batch)
+    same_weights(plain, model)
