@@ -10,10 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from minitrain.engine.hugging_face import (
+    IGNORED,
+    ctc_reduction,
+    ignored_label,
+    passes_labels_on,
+    shifts_labels,
+)
 from minitrain.engine.nested import tensors_in
 from minitrain.errors import UsageError
 
-IGNORED = -100  # the default of torch's losses, and of Hugging Face models
 _BY_CLASS = (functional.cross_entropy, functional.nll_loss)
 
 
@@ -44,6 +50,11 @@ def loss_option(criterion: Any, name: str, default: Any = None) -> Any:
     return getattr(criterion, "keywords", {}).get(name, getattr(criterion, name, default))
 
 
+def is_summed(model: nn.Module, criterion: Any) -> bool:
+    own = ctc_reduction(model) if criterion is None else loss_option(criterion, "reduction")
+    return bool(own == "sum")
+
+
 def count_samples(batch: Any) -> int:
     for tensor in tensors_in(batch):
         if shape := tensor.shape:
@@ -68,13 +79,16 @@ def count_targets(batch: Any, model: nn.Module, criterion: Any, weighs: bool = F
                 stacklevel=1,
             )
         return count_samples(batch)
+    if criterion is None and ctc_reduction(model):
+        return len(label)
     size = label.numel()
     if label.dtype not in (torch.int64, torch.uint8) or not size:
         return size
     shifted = criterion is None and (
-        shifts_labels(model) or _passes_labels_on(model, arguments.get("input_ids"), label)
+        shifts_labels(model) or passes_labels_on(model, arguments.get("input_ids"), label)
     )
-    ignored = loss_option(criterion, "ignore_index", IGNORED)
+    usual = ignored_label(model) if criterion is None else IGNORED
+    ignored = loss_option(criterion, "ignore_index", usual)
     weight = _class_weights(criterion)
     # Most often nothing is ignored, which one op can tell, where counting takes four.
     if weight is None and type(ignored) is int and label.min().item() > ignored:
@@ -92,31 +106,3 @@ def _class_weights(criterion: Any) -> Tensor | None:
     if isinstance(criterion, partial) and criterion.func in _BY_CLASS:
         return criterion.keywords.get("weight")
     return None
-
-
-def shifts_labels(model: nn.Module) -> bool:
-    # Hugging Face's causal models predict each next token, so no row's first label counts.
-    for base in type(model).__mro__:
-        if base.__name__.endswith(("ForCausalLM", "LMHeadModel")):
-            # The decoders of Bart and its kin take labels that are shifted already.
-            return not hasattr(getattr(model, "config", None), "decoder_layers")
-        if base.__name__.endswith("ForConditionalGeneration") and "transformers" in base.__module__:
-            return not _has_encoder(model)  # Llava shifts, and T5 does not
-    return False
-
-
-def _has_encoder(model: nn.Module) -> bool:
-    config = getattr(model, "config", None)
-    configs = config, getattr(config, "text_config", None)  # InstructBLIP says so only in the last
-    return any(getattr(own, "is_encoder_decoder", False) for own in configs)
-
-
-def _passes_labels_on(model: nn.Module, tokens: Any, label: Tensor) -> bool:
-    """Whether a wrapper leaves the shift to a causal model inside: the labels repeat the inputs."""
-    if not isinstance(tokens, Tensor) or tokens.shape != label.shape:
-        return False
-    if _has_encoder(model):
-        return False
-    labels = label.numpy(force=True)
-    repeated = ((labels == tokens.numpy(force=True)) | (labels == IGNORED)).all()
-    return bool(repeated) and any(map(shifts_labels, model.modules()))

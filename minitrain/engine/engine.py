@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from minitrain.engine import parallel
-from minitrain.engine.batch import count_targets, loss_option, own_loss, split
+from minitrain.engine.batch import count_targets, is_summed, own_loss, split
 from minitrain.engine.gradients import clip_gradients, muted
 from minitrain.engine.group import Group, form_group
 from minitrain.engine.intercept import compile_in_place, unwrap
@@ -186,7 +186,7 @@ class Engine:
     def _next_group(self, batches: Iterable[Any]) -> Group | None:
         model = unwrap(self.model)
         own = list(itertools.islice(batches, self.gradient_accumulation if self.training else 1))
-        summed = loss_option(self.criterion, "reduction") == "sum"
+        summed = is_summed(model, self.criterion)
         weighs = not summed and (len(own) > 1 or parallel.world_size() > 1)
         return form_group(
             own,
@@ -215,6 +215,13 @@ class Engine:
             if micro.share:
                 part = result[2] if micro.share == 1 else result[2].float() * micro.share
                 total = part if total is None else total + part
+            elif self.training and not micro.filler and result[2].nan_to_num().any():
+                warnings.warn(
+                    "A batch has a loss, but no label that counts, so it is not trained on. If "
+                    "some should, give the criterion, or the model if there is none, "
+                    "count_targets(batch).",
+                    stacklevel=1,
+                )
             if after_batch is not None and not micro.filler:
                 after_batch(*result)
         self._loss_scale = 1.0

@@ -1,3 +1,4 @@
+import copy
 import functools
 import random
 
@@ -6,7 +7,9 @@ import torch
 import transformers
 from torch import nn
 
+from minitrain.engine import Engine
 from minitrain.engine.batch import count_targets, own_loss
+from tests.helpers import same_weights
 
 
 class TinyForCausalLM(nn.Module):
@@ -101,3 +104,60 @@ def test_a_vision_model_around_t5_counts_its_first_label():
     model = transformers.InstructBlipForConditionalGeneration(config)
     batch = {"input_ids": torch.tensor([[3, 4, 5]]), "labels": torch.tensor([[7, 1, -100]])}
     assert count_targets(batch, model, None) == 2
+
+
+def uneven_labels():
+    labels = torch.randint(3, 20, (4, 12))
+    labels[0, 3:] = labels[1, 5:] = -100
+    return labels
+
+
+def speech(reduction):
+    convolution = {"conv_dim": [16], "conv_stride": [5], "conv_kernel": [10]}
+    config = transformers.Wav2Vec2Config(
+        **SIZES, **convolution, intermediate_size=16, ctc_loss_reduction=reduction
+    )
+    batch = {"input_values": torch.randn(4, 200), "labels": uneven_labels()}
+    return transformers.Wav2Vec2ForCTC(config), batch
+
+
+def segments():
+    config = transformers.SegformerConfig(num_labels=3, hidden_sizes=[8, 8, 10, 16], depths=[1] * 4)
+    labels = torch.randint(3, (4, 32, 32))
+    labels[:2, :, 16:] = 255
+    batch = {"pixel_values": torch.randn(4, 3, 32, 32), "labels": labels}
+    return transformers.SegformerForSemanticSegmentation(config), batch
+
+
+def text(name, **sizes):
+    kind = getattr(transformers, name)
+    batch = {"input_ids": torch.randint(3, 20, (4, 12)), "labels": uneven_labels()}
+    return kind(kind.config_class(**sizes)), batch
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: speech("sum"),
+        lambda: speech("mean"),
+        segments,
+        lambda: text("XLNetLMHeadModel", vocab_size=50, d_model=16, n_head=2, n_layer=1),
+        lambda: text("GPT2DoubleHeadsModel", **SIZES),
+    ],
+)
+def test_accumulating_a_stock_heads_own_loss_equals_one_batch(build):
+    plain, batch = build()
+    model = copy.deepcopy(plain.eval())
+    (loss := plain(**batch).loss).backward()
+    torch.optim.SGD(plain.parameters(), lr=0.01).step()
+    engine = Engine(model, torch.optim.SGD(model.parameters(), lr=0.01), gradient_accumulation=2)
+    halves = [{name: tensor[n : n + 2] for name, tensor in batch.items()} for n in (0, 2)]
+    torch.testing.assert_close(engine.step(halves)[2], loss.detach())
+    same_weights(plain, model, rtol=1e-4, atol=1e-5)
+
+
+def test_a_batch_with_a_loss_and_no_counted_label_gets_a_warning():
+    model = nn.Linear(4, 1)
+    engine = Engine(model, torch.optim.SGD(model.parameters()), lambda output, _: output.sum())
+    with pytest.warns(UserWarning, match="no label that counts"):
+        engine.step((torch.ones(2, 4), torch.full((2,), -100)))

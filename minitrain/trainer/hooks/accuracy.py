@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from minitrain.engine import parallel
-from minitrain.engine.batch import IGNORED, loss_option, shifts_labels
+from minitrain.engine.batch import loss_option
+from minitrain.engine.hugging_face import IGNORED, shifts_labels
 from minitrain.engine.intercept import unwrap
 from minitrain.errors import UsageError
 from minitrain.registry import HOOKS

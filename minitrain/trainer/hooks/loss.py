@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from minitrain.engine import parallel
-from minitrain.engine.batch import loss_option
+from minitrain.engine.batch import is_summed
+from minitrain.engine.intercept import unwrap
 from minitrain.registry import HOOKS
 from minitrain.trainer.hooks.base import BaseHook
 
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def _summed(trainer: Trainer) -> bool:
-    return bool(loss_option(trainer.engine.criterion, "reduction") == "sum")
+    return is_summed(unwrap(trainer.engine.model), trainer.engine.criterion)
 
 
 @HOOKS.register_module
