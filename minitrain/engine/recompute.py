@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,8 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from minitrain.engine import autograd
 from minitrain.engine.blocks import block_classes
-from minitrain.engine.nested import tensors_in
-from minitrain.engine.rerun import as_first_called
+from minitrain.engine.rerun import checkpointed
 from minitrain.errors import UsageError, did_you_mean
 
 _Buffers = dict[tuple[nn.Module, str], Tensor]  # by owner and name
@@ -71,19 +69,7 @@ def _around(
     run = functools.partial(_run, module, forward, {k: b.clone() for k, b in estimates.items()})
     if torch.compiler.is_dynamo_compiling() or not torch.is_grad_enabled():
         return checkpoint(run, *args, use_reentrant=False, **kwargs)
-    again, args, kwargs = as_first_called(run, args, kwargs, _starts_in_place(module))
-    # torch checks only plain arguments, and none inside another checkpoint.
-    versions = [(t, t._version) for t in tensors_in((args, kwargs)) if not t.is_inference()]
-    output = checkpoint(again, *args, use_reentrant=False, **kwargs)
-    changed = any(tensor._version != version for tensor, version in versions)
-    if changed and any(tensor.requires_grad for tensor in tensors_in(output)):
-        warnings.warn(
-            f"activation_checkpointing: {type(module).__name__} changes its input in place, so it "
-            "is recomputed from other values, and its gradients can be wrong. Make that op out of "
-            "place, or name another class.",
-            stacklevel=1,
-        )
-    return output
+    return checkpointed(type(module).__name__, run, args, kwargs, _starts_in_place(module))
 
 
 def _starts_in_place(module: nn.Module) -> bool:

@@ -1,17 +1,23 @@
-"""Call a function again as it was first called. torch's checkpoint restores only its own draws."""
+"""Checkpoint one call, so that it runs again as it first ran. Warn where it cannot."""
 
-import contextlib
-import copy
 import pickle
 import random
+import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from minitrain.engine.nested import tensors_in
+
+_SCALARS = {int, float, bool, str, bytes, type(None)}
+_IN_PLACE = "changes its input in place", "Make that op out of place"
+_REPLACED = "is given an object whose tensors are then replaced", "Pass them in a dict"
+_DRAWS = "may draw from Python's or NumPy's generator", "Draw with torch"  # or a thread did
 
 
 def host_draws() -> bytes:
@@ -19,56 +25,64 @@ def host_draws() -> bytes:
     return pickle.dumps((random.getstate(), numpy.random.get_state()))
 
 
-def _set_host_draws(state: bytes) -> None:
-    python, arrays = pickle.loads(state)
-    random.setstate(python)
-    numpy.random.set_state(arrays)
+def _warn(name: str, cause: str, way_out: str) -> None:
+    warnings.warn(
+        f"activation_checkpointing: {name} {cause}, so it is recomputed from other values, and its "
+        f"gradients can be wrong. {way_out}, or name another class.",
+        stacklevel=1,
+    )
 
 
-def _snapshot(value: Any) -> Any:
-    """The same tensors in other containers: the callee or its caller may go on to change those."""
-    if type(value) in (list, tuple):
-        return type(value)(map(_snapshot, value))
-    if type(value) is dict:
-        return {key: _snapshot(item) for key, item in value.items()}
-    if not isinstance(value, Tensor | nn.Module):
-        with contextlib.suppress(Exception):  # it may refuse to be copied in any way
-            return copy.copy(value) if tensors_in(value, in_objects=True) else value
+def _snapshot(value: Any, leaves: list[Any]) -> Any:
+    """The same `leaves` in new lists and dicts: the callee or its caller may change the old."""
+    if (kind := type(value)) in (list, tuple):
+        return kind([_snapshot(item, leaves) for item in value])
+    if kind is dict:
+        return {key: _snapshot(item, leaves) for key, item in value.items()}
+    if kind not in _SCALARS:
+        leaves.append(value)
     return value
 
 
 def _exact_copy(value: Any) -> Tensor | None:
     """With other strides, an op may save other tensors, and the recomputation mixes them up."""
     dense = isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested
-    return own if dense and (own := value.clone()).stride() == value.stride() else None
+    return copy if dense and (copy := value.clone()).stride() == value.stride() else None
 
 
-def as_first_called(
-    run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], in_place: bool
-) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
-    """A function, and the arguments to keep for it. `in_place` says that `run` changes the first.
+def _in_objects(leaves: list[Any]) -> list[Tensor]:
+    objects = [leaf for leaf in leaves if not isinstance(leaf, Tensor | nn.Module)]
+    return tensors_in(objects, in_objects=True)
 
-    Its first call gives `run` the caller's own arguments, so that the caller sees any change.
-    """
-    first, draws = [(args, kwargs)], None
-    args, kwargs = _snapshot((args, kwargs))
-    if in_place and args and (unchanged := _exact_copy(args[0])) is not None:
-        args = unchanged, *args[1:]
-    else:
-        in_place = False
+
+def checkpointed(
+    name: str, run: Callable[..., Any], args: Any, kwargs: dict[str, Any], in_place: bool
+) -> Any:
+    """`in_place` says that `run` changes its first argument, so a copy of that is kept."""
+    first = [(args, kwargs)]  # the caller's own, so that it sees any change
+    copy = _exact_copy(args[0]) if in_place and args else None
+    copied = copy is not None
+    leaves: list[Any] = []
+    args, kwargs = _snapshot(((copy, *args[1:]) if copied else args, kwargs), leaves)
+    held = [weakref.ref(tensor) for tensor in _in_objects(leaves)]
 
     def again(*args: Any, **kwargs: Any) -> Any:
-        nonlocal draws
         if first:
-            (args, kwargs), before = first.pop(), host_draws()
-            output = run(*args, **kwargs)
-            draws = None if host_draws() == before else before
-            return output
-        args, kwargs = _snapshot(((args[0].clone(), *args[1:]) if in_place else args, kwargs))
-        with contextlib.ExitStack() as after:
-            if draws is not None:
-                after.callback(_set_host_draws, host_draws())
-                _set_host_draws(draws)
-            return run(*args, **kwargs)
+            args, kwargs = first.pop()
+        else:
+            now: list[Any] = []
+            args, kwargs = _snapshot(
+                ((args[0].clone(), *args[1:]) if copied else args, kwargs), now
+            )
+            if not {id(ref()) for ref in held} <= set(map(id, _in_objects(now))):
+                _warn(name, *_REPLACED)
+        return run(*args, **kwargs)
 
-    return again, args, kwargs
+    # torch checks only plain arguments, and none inside another checkpoint.
+    versions = [(t, t._version) for t in tensors_in(leaves) if not t.is_inference()]
+    draws = host_draws()
+    output = checkpoint(again, *args, use_reentrant=False, **kwargs)
+    changed = any(tensor._version != version for tensor, version in versions)
+    if (changed or host_draws() != draws) and any(t.requires_grad for t in tensors_in(output)):
+        _warn(name, *(_IN_PLACE if changed else _DRAWS))
+    return output

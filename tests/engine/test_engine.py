@@ -14,7 +14,6 @@ from minitrain.engine.nested import tensors_in
 from minitrain.profiler import MemProfiler
 from minitrain.trainer import Trainer
 from minitrain.trainer.hooks import BaseHook, LRSchedulerHook
-from minitrain.trainer.randomness import seed_everything
 from tests import models
 from tests.helpers import blobs, mlp, report, same_weights
 
@@ -466,6 +465,7 @@ class Draws(nn.Linear):
     def forward(self, features):
         share = numpy.random.beta(1, 1) + random.random()
         features.append((super().forward(features[-1]) * share).tanh())
+        return features[-1]
 
 
 class Threaded(nn.ModuleList):
@@ -477,15 +477,22 @@ class Threaded(nn.ModuleList):
 
 
 @pytest.mark.parametrize("nested", [False, True])
-@pytest.mark.parametrize("block", [InDict, InObject, Appends, Draws])
-def test_a_recomputation_finds_containers_and_generators_as_forward_did(block, nested):
+@pytest.mark.parametrize("block", [InDict, Appends])
+def test_a_recomputation_finds_lists_and_dicts_as_forward_did(block, nested, recwarn):
     plain = Threaded(block(8, 8) for _ in range(3))
     model, batch = copy.deepcopy(plain), (torch.randn(4, 8), torch.randn(4, 8))
-    seed_everything(1)
-    plain_updates(plain, nn.MSELoss(), [[batch]] * 2)
-    seed_everything(1)
+    plain_updates(plain, nn.MSELoss(), [[batch]])
     recomputed = [block.__name__, *["Threaded"] * nested]
-    engine = Engine(model, sgd(model), nn.MSELoss(), activation_checkpointing=recomputed)
-    for _ in range(2):
-        engine.step(batch)
+    Engine(model, sgd(model), nn.MSELoss(), activation_checkpointing=recomputed).step(batch)
     same_weights(plain, model)
+    assert not recwarn.list
+
+
+@pytest.mark.parametrize(
+    ("block", "cause"), [(InObject, "is given an object"), (Draws, "may draw")]
+)
+def test_a_recomputation_that_cannot_repeat_forward_gets_a_warning(block, cause):
+    model = Threaded(block(8, 8) for _ in range(2))
+    engine = Engine(model, sgd(model), nn.MSELoss(), activation_checkpointing=[block.__name__])
+    with pytest.warns(UserWarning, match=f"{block.__name__} {cause}"):
+        engine.step((torch.randn(4, 8), torch.randn(4, 8)))
