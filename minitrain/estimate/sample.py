@@ -18,7 +18,7 @@ Collate = Callable[[list[Any]], Any]
 class Largest:
     """The largest sample, and then any that are longer in some dimension: padding follows them.
 
-    If none is, the next shorter one follows: a batch with no padding may need no attention mask.
+    If none is, one with a shorter attention mask follows: a model may skip a mask that is full.
     """
 
     dataset: Any  # kept, since its tensors count on the CPU
@@ -56,7 +56,7 @@ def find_largest(dataset: Any, collate: Collate) -> Largest:
             continue  # one that could not be read, which the collate function drops
         tensors = tensors_in(alone := collate([sample]), in_objects=True)
         sizes.add(own := sum(tensor.nbytes for tensor in tensors))
-        two_longest.setdefault(_input_length(alone), (index, sample))
+        two_longest.setdefault(_unpadded_tokens(alone), (index, sample))
         two_longest = {key: two_longest[key] for key in sorted(two_longest)[-2:]}
         lengths = [((n, d), t.shape[d]) for n, t in enumerate(tensors) for d in range(t.dim())]
         for key, length in [(None, own), *lengths]:
@@ -74,11 +74,11 @@ def find_largest(dataset: Any, collate: Collate) -> Largest:
     return Largest(dataset, list(found), size, varies, [] if size else list(found.values()))
 
 
-def _input_length(batch: Any) -> int:
-    """By its mask, since it may have been padded in advance, or else by its first tensor."""
-    masks = tensors_in(batch.get("attention_mask")) if isinstance(batch, Mapping) else []
-    first = tensors_in(batch, in_objects=True)[:1]
-    return int(masks[0].count_nonzero()) if masks else sum(tensor.numel() for tensor in first)
+def _unpadded_tokens(batch: Any) -> int:
+    """0 if it has no attention mask."""
+    inputs = batch[0] if isinstance(batch, tuple | list) and batch else batch
+    masks = tensors_in(inputs.get("attention_mask")) if isinstance(inputs, Mapping) else []
+    return sum(int(mask.count_nonzero()) for mask in masks)
 
 
 def _pads(collate: Collate, samples: list[Any]) -> bool:

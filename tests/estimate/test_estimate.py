@@ -729,8 +729,10 @@ def test_the_what_if_recomputes_the_level_that_saves_most(staged, best, capsys):
 
 def test_the_shorter_sample_has_a_shorter_input_and_its_own_entry_in_a_list():
     def collate(samples):
-        return *pad(samples), [len(x) for x, _ in samples]
+        inputs, answers = pad(samples)
+        lengths = [len(x) for x, _ in samples]
+        return {"attention_mask": inputs[..., 0].long(), "lengths": lengths}, answers
 
     pairs = [(torch.ones(n, 8), torch.ones(m, 2)) for n, m in [(40, 9), (40, 8), (33, 2), (5, 9)]]
-    inputs, _, lengths = batch_maker(find_largest(pairs, collate), collate)(4)
-    assert inputs.shape == (4, 40, 8) and lengths == [40, 40, 40, 33]
+    inputs, _ = batch_maker(find_largest(pairs, collate), collate)(4)
+    assert inputs["attention_mask"].sum(1).tolist() == inputs["lengths"] == [40, 40, 40, 33]
