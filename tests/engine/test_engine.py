@@ -495,4 +495,4 @@ def test_a_recomputation_that_cannot_repeat_forward_gets_a_warning(block, cause)
     model = Threaded(block(8, 8) for _ in range(2))
     engine = Engine(model, sgd(model), nn.MSELoss(), activation_checkpointing=[block.__name__])
     with pytest.warns(UserWarning, match=f"{block.__name__} {cause}"):
-        engine.step((torch.randn(4, 8), torch.randn(4, 8)))
+        engine.step((torch.randn(4, 8, requires_grad=True), torch.randn(4, 8)))

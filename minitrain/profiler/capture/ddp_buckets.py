@@ -10,6 +10,7 @@ from minitrain.profiler.capture.census import Census
 from minitrain.profiler.run.records import Block
 
 _BUCKET = Block(0, None, 0, "ddp_buckets", op="DDP bucket")
+_LOOSE = ("retained", "activations")  # the wrapper makes them in its own forward
 
 
 def name_buckets(census: Census, objects: list[Any], owned: Container[int]) -> int:
@@ -35,7 +36,7 @@ def with_rebuilt_buckets(blocks: list[Block], total: int) -> list[Block]:
     missing = total - sum(block.bytes for block in blocks if block.category == "ddp_buckets")
     result = sorted(blocks, key=lambda block: -block.bytes)
     for index, block in enumerate(result):
-        loose = block.category == "retained" and block.module is None and block.dtype is None
+        loose = block.category in _LOOSE and not block.module and block.dtype is None
         if loose and block.bytes <= missing + 0.01 * total and missing > 0:
             missing -= block.bytes
             result[index] = _BUCKET._replace(start=block.start, bytes=block.bytes)

@@ -327,13 +327,13 @@ def one_rank(device):
 
 
 @pytest.mark.usefixtures("one_rank")
-@pytest.mark.parametrize("trace", ["auto", [1, 3], []])
+@pytest.mark.parametrize(("trace", "wrapped"), [("auto", 0), ([1, 3], 0), ([1, 3], 1), ([], 0)])
 @pytest.mark.parametrize("failing", range(4))
-def test_ddps_buckets_are_not_blamed_on_the_user(failing, trace, device):
+def test_ddps_buckets_are_not_blamed_on_the_user(failing, trace, wrapped, device):
     model = mlp(512, 4).to(device)
     with MemProfiler(model):  # the CPU's counters see only what is made after them
         wrapper = nn.parallel.DistributedDataParallel(model)
-    profiler = MemProfiler(model, trace=trace, limit="1GiB")
+    profiler = MemProfiler(wrapper if wrapped else model, trace=trace, limit="1GiB")
     with pytest.raises(torch.OutOfMemoryError), profiler:
         for step in range(failing + 1):
             loss = wrapper(torch.ones(512, device=device)).sum()
