@@ -1,6 +1,5 @@
 """Checkpoint one call, so that it runs again as it first ran. Warn where it cannot."""
 
-import pickle
 import random
 import warnings
 import weakref
@@ -20,9 +19,10 @@ _REPLACED = "is given an object whose tensors are then replaced", "Pass them in 
 _DRAWS = "may draw from Python's or NumPy's generator", "Draw with torch"  # or a thread did
 
 
-def host_draws() -> bytes:
+def host_draws() -> object:
     """The state of Python's and NumPy's generators."""
-    return pickle.dumps((random.getstate(), numpy.random.get_state()))
+    _, keys, *position = numpy.random.get_state()
+    return random.getstate(), numpy.asarray(keys).tobytes(), position
 
 
 def _warn(name: str, cause: str, way_out: str) -> None:
