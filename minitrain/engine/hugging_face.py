@@ -1,6 +1,7 @@
 """What the loss of a Hugging Face model is a mean of, as far as its class and config tell."""
 
-from typing import Any
+import functools
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -15,10 +16,15 @@ _SHIFTS = {  # whose names mislead
 }
 
 
+@functools.lru_cache(maxsize=8)  # it is asked several times in each step
+def _has_head(kind: type, head: str) -> bool:
+    return any(base.__name__.endswith(head) for base in kind.__mro__)
+
+
 def _config_of(model: nn.Module, head: str) -> Any:
     """Only for that `head`: the other heads of an architecture have the same settings, unused."""
-    has_head = any(base.__name__.endswith(head) for base in type(model).__mro__)
-    return getattr(model, "config", None) if has_head else None
+    config, kind = vars(model).get("config"), cast(type, type(model))
+    return config if config is not None and _has_head(kind, head) else None
 
 
 def ctc_reduction(model: nn.Module) -> Any:
