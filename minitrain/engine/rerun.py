@@ -62,20 +62,22 @@ def checkpointed(
     first = [(args, kwargs)]  # the caller's own, so that it sees any change
     copy = _exact_copy(args[0]) if in_place and args else None
     copied = copy is not None
+    if copied:
+        args = copy, *args[1:]
     leaves: list[Any] = []
-    args, kwargs = _snapshot(((copy, *args[1:]) if copied else args, kwargs), leaves)
+    args, kwargs = _snapshot((args, kwargs), leaves)
     held = [weakref.ref(tensor) for tensor in _in_objects(leaves)]
 
     def again(*args: Any, **kwargs: Any) -> Any:
         if first:
             args, kwargs = first.pop()
-        else:
-            now: list[Any] = []
-            args, kwargs = _snapshot(
-                ((args[0].clone(), *args[1:]) if copied else args, kwargs), now
-            )
-            if not {id(ref()) for ref in held} <= set(map(id, _in_objects(now))):
-                _warn(name, *_REPLACED)
+            return run(*args, **kwargs)
+        if copied:
+            args = args[0].clone(), *args[1:]
+        now: list[Any] = []
+        args, kwargs = _snapshot((args, kwargs), now)
+        if not {id(ref()) for ref in held} <= set(map(id, _in_objects(now))):
+            _warn(name, *_REPLACED)
         return run(*args, **kwargs)
 
     # torch checks only plain arguments, and none inside another checkpoint.

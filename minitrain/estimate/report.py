@@ -44,7 +44,8 @@ def print_answer(answer: Answer) -> None:
     elif answer.estimated_bytes is not None:
         out.line(f"Estimated peak {estimate} {where}.", "bold")
     limit = f" under a limit of {format_size(answer.limit_bytes)}" * bool(answer.limit_bytes)
-    if answer.measured and answer.measured_bytes is None:
+    ran_out = answer.measured and answer.measured_bytes is None
+    if ran_out:
         out.line(f"The real steps ran out of memory {where}{limit}.", "bold red")
         if answer.failure is not None:
             out.line(failure_sentence(None, answer.failure, None))
@@ -53,7 +54,7 @@ def print_answer(answer: Answer) -> None:
     ):
         out.line(f"It does not fit{limit}.", "bold red")
     if answer.peak is not None:
-        which = "estimated " * (answer.measured and answer.measured_bytes is None)
+        which = "estimated " * ran_out
         out.peak(answer.peak, f"What the {which}peak is made of, in {answer.peak.phase}")
     if answer.what_if and answer.config_bytes:
         out.heading(f"What if (the config as it is: {format_size(answer.config_bytes)})")

@@ -55,7 +55,7 @@ def diff_runs(base: Summary, new: Summary) -> dict[str, Any]:
     for name, own, size in (("base", base, peaks[0]), ("new", new, peaks[1])):
         if own.status != "finished":
             result["notes"].append(f"The {name} run's status is {own.status.replace('_', ' ')}.")
-        if size == run_peak(own.rank) and (since := lower_since_resume(own.rank)):
+        if (since := lower_since_resume(own.rank)) and size == run_peak(own.rank):
             result["notes"].append(
                 f"The {name} run's peak is from before it resumed at step "
                 f"{own.rank.start.resumed_at}. Since then it is {format_size(since)}."
