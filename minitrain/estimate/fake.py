@@ -60,6 +60,8 @@ class FakeFloats(FakeTensorMode):
         if any(map(_left_on_meta, tensors_in(args))):  # in a list, a helper object or a closure
             args = map_tensors(lambda t: self.stand_in(t) if _left_on_meta(t) else t, args)
             types = (FakeTensor,)
+        if func.__name__.startswith(("_fused_sgd_.", "_fused_adagrad_.")):
+            return None  # they have no fake kernel, and work in place
         if func.__name__.startswith("nll_loss"):  # the real kernel takes uint8 labels as they are
             args = map_tensors(lambda t: t.long() if t.dtype is torch.uint8 else t, args)
         if func.__name__.startswith("_grouped_mm") and args[0].dtype is not torch.bfloat16:

@@ -85,6 +85,14 @@ def test_the_estimate_is_within_2_percent_of_a_real_run(block, variant, capsys):
         assert guess["trace"]["categories"][name] == real["trace"]["categories"][name]
 
 
+@pytest.mark.parametrize("optimizer", ["SGD, momentum: 0.9", "Adagrad", "AdamW"])
+def test_a_fused_optimizer_is_estimated(optimizer, capsys):
+    fused = f"optimizer={{type: {optimizer}, lr: 0.01, fused: true}}"
+    arguments = [*GPT, fused, "data.batch_size=1", "device=cpu"]
+    guess = estimate(capsys, *arguments, "--no-what-if")
+    assert guess["peak_bytes"] == pytest.approx(trained(*arguments)[0], rel=0.02)
+
+
 def half_frozen():
     model = nn.Sequential(nn.Linear(8, 1024), nn.Linear(1024, 2)).double().float()
     model[0].requires_grad_(False)
