@@ -4,6 +4,7 @@ import os
 import socket
 import sys
 import time
+from collections.abc import Container
 from typing import Any
 
 import psutil
@@ -70,7 +71,7 @@ class Recording:
         # One walk over the heap serves all three.
         found = instances_of(Tensor, DistributedDataParallel, OtherProfilers.KIND)
         with gc_paused():  # the search counts what was made before the allocator was set
-            buckets = name_buckets(census, found, census.search(found).keys())
+            buckets = self._name_buckets(found, census.search(found).keys())
         found = [item for item in found if issubclass(type(item), OtherProfilers.KIND)]
         self._failures = FailureReporter(census, buckets)
         self._monitor = AsyncMemoryMonitor(_SAMPLE_SECONDS, self._heartbeat)
@@ -80,9 +81,19 @@ class Recording:
         self._meter.watch(options.limit, self._failures.on_refusal)
         self.begin(None)
 
+    def _name_buckets(self, objects: list[Any], owned: Container[int]) -> int:
+        try:
+            return name_buckets(self._census, objects, owned)
+        except Exception as error:
+            self._say_once(error)
+            return 0
+
     def on_error(self, error: Exception) -> None:
-        """Drop the trace, say so once, and let training go on."""
+        """Drop the trace, and let training go on."""
         self._traces.cancel()
+        self._say_once(error)
+
+    def _say_once(self, error: Exception) -> None:
         text = f"The profiler hit {type(error).__name__}: {error}"
         if type(error).__name__ not in self._errors:
             self._errors.add(type(error).__name__)

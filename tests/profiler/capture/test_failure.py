@@ -345,3 +345,15 @@ def test_ddps_buckets_are_not_blamed_on_the_user(failing, trace, wrapped, device
         4 * 513 * 512 * 4, abs=MIB * model[0].bias.is_cuda
     )
     assert categories["retained"] < MIB or device.type == "cuda"  # which has cuBLAS's workspaces
+
+
+@pytest.mark.usefixtures("one_rank")
+def test_a_wrapper_that_cannot_tell_its_buckets_still_trains(device):
+    class Silent(nn.parallel.DistributedDataParallel):
+        _get_ddp_logging_data = None
+
+    wrapper = Silent(mlp().to(device))
+    with pytest.warns(UserWarning, match="Training goes on"), MemProfiler(wrapper) as profiler:
+        wrapper(torch.ones(64, device=device)).sum().backward()
+        profiler.step()
+    assert report(profiler)["status"] == "finished"
