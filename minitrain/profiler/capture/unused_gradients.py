@@ -4,7 +4,8 @@ from collections import Counter
 
 from torch.optim import Optimizer
 
-from minitrain.profiler.capture.census import Census, instances_of, weights_of
+from minitrain.engine.gradients import weights_of
+from minitrain.profiler.capture.census import Census, instances_of
 
 
 def unused_gradients(census: Census) -> tuple[str, int] | None:
