@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch.utils.data import DataLoader
 from torch.utils.weak import WeakIdKeyDictionary
 
 from minitrain.engine import parallel
@@ -20,6 +22,32 @@ def token_of(loader: Iterable[Any]) -> object:
         return _TOKENS.setdefault(loader, object())
     except TypeError:  # a list takes no weak reference, and its id may go to the next list
         return loader
+
+
+def _generators(loader: Iterable[Any]) -> list[torch.Generator]:
+    batches = getattr(loader, "batch_sampler", None)
+    owners = loader, getattr(loader, "sampler", None), batches, getattr(batches, "sampler", None)
+    found = (getattr(owner, "generator", None) for owner in owners)
+    return list(dict.fromkeys(own for own in found if isinstance(own, torch.Generator)))
+
+
+def _order_state(loader: Iterable[Any]) -> dict[str, Any]:
+    """All that decides the order of the loader's next pass."""
+    states = [own.get_state().tolist() for own in _generators(loader)]
+    running = getattr(loader, "_iterator", None) is not None
+    return random_state() | {"generators": states, "workers_running": running}
+
+
+def _set_order_state(loader: Iterable[Any], state: dict[str, Any]) -> None:
+    # Persistent workers draw their seed once, ahead of the first pass's shuffle.
+    if isinstance(loader, DataLoader) and loader.persistent_workers:
+        if not state.get("workers_running", False):
+            loader._iterator = None
+        elif loader._iterator is None:
+            iter(loader)
+    for own, saved in zip(_generators(loader), state.get("generators", ()), strict=False):
+        own.set_state(torch.frombuffer(bytearray(saved), dtype=torch.uint8))
+    set_random_state(state)
 
 
 @dataclass(slots=True)
@@ -60,11 +88,11 @@ class Position:
         if hasattr(sampler := getattr(loader, "sampler", None), "set_epoch"):
             sampler.set_epoch(epoch)  # type: ignore[union-attr]
         if not self.batches or self.first_state is None:
-            self.first_state = random_state()
+            self.first_state = _order_state(loader)
             return iter(loader)
         # Any other loader is replayed from the random state that it was shuffled with.
         now = random_state()
-        set_random_state(self.first_state)
+        _set_order_state(loader, self.first_state)
         batches = iter(loader)
         for _ in itertools.islice(batches, self.batches):
             pass

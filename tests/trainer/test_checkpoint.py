@@ -14,7 +14,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, RandomSampler
 
 from minitrain.cli import main
 from minitrain.engine import Engine, NonPipelineSchedule
@@ -158,6 +158,45 @@ def test_any_loader_resumes_from_python_and_a_compiled_model_exports_plain_keys(
     same_weights(resumed, whole)
     assert main(["export", "run", "-o", "out/weights.pt"]) == 0
     same_weights(torch.load("out/weights.pt", weights_only=True), whole)
+
+
+def seeded():
+    return torch.Generator().manual_seed(1)
+
+
+PERSISTENT = {"shuffle": True, "num_workers": 1, "persistent_workers": True}
+LOADERS = {
+    "generator": lambda data: DataLoader(data, 8, shuffle=True, generator=seeded()),
+    "sampler": lambda data: DataLoader(data, 8, sampler=RandomSampler(data, generator=seeded())),
+    "persistent": lambda data: DataLoader(data, 8, **PERSISTENT),
+    "both": lambda data: DataLoader(data, 8, generator=seeded(), **PERSISTENT),
+}
+
+
+@pytest.mark.parametrize("stop", [2, 7, 10])
+@pytest.mark.parametrize("loader", LOADERS)
+def test_a_loader_with_a_generator_or_lasting_workers_goes_on_in_its_order(loader, stop):
+    class Interrupts(BaseHook):
+        def between_steps(self, trainer):
+            if trainer.states["step"] == stop:
+                raise KeyboardInterrupt
+
+    def start():
+        torch.manual_seed(0)
+        model = Net(dropout=0.2)
+        engine = Engine(model, torch.optim.Adam(model.parameters()), nn.CrossEntropyLoss())
+        return model, Trainer(engine, log_dir="run"), LOADERS[loader](Points(37))
+
+    whole, trainer, data = start()
+    trainer.fit(data, max_steps=17)
+    interrupted, trainer, data = start()
+    with pytest.raises(KeyboardInterrupt):
+        trainer.fit(data, max_steps=17, hooks=[CheckpointHook(stop, priority=1), Interrupts()])
+    trainer.fit(data, max_steps=17 - stop)
+    same_weights(interrupted, whole)
+    resumed, later, data = start()
+    later.fit(data, max_steps=17, resume=trainer.log_dir)
+    same_weights(resumed, whole)
 
 
 class Fading(NonPipelineSchedule):
