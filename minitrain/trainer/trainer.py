@@ -63,7 +63,7 @@ class Trainer:
         self.should_stop = False  # a hook sets it, on every rank, to end `fit` after this step
         self._own_hooks = list(hooks)
         self._dispatcher = Dispatcher(())  # it has hooks only inside `fit` and `evaluate`
-        self._scored = False  # whether an evaluation has had an AccuracyHook
+        self._scored: set[str] = set()  # the modes that have run with an AccuracyHook
         self._position = Position()
         self._unfinished: object = None  # stands for the loader of a `fit` that has not returned
         self._log_dir = log_dir
@@ -115,6 +115,7 @@ class Trainer:
 
             self.engine.train()
             self._set_mode("train")
+            self._note_scoring("train")
             self._dispatcher.call("before_train", self)
             if resume is not None and states["step"] and done() and test_dataloader is not None:
                 self._test(test_dataloader)  # resuming voids the last one, which may have failed
@@ -135,7 +136,7 @@ class Trainer:
         """Run over the data once, without gradients, and return the test metrics."""
         hooks = list(hooks)
         given = any(isinstance(hook, AccuracyHook) for hook in (*self._own_hooks, *hooks))
-        if self._scored and not given and not self._dispatcher.hooks:  # or the old figure stays
+        if "test" in self._scored and not given and not self._dispatcher.hooks:
             hooks.append(AccuracyHook(priority=-1))  # first, so that a user's own figure wins
         with self._running(hooks, display_progress):
             self._test(test_dataloader)
@@ -177,7 +178,7 @@ class Trainer:
         self._position = Position()
 
     def _test(self, loader: Iterable[Any]) -> None:
-        self._scored |= AccuracyHook in map(type, self._dispatcher.hooks)
+        self._note_scoring("test")
         if parallel.is_sharded(self.engine.model):
             parallel.share_statistics(self.engine.model)
         with self._evaluating():
@@ -195,6 +196,12 @@ class Trainer:
                 self._memory.end_evaluation()
             self._dispatcher.call("after_test_epoch", self)
             self._dispatcher.call("after_test", self)
+
+    def _note_scoring(self, mode: str) -> None:
+        if AccuracyHook in map(type, self._dispatcher.hooks):
+            self._scored.add(mode)
+        elif mode in self._scored:  # or an earlier call's figure would pass for this one's
+            self.states["metrics"][mode].pop("accuracy", None)
 
     def _step(self, mode: str, batches: Iterator[Any]) -> bool:
         if self._profiler_mode != mode:  # a hook caught the error of its own `evaluate`

@@ -218,6 +218,15 @@ def test_an_evaluation_does_not_return_the_accuracy_of_an_earlier_one():
     trainer.fit([(inputs, torch.full((64, 2), 0.5))])  # labels that have no accuracy
 
 
+def test_a_fit_does_not_show_the_accuracy_of_an_earlier_one(capsys):
+    trainer, data = trainer_of(), [blobs()[:]]
+    trainer.fit(data, test_dataloader=data, hooks=[AccuracyHook()], display_progress=True)
+    assert capsys.readouterr().err.count("accuracy") == 2
+    trainer.fit(data, test_dataloader=data, display_progress=True)
+    assert "accuracy" not in capsys.readouterr().err
+    assert "accuracy" in trainer.evaluate(data)
+
+
 def test_hooks_given_to_an_evaluation_inside_fit_are_not_dropped_in_silence():
     class Inside(BaseHook):
         def after_train(self, trainer):
