@@ -396,6 +396,21 @@ def test_a_changed_optimizer_setting_applies_and_another_optimizer_is_refused(ca
     assert "is damaged" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("kind", "setting"),
+    [("AdamW", "amsgrad=true"), ("RMSprop", "centered=true"), ("RMSprop", "momentum=0.9")],
+)
+def test_a_setting_whose_state_was_not_saved_is_refused_and_can_be_turned_off(
+    kind, setting, capsys
+):
+    plain, changed = [f"optimizer.type={kind}"], [f"optimizer.type={kind}", f"optimizer.{setting}"]
+    train(*plain, "log_dir=without", "trainer.max_steps=3")
+    assert train(*changed, "--resume", "without") == 2
+    assert f"{setting.partition('=')[0]} needs state" in capsys.readouterr().err
+    train(*changed, "log_dir=with", "trainer.max_steps=3")
+    assert train(*plain, "--resume", "without") == train(*plain, "--resume", "with") == 0
+
+
 def rates(run):
     return [event.value for event in EventAccumulator(run).Reload().Scalars("train/lr")]
 
