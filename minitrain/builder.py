@@ -57,7 +57,7 @@ def is_loss_function(factory: Callable[..., Any]) -> bool:
     """It asks for an output and a label, where a factory that is given nothing asks for nothing."""
     parameters = (_parameters(factory) or {}).values()
     required = [p for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
-    return inspect.isfunction(factory) and len(required) == 2
+    return inspect.isfunction(getattr(factory, "func", factory)) and len(required) == 2
 
 
 class Builder:

@@ -1,3 +1,4 @@
+import functools
 import sys
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from minitrain.registry import HOOKS, Registry
 from minitrain.trainer import load_weights
 from tests.helpers import TOY, python, report, same_weights, train_steps, write
 
+PARTIAL_LOSS = functools.partial(nn.functional.cross_entropy, ignore_index=-1)
 MERGED = "optimizer:\n  <<: {type: AdamW, lr: 0.5}\n  lr: 0.001\n"
 LLAMA = """{type: transformers.LlamaModel,
     config: {type: transformers.LlamaConfig, hidden_size: 16, num_attention_heads: 3}}"""
@@ -252,6 +254,17 @@ def test_a_loss_function_and_a_located_object_need_no_class():
     dtype = "model.dtype={type: pkgutil.resolve_name, name: torch.float32}"
     main([*train, "log_dir=function", "criterion=torch.nn.functional.cross_entropy", dtype])
     same_weights(load_weights("module"), load_weights("function"))
+    main([*train, "log_dir=partial", "criterion=tests.test_config.PARTIAL_LOSS"])
+    same_weights(load_weights("module"), load_weights("partial"))
+
+
+def test_slips_in_a_hooks_arguments_do_not_fail_late_in_the_run(capsys):
+    train = ["train", write("c.yaml", TOY), "log_dir=run"]
+    assert main([*train, "trainer.hooks=[{type: CheckpointHook, every: 1, keep: 2.0}]"]) == 0
+    assert len(list(Path("run/checkpoints").iterdir())) == 2
+    bare = "trainer.hooks=[{type: LRSchedulerHook, lr_scheduler: ReduceLROnPlateau}]"
+    assert main([*train, bare]) == 2
+    assert "write {type: ReduceLROnPlateau}" in capsys.readouterr().err
 
 
 def test_own_code_that_another_of_its_name_hides_gets_a_warning():

@@ -100,6 +100,7 @@ def _class_names(module: nn.Module) -> set[str]:
 
 
 def checkpoint_activations(model: nn.Module, class_names: Sequence[str]) -> None:
+    class_names = [class_names] if isinstance(class_names, str) else class_names
     present = set().union(*map(_class_names, model.modules()))
     for name in class_names:
         if name not in present:

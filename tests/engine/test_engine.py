@@ -277,6 +277,15 @@ def test_checkpointing_by_class_name_keeps_keys_and_gradients():
         Engine(model, sgd(model), activation_checkpointing=["GPT2Blok"])
 
 
+def test_one_class_to_checkpoint_needs_no_list():
+    model, calls = nn.Sequential(nn.Linear(2, 2), nn.Tanh()), []
+    model[0].register_forward_pre_hook(lambda *_: calls.append(1))
+    optimizer = torch.optim.SGD(model.parameters())
+    engine = Engine(model, optimizer, nn.MSELoss(), activation_checkpointing="Sequential")
+    engine.step((torch.ones(2), torch.ones(2)))
+    assert len(calls) == 2
+
+
 def test_checkpointing_keeps_a_forward_that_was_set_on_the_module():
     model, twin, calls = mlp(4), mlp(4), []
     twin.load_state_dict(model.state_dict())

@@ -30,7 +30,7 @@ class CheckpointHook(BaseHook):
         super().__init__(priority)
         if every < 1 or keep < 1:
             raise ValueError("every and keep must be 1 or more.")
-        self.every, self.keep = every, keep
+        self.every, self.keep = every, int(keep)
         self._signal = self._saved_step = 0
         self._unchecked = True
         self._handlers: dict[int, Any] = {}

@@ -34,6 +34,8 @@ class LRSchedulerHook(BaseHook):
         self, lr_scheduler: LRScheduler, by_epoch: bool = False, priority: float | None = None
     ) -> None:
         super().__init__(priority)
+        if isinstance(lr_scheduler, str):
+            raise TypeError(f"lr_scheduler is text. In a config, write {{type: {lr_scheduler}}}.")
         self.lr_scheduler = lr_scheduler
         self.by_epoch = by_epoch or isinstance(lr_scheduler, ReduceLROnPlateau)
         self._setup = _describe(lr_scheduler, self.by_epoch)
