@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from minitrain.engine import parallel
 from minitrain.engine.batch import count_targets, is_summed, own_loss, split
-from minitrain.engine.gradients import clip_gradients, muted, weights_of
+from minitrain.engine.gradients import clip_gradients, muted
 from minitrain.engine.group import Group, form_group
 from minitrain.engine.intercept import compile_in_place, unwrap
 from minitrain.engine.nested import map_tensors
@@ -236,12 +236,12 @@ class Engine:
 
     def _update(self) -> None:
         self.skipped_update = False
-        if self.scaler.is_enabled() and any(p.grad is not None for p in weights_of(self.optimizer)):
+        if self.scaler.is_enabled() and any(p.grad is not None for p in self._parameters()):
             self.scaler.unscale_(self.optimizer)
             self.skipped_update = self._overflowed()
         if not self.skipped_update:
             if self.gradient_clipping:
-                self.grad_norm = clip_gradients(weights_of(self.optimizer), self.gradient_clipping)
+                self.grad_norm = clip_gradients(self._parameters(), self.gradient_clipping)
             scaling, self._ran_backward = self.scaler.state_dict(), False
             self.schedule.optimizer_step(self)
             if scaling and self._ran_backward and scaling == self.scaler.state_dict():
@@ -255,6 +255,9 @@ class Engine:
             hook.post_iter()
         self.optimizer.zero_grad()
         self._interrupted = False
+
+    def _parameters(self) -> list[nn.Parameter]:
+        return [p for group in self.optimizer.param_groups for p in group["params"]]
 
     def _overflowed(self) -> bool:
         scale = self.scaler.get_scale()

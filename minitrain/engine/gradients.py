@@ -5,18 +5,13 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
 from torch.autograd.function import BackwardCFunction
 
 from minitrain.engine import autograd
 
 HALF = (torch.bfloat16, torch.float16)
 _CHUNK = 2**16  # elements that the CPU widens at a time
-
-
-def weights_of(optimizer: Any) -> list[Tensor]:
-    groups = getattr(optimizer, "param_groups", None) or ()  # a wrapper may have none
-    return [weight for group in groups for weight in group["params"]]
 
 
 def is_shard(tensor: Tensor) -> bool:
@@ -50,7 +45,7 @@ def total_norm(tensors: Iterable[Tensor]) -> Tensor:
 
 
 @torch.no_grad()
-def clip_gradients(parameters: Iterable[Tensor], max_norm: float) -> Tensor:
+def clip_gradients(parameters: Iterable[nn.Parameter], max_norm: float) -> Tensor:
     """Scale the gradients down to `max_norm`, and return the norm that they had."""
     gradients = [p.grad for p in parameters if p.grad is not None]
     norm = total_norm(gradients)

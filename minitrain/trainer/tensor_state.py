@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from minitrain.engine import Engine
-from minitrain.engine.gradients import local, weights_of
+from minitrain.engine.gradients import local
 from minitrain.engine.intercept import unwrap
 from minitrain.errors import UsageError
 from minitrain.trainer import checkpoint_files as files
@@ -35,7 +35,7 @@ def _optimizer_state(engine: Engine) -> tuple[dict[str, Any], dict[str, Any]]:
     whole, tensors = dict(engine.optimizer.state_dict()), dict[str, Any]()
     if "state" not in whole:  # a wrapper of several optimizers has a form of its own
         return tensors, whole
-    whole["state"], count = dict(whole["state"]), len(weights_of(engine.optimizer))
+    whole["state"], count = dict(whole["state"]), len(engine._parameters())
     for index, state in whole["state"].items():
         if index in range(count):
             own, whole["state"][index] = _split(f"optimizer/{index}", state)
@@ -57,7 +57,7 @@ def gather(engine: Engine) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def restore(engine: Engine, path: Path, rest: dict[str, Any]) -> None:
     """In place, so that it takes no more memory than a fresh run."""
-    model, parameters = unwrap(engine.model), weights_of(engine.optimizer)
+    model, parameters = unwrap(engine.model), engine._parameters()
     state = model.state_dict()
     state.update(rest["model"])
     with files.reading(path) as dcp:

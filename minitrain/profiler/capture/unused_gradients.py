@@ -4,8 +4,7 @@ from collections import Counter
 
 from torch.optim import Optimizer
 
-from minitrain.engine.gradients import weights_of
-from minitrain.profiler.capture.census import Census, instances_of
+from minitrain.profiler.capture.census import Census, instances_of, weights_of
 
 
 def unused_gradients(census: Census) -> tuple[str, int] | None:
