@@ -93,8 +93,8 @@ def restore(trainer: Trainer, resume: str | os.PathLike[str]) -> dict[str, Any]:
     batches, samples, first_state = rest["position"]
     batches = -(-batches * manifest["world_size"] // parallel.world_size())
     own_random = rest["random"] if rank < manifest["world_size"] else None
-    if own_random is None and first_state:  # rank 0's would give a new rank the same samples
-        first_state.pop("generators", None)
+    if first_state and parallel.world_size() > manifest["world_size"]:
+        first_state.pop("generators", None)  # the new ranks have none, and all may have to agree
     trainer._position = Position(batches, samples, first_state, own_random, rest.get("stride", 0))
     return rest["hooks"]
 

@@ -25,8 +25,8 @@ def token_of(loader: Iterable[Any]) -> object:
 
 
 def _generators(loader: Iterable[Any]) -> list[torch.Generator]:
-    batches = getattr(loader, "batch_sampler", None)
-    owners = loader, getattr(loader, "sampler", None), batches, getattr(batches, "sampler", None)
+    samplers = [getattr(loader, name, None) for name in ("sampler", "batch_sampler")]
+    owners = loader, *samplers, *(getattr(own, "sampler", None) for own in samplers)
     found = (getattr(owner, "generator", None) for owner in owners)
     return list(dict.fromkeys(own for own in found if isinstance(own, torch.Generator)))
 
@@ -40,8 +40,8 @@ def _order_state(loader: Iterable[Any]) -> dict[str, Any]:
 
 def _set_order_state(loader: Iterable[Any], state: dict[str, Any]) -> None:
     # Persistent workers draw their seed once, ahead of the first pass's shuffle.
-    if isinstance(loader, DataLoader) and loader.persistent_workers:
-        if not state.get("workers_running", False):
+    if isinstance(loader, DataLoader) and loader.persistent_workers and "workers_running" in state:
+        if not state["workers_running"]:
             loader._iterator = None
         elif loader._iterator is None:
             iter(loader)

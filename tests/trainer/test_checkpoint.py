@@ -14,7 +14,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
-from torch.utils.data import DataLoader, RandomSampler
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
 
 from minitrain.cli import main
 from minitrain.engine import Engine, NonPipelineSchedule
@@ -168,6 +168,11 @@ PERSISTENT = {"shuffle": True, "num_workers": 1, "persistent_workers": True}
 LOADERS = {
     "generator": lambda data: DataLoader(data, 8, shuffle=True, generator=seeded()),
     "sampler": lambda data: DataLoader(data, 8, sampler=RandomSampler(data, generator=seeded())),
+    "batches": lambda data: DataLoader(
+        TensorDataset(*next(iter(DataLoader(data, len(data))))),
+        None,
+        sampler=BatchSampler(RandomSampler(data, generator=seeded()), 8, False),
+    ),
     "persistent": lambda data: DataLoader(data, 8, **PERSISTENT),
     "both": lambda data: DataLoader(data, 8, generator=seeded(), **PERSISTENT),
 }
