@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from torch.optim import Adam, Optimizer, RMSprop
+from torch.optim import Adam, AdamW, Optimizer, RMSprop
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from minitrain.errors import UsageError
@@ -12,7 +12,11 @@ from minitrain.trainer.hooks.lr_scheduler import GROUP_SETTINGS, LRSchedulerHook
 
 # What torch's schedulers write into a parameter group.
 _SCHEDULED = ("lr", "initial_lr", "momentum", "betas", *GROUP_SETTINGS)
-_NEEDS_STATE = {"amsgrad": Adam, "centered": RMSprop, "momentum": RMSprop}  # AdamW is an Adam
+_STATE_OF: dict[type, dict[str, str]] = {
+    Adam: {"amsgrad": "max_exp_avg_sq"},
+    AdamW: {"amsgrad": "max_exp_avg_sq"},
+    RMSprop: {"centered": "grad_avg", "momentum": "momentum_buffer"},
+}
 
 
 def schedule_setup(hooks: dict[str, Any]) -> dict[str, str]:
@@ -57,19 +61,20 @@ def carry_over(
         for name in (changed & own.keys()) - set(new_schedule):
             if name == "lr" and "initial_lr" in saved:
                 warnings.warn("The new lr is ignored: the saved schedule sets it.", stacklevel=1)
-            elif _needs_state(optimizer, name, rest) and own[name] and not saved.get(name):
-                raise UsageError(
-                    f"The optimizer's {name} needs state that the checkpoint lacks. "
-                    "Resume without it, or start a new run from the exported weights."
-                )
             else:
                 saved[name] = own[name]
 
 
-def _needs_state(optimizer: Optimizer, setting: str, rest: dict[str, Any]) -> bool:
-    """Whether torch makes this setting's state only at a weight's first update."""
-    needs = isinstance(optimizer, _NEEDS_STATE.get(setting, ()))
-    return needs and bool(rest["optimizer"].get("state"))
+def check_state(optimizer: Optimizer) -> None:
+    """After loading: torch makes a setting's state only at a weight's first update."""
+    for setting, key in _STATE_OF.get(type(optimizer), {}).items():
+        groups = (group for group in optimizer.param_groups if group[setting])
+        states = (optimizer.state.get(weight) for group in groups for weight in group["params"])
+        if any(state and key not in state for state in states):
+            raise UsageError(
+                f"The optimizer's {setting} needs state that the checkpoint lacks. "
+                "Resume without it, or start a new run from the exported weights."
+            )
 
 
 def _replace_schedule(

@@ -16,7 +16,7 @@ from minitrain.errors import UsageError
 from minitrain.profiler.run.folder import RunFolder, resolve_run
 from minitrain.trainer import checkpoint_files as files
 from minitrain.trainer import tensor_state
-from minitrain.trainer.changed_settings import carry_over, group_setup, schedule_setup
+from minitrain.trainer.changed_settings import carry_over, check_state, group_setup, schedule_setup
 from minitrain.trainer.engine_parts import part_states, restore_parts
 from minitrain.trainer.plain_state import RULE, is_plain
 from minitrain.trainer.position import Position
@@ -86,6 +86,7 @@ def restore(trainer: Trainer, resume: str | os.PathLike[str]) -> dict[str, Any]:
     rest = files.read_rest(path, rank if rank < manifest["world_size"] else 0)
     carry_over(engine.optimizer, _hooks_with_state(trainer), rest, manifest["step"])
     tensor_state.restore(engine, path, rest)
+    check_state(engine.optimizer)
     restore_parts(engine, rest.get("parts", {}))
     if rest["scaler"]:
         engine.scaler.load_state_dict(rest["scaler"])

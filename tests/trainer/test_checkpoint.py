@@ -413,7 +413,9 @@ def test_a_setting_whose_state_was_not_saved_is_refused_and_can_be_turned_off(
     assert train(*changed, "--resume", "without") == 2
     assert f"{setting.partition('=')[0]} needs state" in capsys.readouterr().err
     train(*changed, "log_dir=with", "trainer.max_steps=3")
-    assert train(*plain, "--resume", "without") == train(*plain, "--resume", "with") == 0
+    assert train(*plain, "--resume", "without") == 0
+    assert train(*plain, "--resume", "with", "trainer.max_steps=6") == 0
+    assert train(*changed, "--resume", "with") == 0  # its state is still there
 
 
 def rates(run):
