@@ -91,6 +91,8 @@ def restore(trainer: Trainer, resume: str | os.PathLike[str]) -> dict[str, Any]:
     if rest["scaler"]:
         engine.scaler.load_state_dict(rest["scaler"])
     trainer.states |= {"step": manifest["step"], "epoch": rest["epoch"], "metrics": rest["metrics"]}
+    if "AccuracyHook.0" in rest["hooks"]:
+        trainer._scored |= {mode for mode, own in rest["metrics"].items() if "accuracy" in own}
     batches, samples, first_state = rest["position"]
     batches = -(-batches * manifest["world_size"] // parallel.world_size())
     own_random = rest["random"] if rank < manifest["world_size"] else None

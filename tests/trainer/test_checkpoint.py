@@ -418,6 +418,18 @@ def test_a_setting_whose_state_was_not_saved_is_refused_and_can_be_turned_off(
     assert train(*changed, "--resume", "with") == 0  # its state is still there
 
 
+def test_a_run_resumed_without_its_accuracy_hook_shows_no_accuracy(capsys):
+    train(
+        *RANDOM,
+        "log_dir=run",
+        "trainer.max_steps=5",
+        "trainer.hooks=[CheckpointHook, AccuracyHook]",
+    )
+    assert "accuracy" in capsys.readouterr().err
+    assert train(*RANDOM, "--resume", "run", "trainer.hooks=[CheckpointHook]") == 0
+    assert "accuracy" not in capsys.readouterr().err
+
+
 def rates(run):
     return [event.value for event in EventAccumulator(run).Reload().Scalars("train/lr")]
 
