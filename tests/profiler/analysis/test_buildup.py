@@ -95,7 +95,8 @@ def test_a_graph_that_grows_for_a_later_backward_is_no_buildup(used):
     assert ("buildup" in kinds(report(profiler))) != used
 
 
-def test_an_evaluation_that_gathers_its_outputs_is_a_buildup():
+@pytest.mark.parametrize("use", [len, torch.cat])
+def test_an_evaluation_that_gathers_its_outputs_is_a_buildup(use):
     gc.collect()
     model, gathered = mlp().eval(), []
     with MemProfiler(model) as profiler, torch.no_grad():
@@ -103,6 +104,7 @@ def test_an_evaluation_that_gathers_its_outputs_is_a_buildup():
             batch = torch.ones(512, 64)
             gathered.append(model(batch))
             profiler.step()
+        use(gathered)
         gathered.clear()
     (finding,) = report(profiler)["findings"]
     assert (finding["kind"], finding["bytes"]) == ("buildup", (29 - 2) * 512 * ROW)
