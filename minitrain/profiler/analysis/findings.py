@@ -138,7 +138,9 @@ def _spike_among(steps: list[Step], rank: Rank, peaks: list[Peak]) -> Iterator[F
     gaps = {after - before for before, after in itertools.pairwise(alike)}
     message = f"Spike: step {worst.step} peaks {format_size(excess)} above the usual "
     message += f"{format_size(usual_peak)}, in {phase}"
-    message += f", and it recurs every {min(gaps)} steps" if len(gaps) == 1 < len(alike) - 1 else ""
+    if len(gaps) == 1 and len(alike) >= _LEAST_STEPS:
+        lasts = f"lasts for {len(alike)}" if gaps == {1} else f"recurs every {min(gaps)}"
+        message += f", and it {lasts} steps"
     calm = [step for step, rise in zip(steps, rises, strict=True) if rise <= usual]
     typical = sorted(calm, key=lambda step: step.batch_bytes or 0)[len(calm) // 2]
     traced = next((p for p in peaks if p.trace.step in alike and p.trace.mode == "train"), None)
@@ -157,14 +159,16 @@ def _spike_among(steps: list[Step], rank: Rank, peaks: list[Peak]) -> Iterator[F
         message += (
             "Cap its size." if shape[1:] == usual_shape[1:] else f"Cap the length{by_tokens}."
         )
-    else:
-        message += (
-            f"Most of it is allocated{at(source)}."
-            if source
-            else f"Rerun with profiler.trace=[{worst.step}] to see what it is."
-        )
-        if source and (phase == "other" or phase not in OWN_PHASES):
+    elif alike[-_LEAST_STEPS:] == [step.step for step in steps[-_LEAST_STEPS:]]:
+        return  # a new level, as when layers are unfrozen for the last epoch
+    elif source:
+        message += f"Most of it is allocated{at(source)}."
+        if phase == "other" or phase not in OWN_PHASES:
             message += " If a model runs there with no backward, use torch.no_grad()."
+    elif traced:
+        message += f"To see what it is, give minitrain show --step {traced.trace.step}."
+    else:
+        message += f"Rerun with profiler.trace=[{worst.step}] to see what it is."
     yield Finding("spike", excess, source, message)
 
 

@@ -459,6 +459,31 @@ def test_a_spike_blames_the_batch_only_if_it_can_be_the_cause(shape, phase, word
     assert finding.bytes == 8 * MIB and words in finding.message
 
 
+@pytest.mark.parametrize(
+    ("high", "words"),
+    [
+        ([17, 18, 19], None),
+        ([10, 11, 12], "it lasts for 3 steps"),
+        ([7, 13, 19], "it recurs every 6 steps"),
+        ([19], "in forward. Rerun"),
+    ],
+)
+def test_a_level_that_lasts_to_the_end_is_no_spike(high, words):
+    peaks = [9 * MIB if n in high else MIB for n in range(20)]
+    steps = [Step(n, "train", {"forward": (peak, 0)}, peak, 0) for n, peak in enumerate(peaks)]
+    found = find_all(Rank(0, Start("cpu", 1, "", 0, 0), "finished", steps), [])
+    assert [words in finding.message for finding in found] == [True] * bool(words)
+
+
+def test_a_traced_spike_with_no_line_does_not_ask_for_a_trace():
+    peaks = [9 * MIB if n == 4 else MIB for n in range(9)]
+    steps = [Step(n, "train", {"forward": (peak, 0)}, peak, 0) for n, peak in enumerate(peaks)]
+    trace = Trace(4, "train", [Block(1, 2, 9 * MIB, "activations")], [(0, "forward")], [])
+    rank = Rank(0, Start("cpu", 1, "", 0, 0), "finished", steps, [trace])
+    (finding,) = find_all(rank, [find_peak(trace)])
+    assert "show --step 4" in finding.message and "Rerun" not in finding.message
+
+
 @pytest.mark.parametrize("with_grad", [True, False])
 def test_evaluation_with_gradients_on(with_grad):
     def evaluates(hook):
