@@ -98,7 +98,8 @@ _LEAK_ADVICE = {
     "hook": "A tensor's hook refers back to that tensor, so neither is ever freed: remove the hook "
     "after backward, or let it use a .detach().",
     "view": "Each entry is a view that keeps its whole storage alive: store a .clone() of it.",
-    "graph": "Each entry keeps its autograd graph: store .item(), or use torch.no_grad().",
+    "graph": "Each entry keeps its autograd graph: store .item() or a detached summary, or if no "
+    "backward follows, use torch.no_grad().",
     None: "Store .item() or a summary in place of the tensor, or bound what is kept.",
 }
 
