@@ -31,7 +31,12 @@ def peak_phase(step: Step) -> str | None:
 def find_all(rank: Rank, peaks: list[Peak]) -> list[Finding]:
     """Growth first, since it ends a run, then what raises the peak."""
     highest = max(peaks, key=lambda peak: (peak.bytes, peak.trace.step), default=None)
-    copies = _copies(sorted(peaks, key=lambda peak: peak.bytes))
+    training = max((peak.bytes for peak in peaks if peak.trace.mode == "train"), default=0)
+    # Nothing is gained in an evaluation that stays well below training.
+    high = [
+        p for p in peaks if p.trace.mode == "train" or not notable(training - p.bytes, training)
+    ]
+    copies = _copies(sorted(high, key=lambda peak: peak.bytes))
     upcasts = {finding.source: finding for peak, own in copies for finding in _upcasts(peak, own)}
     growth = list(find_growth(rank))
     in_cycles = any(finding.kind == "reference_cycle" for finding in growth)
