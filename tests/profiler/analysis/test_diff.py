@@ -56,6 +56,14 @@ def test_lines_are_followed_through_insertions_and_stay_put_without_any(seed):
     assert names == {f"m.py:{old}": f"m.py:{new}" for old, new in now.items() if old != new}
 
 
+def test_a_files_only_line_is_followed_by_its_ops():
+    def wrapper(line):
+        blocks = [Block(1, 2, 8, "activations", "net", op, f"m.py:{line}") for op in ("mm", "add")]
+        return Trace(0, "train", blocks, [], [])
+
+    assert moved_lines(wrapper(14), wrapper(16)) == {"m.py:14": "m.py:16"}
+
+
 @pytest.mark.parametrize("status", ["failed", "out_of_memory", "cut_off"])
 def test_the_gate_fails_a_run_that_stopped_short(status):
     runs.write("base", kept=(20,))
