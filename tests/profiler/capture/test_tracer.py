@@ -237,6 +237,33 @@ def test_recomputation_is_labelled_with_its_module(reentrant, device):
     assert {("block.1", "activations"), ("block.3", "activations")} <= again
 
 
+@pytest.mark.parametrize("by_engine", [True, False])
+def test_torchs_own_layer_is_recomputed_at_its_module_and_line(by_engine, device):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.TransformerEncoderLayer(16, 2, 256)
+
+        def forward(self, x):
+            return self.layer(x)
+
+    model, batch = Net().to(device), (torch.randn(8, 4, 16, device=device),) * 2
+    kinds = ["TransformerEncoderLayer"]
+    engine = Engine(model, sgd(model), nn.MSELoss(), activation_checkpointing=kinds)
+    with MemProfiler(engine, trace=[0]) as profiler:
+        if by_engine:
+            engine.step(iter([batch]))
+        else:
+            loss = model(batch[0]).sum()
+            loss.backward()
+        profiler.step()
+    blocks = [b for b in read_run(profiler.log_dir)[0].traces[0].blocks if b.recomputed]
+    products = {b.op: b for b in blocks if b.bytes == 8 * 4 * 256 * 4}
+    relu, linear = products["aten::relu"], products["aten::linear"]
+    assert (relu.module, linear.module) == ("layer", "layer.linear1")
+    assert relu.source == linear.source and relu.source.endswith(line_of(Net.forward, "self.layer"))
+
+
 def test_checkpointing_the_gpt_lowers_its_peak_and_keeps_its_loss(device):
     results = []
     for classes in ([], ["Block"]):

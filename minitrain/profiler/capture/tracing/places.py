@@ -32,7 +32,8 @@ class Places:
         self._stamps, self._line_at = stamps, line_at
         self._stamp_times = [stamp.time for stamp in stamps]
         self._nodes: dict[Op, Place] = {}
-        self._modules_at: dict[str | None, set[str | None]] = {}
+        # The lines of each module's ops in forward, in order.
+        self._lines: dict[tuple[str | None, str], dict[str | None, None]] = {}
         self.backward_starts: list[int] = []
         self.differentiated: set[Op] = set()  # the ops whose nodes have run
         self.changes: list[tuple[int, str | None, str]] = [
@@ -54,7 +55,7 @@ class Places:
                 place = self.of(op.start, op)
                 places.append((op, place))
                 if op.node is None:
-                    self._modules_at.setdefault(place.source, set()).add(place.module)
+                    self._lines.setdefault((place.module, op.name), {})[place.source] = None
             elif op.number < 0 or op.name.endswith("AccumulateGrad"):
                 self._nodes[op] = latest
             else:
@@ -84,14 +85,24 @@ class Places:
         if op is None or node is None:
             return Place(stamp.module, self._line_at(when))
         if stamp.recomputing and stamp.module is not None and stamp.time > node.start:
-            return Place(stamp.module, self._line_at(when), "recompute")
+            return self._recomputed(when, op, [stamp.module])
         backward = self._nodes[node]
         if op.is_node or op.number < 0 or backward.kind == "forward":
             return backward
-        # A checkpointed function's own op: it belongs where the same line ran in forward.
-        source, module = self._line_at(when), backward.module
-        while module and module not in self._modules_at.get(source, (module,)):
-            module = module.rpartition(".")[0]
+        lineage = [backward.module]  # a checkpointed function's own op is in one of these
+        while module := lineage[-1]:
+            lineage.append(module.rpartition(".")[0])
+        return self._recomputed(when, op, [*lineage, None])
+
+    def _recomputed(self, when: int, op: Op, modules: list[str | None]) -> Place:
+        """In the first of `modules` that ran this op at this line in forward, or else at any.
+
+        When torch's own layers run again, the user's line that called them is not running.
+        """
+        source = self._line_at(when)
+        ran = [(own, line) for own in modules for line in self._lines.get((own, op.name), ())]
+        same = [(own, line) for own, line in ran if source and line == source]
+        module, source = (same or ran or [(modules[0], source)])[0]
         return Place(module, source, "recompute")
 
     def of_nodes(self) -> dict[int, tuple[str, Place]]:
