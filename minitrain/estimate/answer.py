@@ -24,7 +24,8 @@ _HIDES_SCRATCH = re.compile(
 @dataclass(slots=True)
 class Fit:
     limit_bytes: int
-    batch_size: int  # at the config's own accumulation; 0 if nothing fits
+    batch_size: int  # 0 if nothing fits
+    accumulation: int  # the config's own, which `batch_size` is for
     whole_data_set: bool
     effective_batch: int
     split: tuple[int, int] | None  # the batch size and accumulation that keep the effective batch
@@ -130,12 +131,15 @@ def _fit(
     config, most = predictor.job.config, predictor.largest.size or _LARGEST_BATCH
     accumulation = config.engine.gradient_accumulation
     batch = largest_fitting(lambda size: peak_of(at_least(size), accumulation), limit, start, most)
-    # Accumulating keeps the gradients through each forward, so each split is checked on its own.
+    # Accumulating keeps the gradients through each forward, so each split is checked on its own,
+    # and the whole batch may fit where its parts do not.
     effective = config.data.batch_size * accumulation
-    sizes = (size for size in range(min(batch, effective), 0, -1) if not effective % size)
+    sizes = [size for size in range(min(batch, effective), 0, -1) if not effective % size]
+    if accumulation > 1 and batch < config.data.batch_size and effective <= most:
+        sizes.insert(0, effective)
     splits = ((size, effective // size) for size in sizes if at_least(size) == size)
     split = next((own for own in splits if (peak_of(*own) or limit + 1) <= limit), None)
-    return Fit(limit, batch, batch == predictor.largest.size, effective, split)
+    return Fit(limit, batch, accumulation, batch == predictor.largest.size, effective, split)
 
 
 def _notes(predictor: Predictor, answer: Answer) -> list[str]:

@@ -5,7 +5,7 @@ import shlex
 from typing import Any
 
 from minitrain.estimate.answer import Answer, Fit
-from minitrain.profiler.analysis.peak import total_by
+from minitrain.profiler.analysis.peak import Peak, total_by
 from minitrain.profiler.run.records import FORMAT
 from minitrain.profiler.views.as_json import peak_json
 from minitrain.profiler.views.printer import Printer
@@ -75,26 +75,29 @@ def print_answer(answer: Answer) -> None:
 
 def _print_fit(out: Printer, answer: Answer, fit: Fit) -> None:
     limit = format_size(fit.limit_bytes)
-    if not fit.batch_size:
-        text = f"Not even one sample fits in {limit}."
-        if answer.peak is not None:
-            blocks = answer.peak.trace.blocks
-            sizes = total_by((b for b in blocks if b.category in _FIXED), lambda b: b.category)
-            parts = ", ".join(f"{name} {format_size(size)}" for name, size in sizes.items() if size)
-            text += f" Whatever the batch, it needs {format_size(sum(sizes.values()))}: {parts}."
-            live = total_by(answer.peak.blocks, lambda block: block.category)
-            if rest := next((name for name in live if name not in _FIXED), None):
-                text += f" The peak also has {format_size(live[rest])} of {rest}"
-                text += f", in {answer.peak.phase}."
-        return out.line(text, "bold red")
-    text = f"The largest batch that fits in {limit}: data.batch_size={fit.batch_size}"
-    text += ", the whole data set" * fit.whole_data_set
-    if fit.estimated_batch_size not in (None, fit.batch_size):
-        text += f" (measured; the estimate said {fit.estimated_batch_size})"
-    out.line(text, "bold")
-    if fit.split is None:
-        out.line(f"No split of the effective batch of {fit.effective_batch} fits.")
+    if fit.batch_size:
+        text = f"The largest batch that fits in {limit}: data.batch_size={fit.batch_size}"
+        text += ", the whole data set" * fit.whole_data_set
+        if fit.estimated_batch_size not in (None, fit.batch_size):
+            text += f" (measured; the estimate said {fit.estimated_batch_size})"
+        out.line(text, "bold")
     else:
+        setting = f" with engine.gradient_accumulation={fit.accumulation}" * (fit.accumulation > 1)
+        needs = _needs(answer.peak) if answer.peak else ""
+        out.line(f"Not even one sample fits in {limit}{setting}.{needs}", "bold red")
+    if fit.split is not None:
         out.line(f"To keep the effective batch of {fit.effective_batch}:")
         out.line(f"  data.batch_size={fit.split[0]} engine.gradient_accumulation={fit.split[1]}")
+    elif fit.batch_size:
+        out.line(f"No split of the effective batch of {fit.effective_batch} fits.")
     out.line()
+
+
+def _needs(peak: Peak) -> str:
+    sizes = total_by((b for b in peak.trace.blocks if b.category in _FIXED), lambda b: b.category)
+    parts = ", ".join(f"{name} {format_size(size)}" for name, size in sizes.items() if size)
+    text = f" Whatever the batch, it needs {format_size(sum(sizes.values()))}: {parts}."
+    live = total_by(peak.blocks, lambda block: block.category)
+    if rest := next((name for name in live if name not in _FIXED), None):
+        text += f" The peak also has {format_size(live[rest])} of {rest}, in {peak.phase}."
+    return text

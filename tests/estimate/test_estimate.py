@@ -298,6 +298,23 @@ def test_the_split_keeps_the_effective_batch_and_fits(capsys):
     assert again["peak_bytes"] <= 18 * MIB
 
 
+def wide_and_shallow():
+    return nn.Sequential(nn.Linear(8, 1024), nn.Linear(1024, 1024))  # 4 MiB of weights
+
+
+def test_the_whole_batch_is_offered_where_only_accumulating_does_not_fit(capsys):
+    # Weights and gradients take 8 MiB, and a second micro-batch's gradient another 4.
+    arguments = [write("c.yaml", TOY), f"model={{type: {HERE}.wide_and_shallow}}", "device=cpu"]
+    arguments += ["optimizer={type: SGD}", "--fit", "10MiB", "--no-what-if"]
+    found = estimate(capsys, *arguments)
+    assert found["batch_size"] == 0
+    assert found["same_effective_batch"] == {"batch_size": 16, "gradient_accumulation": 1}
+    main(["estimate", *arguments])
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "fits in 10.0 MiB with engine.gradient_accumulation=2." in printed
+    assert "data.batch_size=16 engine.gradient_accumulation=1" in printed
+
+
 def test_when_nothing_fits_it_says_what_does_not(capsys):
     main(["estimate", *DIGITS, "--fit", "100KiB", "--no-what-if"])
     printed = " ".join(capsys.readouterr().out.split())
