@@ -49,6 +49,10 @@ class Answer:
     what_if: list[WhatIf] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def ran_out(self) -> bool:
+        return self.measured and self.measured_bytes is None
+
 
 def answer_for(
     path: str, overrides: Sequence[str], size: int | None, measured: bool, savings: bool
@@ -149,7 +153,9 @@ def _notes(predictor: Predictor, answer: Answer) -> list[str]:
             "Samples vary in size: every one is taken to be as large as the largest of up to "
             f"{SCANNED:,} that were read, and padded as the longest would have it."
         )
-    if answer.measured:
+    if answer.ran_out:
+        notes.append("The real steps did not end, so they have no peak.")
+    elif answer.measured:
         notes.append(
             "Measured on the largest samples, and on the run's own first steps. Where memory "
             "depends on a batch's values or on chance, a later step can take more."

@@ -22,6 +22,7 @@ def answer_json(answer: Answer) -> dict[str, Any]:
         "peak_bytes": answer.measured_bytes or answer.estimated_bytes,
         "estimated_bytes": answer.estimated_bytes,
         "measured_bytes": answer.measured_bytes,
+        "out_of_memory": answer.ran_out if answer.measured else None,
         "trace": answer.peak and peak_json(answer.peak),
         "what_if": [dataclasses.asdict(row) for row in answer.what_if],
         "notes": answer.notes,
@@ -44,8 +45,7 @@ def print_answer(answer: Answer) -> None:
     elif answer.estimated_bytes is not None:
         out.line(f"Estimated peak {estimate} {where}.", "bold")
     limit = f" under a limit of {format_size(answer.limit_bytes)}" * bool(answer.limit_bytes)
-    ran_out = answer.measured and answer.measured_bytes is None
-    if ran_out:
+    if answer.ran_out:
         out.line(f"The real steps ran out of memory {where}{limit}.", "bold red")
         if answer.failure is not None:
             out.line(failure_sentence(None, answer.failure, None))
@@ -54,7 +54,7 @@ def print_answer(answer: Answer) -> None:
     ):
         out.line(f"It does not fit{limit}.", "bold red")
     if answer.peak is not None:
-        which = "estimated " * ran_out
+        which = "estimated " * answer.ran_out
         out.peak(answer.peak, f"What the {which}peak is made of, in {answer.peak.phase}")
     if answer.what_if and answer.config_bytes:
         out.heading(f"What if (the config as it is: {format_size(answer.config_bytes)})")

@@ -283,7 +283,15 @@ def test_the_measured_fit_runs_and_one_more_sample_fails(arguments, limit, capsy
     python(*train, f"data.batch_size={found['batch_size']}", "log_dir=fits")
     failed = python(*train, f"data.batch_size={found['batch_size'] + 1}", check=False)
     assert failed.returncode == 1 and "OutOfMemoryError" in failed.stderr
-    assert found["peak_bytes"] == report("fits")["peak_bytes"]
+    assert found["peak_bytes"] == report("fits")["peak_bytes"] and found["out_of_memory"] is False
+
+
+def test_the_json_says_that_the_real_steps_ran_out(capsys):
+    arguments = [write("c.yaml", TOY), f"model={{type: {HERE}.wide_and_shallow}}", "--no-what-if"]
+    assert estimate(capsys, *arguments)["out_of_memory"] is None
+    found = estimate(capsys, *arguments, "profiler.limit=6MiB", "--measure")
+    assert (found["out_of_memory"], found["measured_bytes"]) == (True, None)
+    assert not any(note.startswith("Measured") for note in found["notes"])
 
 
 def test_the_split_keeps_the_effective_batch_and_fits(capsys):
