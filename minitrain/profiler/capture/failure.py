@@ -80,6 +80,14 @@ def _as_traced(blocks: list[Block], traced: list[Block], phase: str, batch: int)
     return [block._replace(category=category(block)) for block in traced]
 
 
+def _unwound(blocks: list[Block], size: int, phase: str) -> list[Block]:
+    """The last blocks to be freed, if they add up to `size`."""
+    freed = sorted((b for b in blocks if b.end is not None), key=lambda block: -(block.end or 0))
+    totals = list(accumulate(block.bytes for block in freed))
+    count = totals.index(size) + 1 if size in totals else 0
+    return [block._replace(category=_made_in(phase)) for block in freed[:count]]
+
+
 class FailureReporter:
     """Needs no trace of the step that fails."""
 
@@ -150,8 +158,9 @@ class FailureReporter:
         traced = with_rebuilt_buckets(traced, self._bucket_bytes)
         if listed := _as_traced(blocks, traced, phase, batch):
             sizes = _sizes(listed)
-            if reading and reading.live_bytes > sizes.total():  # freed as the error unwound
-                sizes[_made_in(phase)] += reading.live_bytes - sizes.total()
+            if trace and reading and (gone := reading.live_bytes - sizes.total()) > 0:
+                sizes[_made_in(phase)] += gone  # freed as the error unwound
+                listed += _unwound(trace.blocks, gone, phase)
             categories = {"retained": 0, "inputs": 0, _made_in(phase): 0, **sizes}
         else:
             categories = self._categories(blocks, reading, phase, batch)

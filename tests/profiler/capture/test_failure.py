@@ -126,6 +126,20 @@ def fails(model, optimizer, run, **options):
     return result["failure"], result["steps"][-1]["end_bytes"] if result["steps"] else None
 
 
+def test_a_traced_failure_lists_what_its_op_let_go_of_as_it_failed():
+    model, inputs = nn.Linear(4, 4), torch.ones(4)
+    # A chain of products, in one op: 2 MiB for the first pair, and then 2 GiB.
+    chain = torch.ones(2**19, 2), torch.ones(2, 1), torch.ones(1, 2**10)
+
+    def run(step):
+        model(inputs)
+        with torch.backends.opt_einsum.flags(enabled=False):
+            torch.einsum("ab,bc,cd->ad", *chain)
+
+    failure, _ = fails(model, None, run, trace=[0])
+    assert [t["category"] for t in failure["tensors"] if t["bytes"] == 2 * MIB] == ["activations"]
+
+
 @pytest.mark.parametrize("unused", [0, 1])
 def test_only_the_gradients_that_there_were_are_taken_from_retained(unused):
     model = nn.ModuleList(nn.Linear(512, 512, bias=False) for _ in range(2))  # 1 MiB each
