@@ -66,6 +66,7 @@ class Engine:
         self.skipped_update = False  # the latest update overflowed in fp16
         self._dtype = _PRECISIONS[precision.lower()]
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self._dtype is torch.float16)
+        self._recomputes = bool(activation_checkpointing)
         self._loss_scale = 1.0
         self._ran_backward = False
         self._interrupted = False  # the latest step did not get to free its gradients

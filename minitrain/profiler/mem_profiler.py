@@ -75,6 +75,7 @@ class MemProfiler:
             | {"trace": trace, "limit": limit}
         )
         ophooks = model.ophooks if isinstance(model, Engine) else []
+        self._savings = _savings_of(model) if isinstance(model, Engine) else []
         if isinstance(model, Engine):
             optimizer, model = model.optimizer, model.model
         if not isinstance(model, nn.Module):
@@ -105,7 +106,8 @@ class MemProfiler:
         model, optimizer = self._subject.take()
         census = Census(meter_for(device_of(model)), model, optimizer)
         self._recording = Recording(
-            census, self.ophook, self._options, self._claim(), self._counts, self._resumed
+            *(census, self.ophook, self._options, self._claim()),
+            *(self._counts, self._resumed, self._savings),
         )
         MemProfiler._active, self._resumed = self, False
         self._earlier_error = id(getattr(sys, "last_value", None))
@@ -203,6 +205,16 @@ def recording_profiler(model: nn.Module) -> MemProfiler | None:
     """The profiler that is recording `model` now, if there is one."""
     active = MemProfiler._active
     return active if active is not None and active._subject.model is model else None
+
+
+def _savings_of(engine: Engine) -> list[str]:
+    """What a report need not advise."""
+    used = {
+        "checkpointing": engine._recomputes,
+        "half": engine._dtype is not None,
+        "fused": getattr(engine.optimizer, "defaults", {}).get("fused"),
+    }
+    return [name for name, on in used.items() if on]
 
 
 def _remove_scratch(path: str, owner: int) -> None:

@@ -45,6 +45,7 @@ class Recording:
         folder: RunFolder,
         counts: dict[str, int],
         resumed: bool,
+        savings: list[str],
     ) -> None:
         self._census, self._meter = census, census.meter
         self._options, self._counts, self._first = options, counts, dict(counts)
@@ -57,6 +58,7 @@ class Recording:
         self.start = Start(
             *(str(self._meter.device), parallel.world_size(), socket.gethostname(), os.getpid()),
             *(psutil.Process().create_time(), options.limit, resumed_at, self._meter.traceable),
+            savings,
         )
         self._writer = RunWriter(folder, self.start)
         self._scalars = MemoryScalars(EventFile(folder, resumed_at).write, options.refreshrate)

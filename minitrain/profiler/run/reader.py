@@ -131,7 +131,8 @@ class _Log:
             _check_format(record, self.run)
             if self.end is not None:
                 self.earlier_ends.append((len(self.steps), self.end.phases))
-            self.start = records.Start(**record["start"], traceable=record.get("traceable", True))
+            beside = {name: record[name] for name in records.BESIDE_START if name in record}
+            self.start = records.Start(**record["start"], **beside)
             self.end = None
             if (cut := self.start.resumed_at) is not None:
                 self.steps = [s for s in self.steps if position(s) < cut]

@@ -42,6 +42,10 @@ class Start:
     limit_bytes: int | None = None
     resumed_at: int | None = None  # voids the records from this train step on
     traceable: bool = True  # False if the device's allocator reports no events
+    savings: list[str] = field(default_factory=list)  # those in use: checkpointing, half, fused
+
+
+BESIDE_START = ("traceable", "savings")  # a released reader refuses a new key inside "start"
 
 
 class Step(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):

@@ -11,7 +11,16 @@ from typing import Any
 import msgspec
 
 from minitrain.profiler.run.folder import HEARTBEAT, STEPS, RunFolder
-from minitrain.profiler.run.records import BESIDE_END, FORMAT, End, Heartbeat, Start, Step, Trace
+from minitrain.profiler.run.records import (
+    BESIDE_END,
+    BESIDE_START,
+    FORMAT,
+    End,
+    Heartbeat,
+    Start,
+    Step,
+    Trace,
+)
 
 
 def _fields(record: Any) -> dict[str, Any]:
@@ -39,8 +48,8 @@ class RunWriter:
             self._file = io.FileIO(folder.rank_path / STEPS, "a")
             self._torn = self._file.tell() > 0  # a killed process may have left half a line
         fields = _fields(start)
-        traceable = fields.pop("traceable")  # a released reader refuses a new key inside "start"
-        self._append({"start": fields, "format": FORMAT, "traceable": traceable})
+        beside = {name: fields.pop(name) for name in BESIDE_START}
+        self._append({"start": fields, "format": FORMAT, **beside})
 
     def step(self, step: Step) -> None:
         self._write(_encode_step(step))

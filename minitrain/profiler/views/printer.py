@@ -95,7 +95,7 @@ class Printer:
             self.categories(failure.categories)
             self.line()
             self.tensors(failure.tensors, len(failure.tensors) == FAILURE_TENSORS)
-        if advice := text.failure_advice(failure, start.traceable):
+        if advice := text.failure_advice(failure, start):
             self.line()
             self.line(advice, "yellow")
 

@@ -6,7 +6,7 @@ from minitrain.profiler.analysis.finding import OWN_PHASES, notable, step_name
 from minitrain.profiler.analysis.findings import peak_phase
 from minitrain.profiler.analysis.peak import lower_since_resume, module_label
 from minitrain.profiler.analysis.summary import Summary, takes_part
-from minitrain.profiler.run.records import Failure, Step
+from minitrain.profiler.run.records import Failure, Start, Step
 from minitrain.sizes import format_size
 
 _LOST_PEER = re.compile(r"by peer|gloo/transport|DistBackendError|DistNetworkError")
@@ -115,7 +115,7 @@ def failure_sentence(rank: int | None, failure: Failure, limit: int | None) -> s
     return text + (f", under a limit of {format_size(limit)}." if limit else ".")
 
 
-_LESS_KEPT = "set engine.activation_checkpointing or engine.precision=bf16"
+_LESS_KEPT = {"checkpointing": "engine.activation_checkpointing", "half": "engine.precision=bf16"}
 _SMALLER_BATCH = "lower data.batch_size and raise engine.gradient_accumulation"
 _LESS_TESTED = "evaluate in smaller batches (data.batch_size sets those too)"
 _LESS_STATE = (
@@ -123,7 +123,7 @@ _LESS_STATE = (
     "torchrun and engine.parallel=fsdp"
 )
 _FIXES = {
-    "activations": f"{_LESS_KEPT}, {_SMALLER_BATCH}, or use smaller samples; minitrain estimate "
+    "activations": f"{_SMALLER_BATCH}, or use smaller samples; minitrain estimate "
     "has the settings, and what each saves",
     "inputs": _SMALLER_BATCH,
     "temporaries": "look at the line that failed, and run any model that needs no backward under "
@@ -135,12 +135,14 @@ _FIXES = {
 }
 
 
-def failure_advice(failure: Failure, traceable: bool) -> str | None:
+def failure_advice(failure: Failure, start: Start) -> str | None:
     """What to change after running out of memory."""
     if not any(failure.categories.values()):
         return None
     largest = max(failure.categories, key=failure.categories.__getitem__)
     fixes = _FIXES
+    if unused := [setting for name, setting in _LESS_KEPT.items() if name not in start.savings]:
+        fixes = fixes | {"activations": f"set {' or '.join(unused)}, {fixes['activations']}"}
     if failure.mode == "test":  # nothing is kept for backward, and nothing accumulates
         fixes = fixes | {
             "inputs": _LESS_TESTED,
@@ -159,7 +161,8 @@ def failure_advice(failure: Failure, traceable: bool) -> str | None:
     unnamed = failure.mode == "train" and any(not block.category for block in failure.tensors)
     unnamed &= largest != "retained"  # which earlier steps made, so this one's trace cannot tell
     trace = f"A trace of the step names every tensor: profiler.trace=[{failure.step}]."
-    parts = fused * (failure.phase == "optimizer"), fix, trace * (unnamed and traceable)
+    unfused = failure.phase == "optimizer" and "fused" not in start.savings
+    parts = fused * unfused, fix, trace * (unnamed and start.traceable)
     return " ".join(filter(None, parts)) or None
 
 

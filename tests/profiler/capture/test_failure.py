@@ -10,10 +10,12 @@ from torch import nn
 
 from minitrain.cli import main
 from minitrain.profiler import MemProfiler
-from minitrain.profiler.run.records import Block, Failure
+from minitrain.profiler.run.records import Block, Failure, Start
 from minitrain.profiler.views.text import failure_advice
 from tests import models
-from tests.helpers import MIB, environment, line_of, loop, mlp, report
+from tests.helpers import MIB, ROOT, environment, line_of, loop, mlp, report
+
+START = Start("cpu", 1, "", 0, 0)
 
 
 @pytest.mark.parametrize("name", ["gpt", "conv", "lstm"])
@@ -216,20 +218,44 @@ def test_a_trace_is_advised_only_if_the_step_has_none(trace, capsys):
 )
 def test_the_advice_fits_where_it_failed(mode, phase, request_, words, absent):
     sizes = {"requested_bytes": request_, "categories": {"activations": 5}}
-    advice = failure_advice(Failure(0, mode, phase, "", True, **sizes), traceable=True)
+    advice = failure_advice(Failure(0, mode, phase, "", True, **sizes), START)
     assert words in advice and absent not in advice
+
+
+@pytest.mark.parametrize(
+    ("settings", "advised"),
+    [
+        ([], (True, True)),
+        (["engine.precision=bf16"], (True, False)),
+        (["engine.precision=bf16", "engine.activation_checkpointing=[MLP]"], (False, False)),
+    ],
+)
+def test_settings_that_are_on_are_not_advised(settings, advised, capsys):
+    train = ["train", str(ROOT / "configs/gpt.yaml"), "device=cpu", "data.test=null", *settings]
+    with pytest.raises(torch.OutOfMemoryError):
+        main([*train, "data.batch_size=64", "profiler.limit=40MiB"])
+    capsys.readouterr()
+    main(["show", "runs/gpt"])
+    advice = " ".join(capsys.readouterr().out.split()).partition("part is activations")[2]
+    assert "data.batch_size" in advice
+    assert ("activation_checkpointing" in advice, "precision" in advice) == advised
+
+
+def test_fused_is_not_advised_twice():
+    failure = Failure(0, "train", "optimizer", "", True, categories={"optimizer_state": 5})
+    assert "fused" not in failure_advice(failure, Start("cpu", 1, "", 0, 0, savings=["fused"]))
 
 
 def test_a_hooks_request_counts_with_what_it_has_made():
     sizes = {"requested_bytes": 4, "categories": {"optimizer_state": 5, "temporaries": 4}}
-    advice = failure_advice(Failure(0, "test", "MyHook", "", True, **sizes), traceable=True)
+    advice = failure_advice(Failure(0, "test", "MyHook", "", True, **sizes), START)
     assert "the line that failed" in advice and "optimizer" not in advice
 
 
 @pytest.mark.parametrize("largest", ["activations", "retained"])
 def test_a_trace_is_not_advised_for_what_earlier_steps_made(largest):
     sizes = {"categories": {largest: 5}, "tensors": [Block(0, None, 5, "")]}
-    advice = failure_advice(Failure(7, "train", "forward", "", True, **sizes), traceable=True)
+    advice = failure_advice(Failure(7, "train", "forward", "", True, **sizes), START)
     assert ("profiler.trace=[7]" in advice) == (largest == "activations")
 
 

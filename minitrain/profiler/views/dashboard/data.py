@@ -76,7 +76,7 @@ class RunData:
             sentence = text.failure_sentence(
                 number if len(self.ranks) > 1 else None, failure, start.limit_bytes
             )
-            advice = text.failure_advice(failure, start.traceable)
+            advice = text.failure_advice(failure, start)
             return failure_json(number, failure) | {"sentence": sentence, "advice": advice}
         return None
 
