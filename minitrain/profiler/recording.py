@@ -21,7 +21,7 @@ from minitrain.profiler.capture.monitor import AsyncMemoryMonitor
 from minitrain.profiler.capture.phases import OpenStep, PhaseLog, guarded
 from minitrain.profiler.capture.tracing.ophook import MemTracerOpHook
 from minitrain.profiler.capture.tracing.other_profilers import OtherProfilers
-from minitrain.profiler.capture.unused_gradients import unused_gradients
+from minitrain.profiler.capture.unused_gradients import trainable_among, unused_gradients
 from minitrain.profiler.options import ProfilerOptions
 from minitrain.profiler.run.folder import RunFolder
 from minitrain.profiler.run.records import End, Failure, Heartbeat, Start, Step, Trace, gc_paused
@@ -70,10 +70,11 @@ class Recording:
             )
             lost += " are off" + (", and the limit" * bool(options.limit))
             self._writer.warn(f"{lost}: {self._meter.missing}.")
-        # One walk over the heap serves all three.
+        # One walk over the heap serves all of these.
         found = instances_of(Tensor, DistributedDataParallel, OtherProfilers.KIND)
         with gc_paused():  # the search counts what was made before the allocator was set
             buckets = self._name_buckets(found, census.search(found).keys())
+        self._trainable = trainable_among(found)
         found = [item for item in found if issubclass(type(item), OtherProfilers.KIND)]
         self._failures = FailureReporter(census, buckets)
         self._monitor = AsyncMemoryMonitor(_SAMPLE_SECONDS, self._heartbeat)
@@ -239,7 +240,7 @@ class Recording:
                     trace = self._finish_trace(Step(failure.step, mode, {}), seen, comparable=False)
                 self._traces.cancel()
                 failure = self._failures.describe(error, failure.step, mode, phase, seen, trace)
-            unused = unused_gradients(self._census)
+            unused = unused_gradients(self._census, self._trainable)
         except Exception as own:
             self.on_error(own)
         self.detach()

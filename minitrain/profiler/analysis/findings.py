@@ -199,13 +199,14 @@ def _eval_with_grad(rank: Rank) -> Iterator[Finding]:
 def _unused_gradients(rank: Rank, traced: Peak | None) -> Iterator[Finding]:
     module, size = (rank.end and rank.end.unused_gradients) or ("", 0)
     if notable(size, run_peak(rank) or (traced.bytes if traced else 0)):
+        owner = "a second model" if module is None else f"module {module_label(module)}"
         yield Finding(
             "unused_gradients",
             size,
             None,
             f"Unused gradients: {format_size(size)} belong to weights that no optimizer has, such "
-            f"as those of module {module_label(module)}. If nothing else updates them, freeze "
-            "them with requires_grad_(False), which saves activations too.",
+            f"as those of {owner}. If nothing else updates them, freeze them with "
+            "requires_grad_(False), which saves activations too.",
         )
 
 

@@ -146,7 +146,8 @@ class End:
     failure: Failure | None = None
     time: float = 0.0
     eval_graph: EvalGraph | None = None
-    unused_gradients: tuple[str, int] | None = None  # the module with the most, and all their bytes
+    # The module with the most, or None for another model, and the bytes of all.
+    unused_gradients: tuple[str | None, int] | None = None
 
 
 BESIDE_END = ("eval_graph", "unused_gradients")  # a released reader refuses a new key inside "end"

@@ -821,6 +821,26 @@ def test_gradients_of_weights_that_no_optimizer_has(backbone):
     assert found == [("unused_gradients", 2 * 257 * 256 * 4)] * (backbone == "forgotten")
 
 
+@pytest.mark.parametrize("teacher", ["forgotten", "frozen", "trained too", "of an earlier run"])
+def test_gradients_of_a_second_model(teacher):
+    model, other, inputs = mlp(256, 1), mlp(256, 2), torch.ones(1, 256)
+    other.requires_grad_(teacher != "frozen")
+    second = torch.optim.SGD(other.parameters()) if teacher == "trained too" else None
+    if teacher == "of an earlier run":
+        for _ in range(3):
+            other(inputs).sum().backward()
+
+    def loss_of(model):
+        with torch.set_grad_enabled(teacher != "of an earlier run"):
+            target = other(inputs)
+        return (model(inputs) - target).sum()
+
+    optimizer = torch.optim.SGD(model.parameters())
+    result = loop(model, optimizer, loss_of, each=lambda step: second and second.step())
+    found = [(f["kind"], f["bytes"], "a second model" in f["message"]) for f in result["findings"]]
+    assert found == [("unused_gradients", 2 * 257 * 256 * 4, True)] * (teacher == "forgotten")
+
+
 def test_a_window_that_fills_beside_a_cycle_is_not_counted_as_garbage():
     def action(hook):
         Knot(True, MIB // 16)
