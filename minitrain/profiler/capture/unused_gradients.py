@@ -10,7 +10,8 @@ from minitrain.profiler.capture.census import Census, instances_of, weights_of
 
 
 def _writes(weight: Parameter) -> int:
-    return 0 if weight.grad is None else weight.grad._version + 1
+    gradient = weight.grad
+    return 0 if gradient is None or gradient.is_inference() else gradient._version + 1
 
 
 def trainable_among(objects: list[Any]) -> dict[int, int]:
