@@ -2,6 +2,7 @@ import gc
 import json
 import re
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -262,6 +263,23 @@ def test_torchs_own_layer_is_recomputed_at_its_module_and_line(by_engine, device
     relu, linear = products["aten::relu"], products["aten::linear"]
     assert (relu.module, linear.module) == ("layer", "layer.linear1")
     assert relu.source == linear.source and relu.source.endswith(line_of(Net.forward, "self.layer"))
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_recomputed_op_keeps_its_line_beside_others_of_its_name(reentrant, device):
+    class Net(nn.Linear):
+        def inner(self, x):
+            return (x * x).sin()
+
+        def forward(self, x):
+            x = super().forward(x) * 2
+            return checkpoint(self.inner, x, use_reentrant=reentrant)
+
+    model, inputs = Net(64, 64).to(device), torch.randn(256, 64, device=device)
+    loop(model, sgd(model), lambda m: (m(inputs) * 3).sum(), 1, log_dir="run")
+    blocks = read_run(Path("run"))[0].traces[0].blocks
+    (product,) = (block for block in blocks if block.recomputed and block.op == "aten::mul")
+    assert product.module == "" and product.source.endswith(line_of(Net.inner, "x * x"))
 
 
 def test_checkpointing_the_gpt_lowers_its_peak_and_keeps_its_loss(device):

@@ -85,25 +85,27 @@ class Places:
         if op is None or node is None:
             return Place(stamp.module, self._line_at(when))
         if stamp.recomputing and stamp.module is not None and stamp.time > node.start:
-            return self._recomputed(when, op, [stamp.module])
+            return self._recomputed(when, op, node, [stamp.module])
         backward = self._nodes[node]
         if op.is_node or op.number < 0 or backward.kind == "forward":
             return backward
         lineage = [backward.module]  # a checkpointed function's own op is in one of these
         while module := lineage[-1]:
             lineage.append(module.rpartition(".")[0])
-        return self._recomputed(when, op, [*lineage, None])
+        return self._recomputed(when, op, node, [*lineage, None])
 
-    def _recomputed(self, when: int, op: Op, modules: list[str | None]) -> Place:
-        """In the first of `modules` that ran this op at this line in forward, or else at any.
-
-        When torch's own layers run again, the user's line that called them is not running.
-        """
+    def _recomputed(self, when: int, op: Op, node: Op, modules: list[str | None]) -> Place:
+        """In the first of `modules` that ran this op at this line in forward."""
         source = self._line_at(when)
-        ran = [(own, line) for own in modules for line in self._lines.get((own, op.name), ())]
-        same = [(own, line) for own, line in ran if source and line == source]
-        module, source = (same or ran or [(modules[0], source)])[0]
-        return Place(module, source, "recompute")
+        # When torch's own layers run again, the user's line that called them is not running.
+        unseen = source == self._line_at(node.start)
+        source = self._nodes[node].source if unseen else source
+        for module in modules:
+            if source in self._lines.get((module, op.name), ()):
+                return Place(module, source, "recompute")
+        if unseen:
+            source = next(iter(self._lines.get((modules[0], op.name), ())), source)
+        return Place(modules[0], source, "recompute")
 
     def of_nodes(self) -> dict[int, tuple[str, Place]]:
         """The name and place of each backward node, by its number."""
