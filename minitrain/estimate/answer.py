@@ -1,5 +1,6 @@
 """Put the estimate, the fit, the measurement and the savings together."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable, Sequence
@@ -135,14 +136,14 @@ def _fit(
     config, most = predictor.job.config, predictor.largest.size or _LARGEST_BATCH
     accumulation = config.engine.gradient_accumulation
     batch = largest_fitting(lambda size: peak_of(at_least(size), accumulation), limit, start, most)
-    # Accumulating keeps the gradients through each forward, so each split is checked on its own,
-    # and the whole batch may fit where its parts do not.
+    # Accumulating keeps the gradients through each forward, so each split is checked on its own.
     effective = config.data.batch_size * accumulation
-    sizes = [size for size in range(min(batch, effective), 0, -1) if not effective % size]
-    if accumulation > 1 and batch < config.data.batch_size and effective <= most:
-        sizes.insert(0, effective)
+    sizes = (size for size in range(min(batch, effective), 0, -1) if not effective % size)
     splits = ((size, effective // size) for size in sizes if at_least(size) == size)
     split = next((own for own in splits if (peak_of(*own) or limit + 1) <= limit), None)
+    if split is None and accumulation > 1 and effective <= most:  # the whole may fit all the same
+        with contextlib.suppress(Exception):  # the model may refuse so large a batch in any way
+            split = (effective, 1) if (peak_of(effective, 1) or limit + 1) <= limit else None
     return Fit(limit, batch, accumulation, batch == predictor.largest.size, effective, split)
 
 

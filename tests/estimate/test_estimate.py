@@ -323,6 +323,18 @@ def test_the_whole_batch_is_offered_where_only_accumulating_does_not_fit(capsys)
     assert "data.batch_size=16 engine.gradient_accumulation=1" in printed
 
 
+class SmallBatches(nn.Linear):
+    def forward(self, x):
+        assert len(x) < 16
+        return super().forward(x)
+
+
+def test_a_whole_batch_that_the_model_refuses_does_not_fit(capsys):
+    arguments = [write("c.yaml", TOY), f"model.type={HERE}.SmallBatches", "--no-what-if"]
+    found = estimate(capsys, *arguments, "--fit", "1KiB")
+    assert (found["batch_size"], found["same_effective_batch"]) == (0, None)
+
+
 def test_when_nothing_fits_it_says_what_does_not(capsys):
     main(["estimate", *DIGITS, "--fit", "100KiB", "--no-what-if"])
     printed = " ".join(capsys.readouterr().out.split())
