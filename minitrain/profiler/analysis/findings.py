@@ -31,12 +31,7 @@ def peak_phase(step: Step) -> str | None:
 def find_all(rank: Rank, peaks: list[Peak]) -> list[Finding]:
     """Growth first, since it ends a run, then what raises the peak."""
     highest = max(peaks, key=lambda peak: (peak.bytes, peak.trace.step), default=None)
-    training = max((peak.bytes for peak in peaks if peak.trace.mode == "train"), default=0)
-    # Nothing is gained in an evaluation that stays well below training.
-    high = [
-        p for p in peaks if p.trace.mode == "train" or not notable(training - p.bytes, training)
-    ]
-    copies = _copies(sorted(high, key=lambda peak: peak.bytes))
+    copies = _copies(sorted(_worth_lowering(rank, peaks), key=lambda peak: peak.bytes))
     upcasts = {finding.source: finding for peak, own in copies for finding in _upcasts(peak, own)}
     growth = list(find_growth(rank))
     in_cycles = any(finding.kind == "reference_cycle" for finding in growth)
@@ -52,6 +47,16 @@ def find_all(rank: Rank, peaks: list[Peak]) -> list[Finding]:
         *(_optimizer_peak(rank, highest) if highest else ()),
         *_fragmentation(rank),
     ]
+
+
+def _worth_lowering(rank: Rank, peaks: list[Peak]) -> list[Peak]:
+    """Nothing is gained in an evaluation that stays well below training."""
+    train = [peak for peak in peaks if peak.trace.mode == "train"]
+    training = max((peak.bytes for peak in train), default=0)
+    tests = [step.peak_bytes or 0 for step in rank.steps if step.mode == "test"]
+    tests += [peak.bytes for peak in peaks if peak.trace.mode == "test"]
+    lower = notable(training - max(tests, default=0), training)
+    return train if lower and rank.status != "out_of_memory" else peaks
 
 
 def _copies(peaks: list[Peak]) -> Iterator[tuple[Peak, list[Block]]]:

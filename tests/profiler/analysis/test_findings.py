@@ -345,16 +345,20 @@ def test_logits_cast_to_fp32_at_the_peak(dtype):
     assert [(f["kind"], f["bytes"], f["source"].endswith(line)) for f in findings] == expected
 
 
-@pytest.mark.parametrize(("train_rows", "found"), [(1, True), (4096, False)])
-def test_an_upcast_in_an_evaluation_counts_unless_training_is_far_higher(train_rows, found):
+@pytest.mark.parametrize(
+    ("train_rows", "test_rows", "found"),
+    [(1, [256], True), (4096, [256], False), (4096, [256, 2048], True)],
+)
+def test_an_upcast_in_an_evaluation_counts_unless_training_is_higher(train_rows, test_rows, found):
     gc.collect()
     model = nn.Linear(4, 4096).bfloat16()
     with MemProfiler(model) as profiler:
         model(torch.ones(train_rows, 4, dtype=torch.bfloat16)).sum().backward()
         profiler.step()
-        with torch.no_grad():
-            model.eval()(torch.ones(256, 4, dtype=torch.bfloat16)).float().softmax(1)
-        profiler.step()
+        for rows in test_rows:
+            with torch.no_grad():
+                model.eval()(torch.ones(rows, 4, dtype=torch.bfloat16)).float().softmax(1)
+            profiler.step()
     messages = [finding["message"] for finding in report(profiler)["findings"]]
     assert ["of the peak of test step 0." in message for message in messages] == [True] * found
 
