@@ -145,32 +145,35 @@ def _spike_among(steps: list[Step], rank: Rank, peaks: list[Peak]) -> Iterator[F
     if top < _SPIKE * usual or not notable(min(excess, top - usual), usual_peak):
         return
     alike = [s.step for s, rise in zip(steps, rises, strict=True) if rise > (top + usual) / 2]
+    calm = [step for step, rise in zip(steps, rises, strict=True) if rise <= usual]
+    typical = sorted(calm, key=lambda step: step.batch_bytes or 0)[len(calm) // 2]
+    shape, usual_shape = worst.batch_shape or [], typical.batch_shape or []
+    longer = any(size > _LONGER * other for size, other in zip(shape, usual_shape, strict=False))
+    larger = (worst.batch_bytes or 0) / (typical.batch_bytes or 1)
+    by_batch = longer and (phase in OWN_PHASES or larger >= _SPIKE)  # a region may hold it all
+    several = len(alike) >= _LEAST_STEPS
+    to_the_end = several and alike == [step.step for step in steps[-len(alike) :]]
+    if to_the_end and not by_batch and rank.status != "out_of_memory":
+        return  # a new level, as when layers are unfrozen for the last epoch
     gaps = {after - before for before, after in itertools.pairwise(alike)}
     message = f"Spike: step {worst.step} peaks {format_size(excess)} above the usual "
     message += f"{format_size(usual_peak)}, in {phase}"
-    if len(gaps) == 1 and len(alike) >= _LEAST_STEPS:
+    if several and len(gaps) == 1:
         lasts = f"lasts for {len(alike)}" if gaps == {1} else f"recurs every {min(gaps)}"
         message += f", and it {lasts} steps"
-    calm = [step for step, rise in zip(steps, rises, strict=True) if rise <= usual]
-    typical = sorted(calm, key=lambda step: step.batch_bytes or 0)[len(calm) // 2]
     traced = next((p for p in peaks if p.trace.step in alike and p.trace.mode == "train"), None)
     made = total_by((b for b in traced.blocks if b.start), lambda b: b.source) if traced else {}
     source = next((line for line in made if line), None)
-    shape, usual_shape = worst.batch_shape or [], typical.batch_shape or []
     message += ". "
     if shape and shape == usual_shape:
         message += f"Its batch has the usual shape, {shape}. "
     elif shape and usual_shape:
         message += f"Its batch has shape {shape}, against {usual_shape}. "
-    longer = any(size > _LONGER * other for size, other in zip(shape, usual_shape, strict=False))
-    larger = (worst.batch_bytes or 0) / (typical.batch_bytes or 1)
-    if longer and (phase in OWN_PHASES or larger >= _SPIKE):  # a region may hold it all
+    if by_batch:
         by_tokens = ", or batch by tokens" * (larger > _LONGER)
         message += (
             "Cap its size." if shape[1:] == usual_shape[1:] else f"Cap the length{by_tokens}."
         )
-    elif alike[-_LEAST_STEPS:] == [step.step for step in steps[-_LEAST_STEPS:]]:
-        return  # a new level, as when layers are unfrozen for the last epoch
     elif source:
         message += f"Most of it is allocated{at(source)}."
         if phase == "other" or phase not in OWN_PHASES:

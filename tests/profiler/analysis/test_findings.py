@@ -469,18 +469,20 @@ def test_a_spike_blames_the_batch_only_if_it_can_be_the_cause(shape, phase, word
 
 
 @pytest.mark.parametrize(
-    ("high", "words"),
+    ("high", "status", "words"),
     [
-        ([17, 18, 19], None),
-        ([10, 11, 12], "it lasts for 3 steps"),
-        ([7, 13, 19], "it recurs every 6 steps"),
-        ([19], "in forward. Rerun"),
+        ([17, 18, 19], "finished", None),
+        ([17, 18, 19], "out_of_memory", "it lasts for 3 steps"),
+        ([5, 17, 18, 19], "finished", "step 5 peaks"),
+        ([10, 11, 12], "finished", "it lasts for 3 steps"),
+        ([7, 13, 19], "finished", "it recurs every 6 steps"),
+        ([19], "finished", "in forward. Rerun"),
     ],
 )
-def test_a_level_that_lasts_to_the_end_is_no_spike(high, words):
+def test_a_level_that_lasts_to_the_end_is_no_spike(high, status, words):
     peaks = [9 * MIB if n in high else MIB for n in range(20)]
     steps = [Step(n, "train", {"forward": (peak, 0)}, peak, 0) for n, peak in enumerate(peaks)]
-    found = find_all(Rank(0, Start("cpu", 1, "", 0, 0), "finished", steps), [])
+    found = find_all(Rank(0, Start("cpu", 1, "", 0, 0), status, steps), [])
     assert [words in finding.message for finding in found] == [True] * bool(words)
 
 
