@@ -1,7 +1,7 @@
 """Gradients that backward leaves on weights which no optimizer has."""
 
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.nn import Parameter
 from torch.optim import Optimizer
@@ -9,27 +9,41 @@ from torch.optim import Optimizer
 from minitrain.profiler.capture.census import Census, instances_of, weights_of
 
 
-def _writes(weight: Parameter) -> int:
-    gradient = weight.grad
-    return 0 if gradient is None or gradient.is_inference() else gradient._version + 1
+class Writes(NamedTuple):
+    """How often a weight and its gradient have been changed in place."""
+
+    weight: int
+    gradient: int
 
 
-def trainable_among(objects: list[Any]) -> dict[int, int]:
-    """By each weight's id, how often its gradient has been written."""
+def _writes(weight: Parameter) -> Writes:
+    return Writes(
+        *(0 if t is None or t.is_inference() else t._version for t in (weight, weight.grad))
+    )
+
+
+def trainable_among(objects: list[Any]) -> dict[int, Writes]:
+    """By id, since the profiler holds no tensor."""
     return {id(w): _writes(w) for w in objects if type(w) is Parameter and w.requires_grad}
 
 
-def unused_gradients(census: Census, at_start: dict[int, int]) -> tuple[str | None, int] | None:
+def _only_accumulates(weight: Parameter, before: Writes) -> bool:
+    """Not so for an earlier run's model, or a working copy that passes its gradients on."""
+    now = _writes(weight)
+    return now.weight == before.weight and now.gradient > before.gradient
+
+
+def unused_gradients(census: Census, at_start: dict[int, Writes]) -> tuple[str | None, int] | None:
     """The module with the most, and the bytes of all. No optimizer's `zero_grad` frees them.
 
-    The module is None for another model, such as a teacher, whose gradients this run has added to.
+    The module is None for another model, such as a teacher.
     """
     weights = {id(weight): (weight, name) for weight, name in census.parameters()}
     if census.optimized.isdisjoint(weights):
         return None
     if outside := at_start.keys() - weights.keys() - census.optimized:
         found = (weight for weight in instances_of(Parameter) if id(weight) in outside)
-        weights |= {id(w): (w, None) for w in found if _writes(w) > at_start[id(w)]}
+        weights |= {id(w): (w, None) for w in found if _only_accumulates(w, at_start[id(w)])}
     others = (weights[key] for key in weights.keys() - census.optimized)
     idle = [(w, w.grad, name) for w, name in others if w.requires_grad and w.grad is not None]
     if not idle:
@@ -44,4 +58,7 @@ def unused_gradients(census: Census, at_start: dict[int, int]) -> tuple[str | No
     for weight, gradient, name in idle:
         if id(weight) not in held and weight.numel() not in masters:
             sizes[name] += sum(part.nbytes for _, part in census.adopt(gradient))
-    return (max(sorted(sizes, key=str), key=sizes.__getitem__), sizes.total()) if sizes else None
+    total, named = sizes.total(), sorted(name for name in sizes if name is not None)
+    if not total:
+        return None
+    return None if 2 * sizes[None] > total else max(named, key=sizes.__getitem__), total

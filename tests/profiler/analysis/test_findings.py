@@ -827,7 +827,9 @@ def test_gradients_of_weights_that_no_optimizer_has(backbone):
     assert found == [("unused_gradients", 2 * 257 * 256 * 4)] * (backbone == "forgotten")
 
 
-@pytest.mark.parametrize("teacher", ["forgotten", "frozen", "trained too", "of an earlier run"])
+@pytest.mark.parametrize(
+    "teacher", ["forgotten", "frozen", "trained too", "of an earlier run", "a working copy"]
+)
 def test_gradients_of_a_second_model(teacher):
     model, other, inputs = mlp(256, 1), mlp(256, 2), torch.ones(1, 256)
     other.requires_grad_(teacher != "frozen")
@@ -837,6 +839,9 @@ def test_gradients_of_a_second_model(teacher):
             other(inputs).sum().backward()
 
     def loss_of(model):
+        if teacher == "a working copy":
+            other[0].load_state_dict(model[0].state_dict())
+            other[2].load_state_dict(model[0].state_dict())
         with torch.set_grad_enabled(teacher != "of an earlier run"):
             target = other(inputs)
         return (model(inputs) - target).sum()
@@ -845,6 +850,14 @@ def test_gradients_of_a_second_model(teacher):
     result = loop(model, optimizer, loss_of, each=lambda step: second and second.step())
     found = [(f["kind"], f["bytes"], "a second model" in f["message"]) for f in result["findings"]]
     assert found == [("unused_gradients", 2 * 257 * 256 * 4, True)] * (teacher == "forgotten")
+
+
+def test_a_small_second_model_does_not_take_the_blame_from_a_backbone():
+    model, other = mlp(256, 4), mlp(256, 2)
+    optimizer = torch.optim.SGD(model[6:].parameters())
+    result = loop(model, optimizer, lambda m: other(m(torch.ones(1, 256))).sum())
+    finding = only(result, "unused_gradients")
+    assert finding["bytes"] == 5 * 257 * 256 * 4 and "of module 0." in finding["message"]
 
 
 def test_a_window_that_fills_beside_a_cycle_is_not_counted_as_garbage():
