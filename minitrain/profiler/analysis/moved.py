@@ -44,6 +44,6 @@ def _align(before: _Lines, after: _Lines) -> dict[int, int]:
             pairs.update(zip(old[old_from:old_to], new[new_from:new_to], strict=False))
     moved = sum(len(before[line] & after[now]) for line, now in pairs.items())
     unmoved = sum(len(before[line] & after[line]) for line in before.keys() & after.keys())
-    shifted = [before[line] & after[now] for line, now in pairs.items() if line != now]
-    several = len(shifted) > 1 or any(len(ops) > 1 for ops in shifted)  # or it may be a branch
-    return pairs if moved > unmoved and several else {}
+    shifted = sum(line != now for line, now in pairs.items())  # one alone may be another branch
+    wrapper = len(before) == len(after) == 1 and moved > 1  # one line calls all the layers
+    return pairs if moved > unmoved and (shifted > 1 or wrapper) else {}

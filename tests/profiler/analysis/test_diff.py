@@ -57,11 +57,13 @@ def test_lines_are_followed_through_insertions_and_stay_put_without_any(seed):
 
 
 def test_a_files_only_line_is_followed_by_its_ops():
-    def wrapper(line):
-        blocks = [Block(1, 2, 8, "activations", "net", op, f"m.py:{line}") for op in ("mm", "add")]
+    def wrapper(*lines):
+        places = [(op, f"m.py:{line}") for op in ("mm", "add") for line in lines]
+        blocks = [Block(1, 2, 8, "activations", "net", *place) for place in places]
         return Trace(0, "train", blocks, [], [])
 
     assert moved_lines(wrapper(14), wrapper(16)) == {"m.py:14": "m.py:16"}
+    assert moved_lines(wrapper(3, 14), wrapper(3, 16)) == {}
 
 
 @pytest.mark.parametrize("status", ["failed", "out_of_memory", "cut_off"])
