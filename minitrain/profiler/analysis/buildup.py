@@ -27,9 +27,11 @@ def find_buildup(rank: Rank) -> Iterator[Finding]:
         return
     top, after = steps[index], steps[index + 1 : index + 2]
     # What a hook does with it all at an epoch's end belongs to the next step, or to the run's end.
-    ending = rank.end.phases if rank.end and not after else {}
     reached = max(step.peak_bytes or 0 for step in (top, *after))
-    reached = max([reached, *(sizes[0] for sizes in ending.values() if sizes)])
+    for high, left in filter(None, rank.end.phases.values()) if rank.end and not after else ():
+        reached = max(reached, high)
+        if left < (top.end_bytes or 0) - released / 2:
+            break
     if notable(peak - reached, peak) or (after and _trains_on(top, after[0])):
         return
     climb = _climb(steps[: index + 1], released / 2)

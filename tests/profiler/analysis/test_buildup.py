@@ -111,6 +111,19 @@ def test_an_evaluation_that_gathers_its_outputs_is_a_buildup(use):
     assert "By test step 29" in finding["message"] and "the list gathered" in finding["message"]
 
 
+def test_a_peak_after_the_release_is_not_put_down_to_a_buildup():
+    gc.collect()
+    model, gathered = mlp().eval(), []
+    with MemProfiler(model) as profiler, torch.no_grad():
+        for _ in range(30):
+            gathered.append(model(torch.ones(512, 64)))
+            profiler.step()
+        gathered.clear()
+        with profiler.region("sample"):
+            torch.ones(60 * 512, 64)
+    assert kinds(report(profiler)) == []
+
+
 @pytest.mark.parametrize(("traced", "warned"), [(9, True), (29, False)])
 def test_a_trace_far_below_the_peak_is_said_to_be(traced, warned, capsys):
     train(copies, epochs=1, trace=[traced], log_dir="run")
