@@ -85,7 +85,8 @@ def _unwound(blocks: list[Block], size: int, phase: str) -> list[Block]:
     freed = sorted((b for b in blocks if b.end is not None), key=lambda block: -(block.end or 0))
     totals = list(accumulate(block.bytes for block in freed))
     count = totals.index(size) + 1 if size in totals else 0
-    return [block._replace(category=_made_in(phase)) for block in freed[:count]]
+    named = {"temporaries": _made_in(phase)}  # as in the totals
+    return [b._replace(category=named.get(b.category, b.category)) for b in freed[:count]]
 
 
 class FailureReporter:
