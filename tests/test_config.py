@@ -263,6 +263,7 @@ def test_slips_in_a_hooks_arguments_do_not_fail_late_in_the_run(capsys):
     assert main([*train, "trainer.hooks=[{type: CheckpointHook, every: 1, keep: 2.0}]"]) == 0
     assert len(list(Path("run/checkpoints").iterdir())) == 2
     assert main([*train, "trainer.hooks=[{type: TensorBoardHook, refreshrate: null}]"]) == 2
+    assert "refreshrate must be a number" in capsys.readouterr().err
     bare = "trainer.hooks=[{type: LRSchedulerHook, lr_scheduler: ReduceLROnPlateau}]"
     assert main([*train, bare]) == 2
     assert "write {type: ReduceLROnPlateau}" in capsys.readouterr().err

@@ -34,7 +34,9 @@ class TensorBoardHook(BaseHook):
         priority: float | None = None,
     ) -> None:
         super().__init__(priority)
-        self.log_dir, self.refreshrate = log_dir, int(refreshrate)
+        if refreshrate is None or isinstance(refreshrate, str):
+            raise ValueError(f"refreshrate must be a number of steps, not {refreshrate!r}.")
+        self.log_dir, self.refreshrate = log_dir, refreshrate
         self._file: EventFile | None = None
         self._pending: list[Point] = []
         self._of_step: dict[str, float] = {}  # the latest train point
