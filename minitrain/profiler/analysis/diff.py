@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from minitrain.errors import UsageError
+from minitrain.profiler.analysis.finding import step_name
 from minitrain.profiler.analysis.moved import moved_lines
 from minitrain.profiler.analysis.peak import NO_MODULE, Peak, lower_since_resume, run_peak, total_by
 from minitrain.profiler.analysis.summary import Summary, missing_ranks
@@ -64,9 +65,15 @@ def diff_runs(base: Summary, new: Summary) -> dict[str, Any]:
             result["notes"].append(f"In the {name} run, {missing[0].lower()}{missing[1:]}")
         if own.peak is None:
             result["notes"].append(f"The {name} run has no trace, so there is no breakdown.")
-        elif size and own.peak.bytes < 0.99 * size:
+        elif own.peak_bytes is None:
             result["notes"].append(
-                f"The {name} run's breakdown is of step {own.peak.trace.step}, which peaks at "
+                f"The {name} run has no counters, so its peak is over the traced steps only: a "
+                "leak or a spike can take it far higher."
+            )
+        elif size and own.peak.bytes < 0.99 * size:
+            traced = step_name(own.peak.trace.step, own.peak.trace.mode)
+            result["notes"].append(
+                f"The {name} run's breakdown is of {traced}, which peaks at "
                 f"{format_size(own.peak.bytes)}: its highest step was not traced."
             )
     return result

@@ -41,12 +41,15 @@ def process_growth(steps: Sequence[Step], tensors_inside: bool) -> tuple[int, fl
 
 
 def process_finding(since: int, rate: float, counted: bool, total: str | None) -> Finding:
+    tensors = ", and it is not tensors"
+    if not counted:
+        tensors = ". This run could not count tensors, so look first for ones that are kept"
     return Finding(
         "process_growth",
         round(rate),
         total,
         f"Process growth: {format_size(rate)} a step since step {since} or before"
-        f"{', and it is not tensors' * counted}. {sum_advice(total)} "
+        f"{tensors}. {sum_advice(total)} "
         f"{'If it still grows,' if total else 'Otherwise'} look for NumPy arrays or Python objects "
         "that are kept each step, in hooks and the data set; tracemalloc or memray will name the "
         "line.",

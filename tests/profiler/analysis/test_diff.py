@@ -7,7 +7,7 @@ import torch
 
 from minitrain.cli import main
 from minitrain.profiler.analysis.moved import moved_lines
-from minitrain.profiler.run.records import Block, End, Failure, Trace
+from minitrain.profiler.run.records import Block, End, Failure, Step, Trace
 from tests.helpers import MIB, loop, report, write
 from tests.profiler.views.dashboard import runs
 
@@ -72,6 +72,17 @@ def test_the_gate_fails_a_run_that_stopped_short(status):
     runs.write("new", end=End(status, {}, failure=Failure(1, "train", "forward", "Error")))
     assert main(["diff", "base", "new"]) == 0
     assert main(["diff", "base", "new", "--fail-above", "50%"]) == 1
+
+
+def test_a_peak_of_traces_alone_is_said_to_be(capsys):
+    runs.write("base")
+    writer = runs.start("new")
+    writer.step(Step(0, "train", {"forward": None}))
+    writer.trace(runs.trace(0, 8), 0)
+    writer.close(End("finished", {}))
+    main(["diff", "base", "new", "--json"])
+    (note,) = json.loads(capsys.readouterr().out)["notes"]
+    assert note.startswith("The new run has no counters")
 
 
 def test_a_lost_rank_is_named(capsys):

@@ -883,3 +883,11 @@ def test_without_counters_unused_gradients_are_weighed_against_a_trace(peak, fou
     end = End("finished", {}, unused_gradients=("body", MIB))
     rank = Rank(0, Start("cpu", 1, "", 0, 0), "finished", [], [trace], end)
     assert [own.bytes for own in find_all(rank, [find_peak(trace)])] == [MIB] * found
+
+
+@pytest.mark.parametrize("tensors", [MIB, None])
+def test_process_growth_rules_tensors_out_only_if_they_were_counted(tensors):
+    steps = [Step(n, "train", {}, tensors, tensors, (100 + n) * MIB) for n in range(100)]
+    (finding,) = find_all(Rank(0, Start("cpu", 1, "", 0, 0), "finished", steps), [])
+    words = "it is not tensors" if tensors else "could not count tensors"
+    assert (finding.kind, finding.bytes) == ("process_growth", MIB) and words in finding.message
