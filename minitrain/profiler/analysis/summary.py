@@ -97,10 +97,11 @@ def summarize(
 
 
 def _with_growth_elsewhere(findings: list[Finding], others: list[Rank]) -> list[Finding]:
-    """Growth on any rank ends the job, so add the fastest of each kind that is not named yet."""
+    """Growth on any rank ends the job, so add the fastest from each line that is not named yet."""
     found = [(finding, own.rank) for own in others for finding in find_growth(own)]
     for finding, number in sorted(found, key=lambda pair: -(pair[0].bytes or 0)):
-        if all(finding.kind != own.kind for own in findings):
+        lines = {own.source for own in findings if own.kind == finding.kind}
+        if not lines or finding.source not in {*lines, None}:
             findings = [replace(finding, message=f"Rank {number}: {finding.message}"), *findings]
     return findings
 

@@ -27,7 +27,7 @@ def print_summary(summary: Summary, name: str) -> None:
         out.line(sentence, "red")
     out.findings(summary.findings)
     if not summary.findings and not summary.failures and summary.peak_bytes is not None:
-        out.line("No findings.")
+        out.line(f"No findings{f' on rank {rank.rank}' * several}.")
     if several:
         out.heading("Ranks")
         top = highest_rank(summary.ranks)

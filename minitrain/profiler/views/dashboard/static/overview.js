@@ -81,7 +81,7 @@ function tiles(overview) {
   );
 }
 
-function findingsCard({ verdict, findings, failure, peak_bytes, reconciliation }) {
+function findingsCard({ verdict, findings, failure, peak_bytes, reconciliation, rank, ranks }) {
   const items = findings.map(({ kind, message }) => {
     const colon = message.indexOf(":") + 1;
     return h(
@@ -91,7 +91,8 @@ function findingsCard({ verdict, findings, failure, peak_bytes, reconciliation }
       message.slice(colon),
     );
   });
-  const none = peak_bytes == null || failure ? "" : "No findings. ";
+  const where = ranks.length > 1 ? ` on rank ${rank}` : "";
+  const none = peak_bytes == null || failure ? "" : `No findings${where}. `;
   return h(
     "section",
     { class: "card" },
