@@ -77,13 +77,15 @@ def _since_restart(rank: Rank) -> list[Trace]:
 
 def _lasts(growth: TensorGrowth, rank: Rank, steps: list[Step]) -> bool:
     """Not if the run's end shows that it was only gathered for a while."""
-    if rank.end is None or rank.end.failure:
+    if rank.end is None or rank.status == "out_of_memory":
         return True
     last = steps[-1]
     start = next(step for step in steps if step.step >= growth.timing.since)
     grown = (last.end_bytes or 0) - (start.end_bytes or 0)
     released = (rank.end.end_bytes or 0) <= (last.end_bytes or 0) - grown / 2
     small = not notable(grown, last.peak_bytes or 0)
+    if rank.end.failure:  # it came before any release
+        return last.mode == "train" or not small
     if last.mode == "test":  # an evaluation may gather its outputs
         return not (released or small)
     # So may a hook, through an epoch. A plain loop's variables are released just by returning.

@@ -111,6 +111,19 @@ def test_an_evaluation_that_gathers_its_outputs_is_a_buildup(use):
     assert "By test step 29" in finding["message"] and "the list gathered" in finding["message"]
 
 
+@pytest.mark.parametrize(("rows", "found"), [(1, []), (512, ["leak"])])
+def test_an_interrupted_evaluation_leaks_only_if_it_has_gathered_much(rows, found):
+    gc.collect()
+    model, gathered = mlp().eval(), []
+    profiler = MemProfiler(model)
+    with pytest.raises(KeyboardInterrupt), profiler, torch.no_grad():
+        for _ in range(30):
+            gathered.append(model(torch.ones(512, 64))[:rows].clone())
+            profiler.step()
+        raise KeyboardInterrupt
+    assert kinds(report(profiler)) == found
+
+
 def test_a_peak_after_the_release_is_not_put_down_to_a_buildup():
     gc.collect()
     model, gathered = mlp().eval(), []
