@@ -101,6 +101,8 @@ class PhaseLog:
             _hook_optimizers(_global_optimizer_pre_hooks, self._before_optimizer),
             _hook_optimizers(_global_optimizer_post_hooks, self._after_optimizer),
         ]
+        if isinstance(census.model, nn.parallel.DistributedDataParallel):
+            self._undo.append(observe(census.model.module, self))  # validation often calls that
         if getattr(getattr(census.model, "forward", None), "__qualname__", None) in _NO_FORWARD:
             self._observe_parts()
 

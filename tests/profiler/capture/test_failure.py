@@ -367,6 +367,19 @@ def one_rank(device):
 
 
 @pytest.mark.usefixtures("one_rank")
+def test_a_validation_that_goes_around_the_ddp_wrapper_fails_in_forward(device):
+    wrapper = nn.parallel.DistributedDataParallel(mlp().to(device))
+
+    def run(step):
+        if step < 3:
+            return wrapper(torch.ones(64, device=device)).sum().backward()
+        wrapper.eval().module(torch.ones(64, device=device).expand(2**24, 64))
+
+    failure, _ = fails(wrapper, None, run)
+    assert (failure["mode"], failure["phase"], failure["module"]) == ("test", "forward", "0")
+
+
+@pytest.mark.usefixtures("one_rank")
 @pytest.mark.parametrize(("trace", "wrapped"), [("auto", 0), ([1, 3], 0), ([1, 3], 1), ([], 0)])
 @pytest.mark.parametrize("failing", range(4))
 def test_ddps_buckets_are_not_blamed_on_the_user(failing, trace, wrapped, device):
