@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import json
 import re
@@ -321,6 +322,22 @@ def test_a_compiled_model_stays_compiled_with_exact_totals(form):
     assert result["steps"][2]["peak_bytes"] == result["steps"][3]["peak_bytes"]
     assert max(s["peak_bytes"] for s in result["steps"]) == result["trace"]["peak_bytes"]
     assert "coarser" in result["trace"]["notes"][0]
+
+
+@pytest.mark.parametrize("region", [False, True])
+def test_a_compiled_function_around_the_model_gets_a_note_whose_advice_works(region):
+    torch.compiler.reset()
+    model, inputs = mlp(64, 4), torch.ones(1024, 64)
+    loss_of = torch.compile(lambda: model(inputs).sum(), backend="aot_eager")
+    with MemProfiler(model, sgd(model), trace=[1]) as profiler:
+        for _ in range(2):
+            with profiler.region("forward") if region else contextlib.nullcontext():
+                loss = loss_of()
+            loss.backward()
+            profiler.step()
+    trace = report(profiler)["trace"]
+    assert any('region("forward")' in note for note in trace["notes"]) != region
+    assert (trace["categories"]["activations"] >= 3 * inputs.nbytes) == region
 
 
 def test_a_debuggers_trace_function_keeps_working():

@@ -169,6 +169,12 @@ class Tracer:
                 f"Compiled: {', '.join(compiled[:3]) or 'part of the step'}. Totals are "
                 f"exact{where}, but module and line detail is coarser inside compiled code."
             )
+        names = {name for _, name in phases}
+        if events.compiled and "forward" not in names and {"data", "backward"} <= names:
+            trace.notes.append(
+                "A compiled function hides the model's calls, so forward counts as data, and "
+                'activations as temporaries. Call it under profiler.region("forward").'
+            )
         return trace
 
     def _identify_survivors(self, blocks: list[Block], live: dict[int, int]) -> dict[int, Block]:
