@@ -5,6 +5,7 @@ import dis
 import functools
 import itertools
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -22,6 +23,8 @@ _ZOO = f"{_PACKAGE / 'zoo'}{os.sep}"
 _FRAMEWORKS = tuple(f"{path}{os.sep}" for path in (_PACKAGE, Path(torch.__file__).parent))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _INSTALLED = f"-packages{os.sep}"
+# Inductor names its files by a hash, in a cache that may be anywhere.
+_GENERATED = re.compile(r"^<frozen|^<eval_with_key|torchinductor_|\bc[a-z2-7]{51}\.py$")
 _LOCALS = frozenset({"locals", "vars"})
 
 
@@ -32,7 +35,7 @@ def is_users(filename: str) -> bool:
         return filename.startswith(_ZOO)
     if filename.startswith(_STANDARD_LIBRARY):
         return _INSTALLED in filename
-    return not (filename.startswith(("<frozen", "<eval_with_key")) or "torchinductor_" in filename)
+    return not _GENERATED.search(filename)
 
 
 def is_own_code(filename: str) -> bool:

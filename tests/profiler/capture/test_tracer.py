@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from minitrain.engine import Engine
 from minitrain.profiler import MemProfiler
+from minitrain.profiler.capture.source import is_users
 from minitrain.profiler.capture.tracing import tracer
 from minitrain.profiler.run.reader import read_run
 from minitrain.trainer import Trainer
@@ -338,6 +339,15 @@ def test_a_compiled_function_around_the_model_gets_a_note_whose_advice_works(reg
     trace = report(profiler)["trace"]
     assert any('region("forward")' in note for note in trace["notes"]) != region
     assert (trace["categories"]["activations"] >= 3 * inputs.nbytes) == region
+
+
+def test_inductors_files_are_not_the_users_in_any_cache(tmp_path, monkeypatch):
+    from torch._inductor.codecache import write
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    _, generated = write("pass", "py")
+    assert generated.startswith(str(tmp_path)) and not is_users(generated)
+    assert is_users(str(tmp_path / "train.py"))
 
 
 def test_a_debuggers_trace_function_keeps_working():

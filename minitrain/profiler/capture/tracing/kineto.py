@@ -85,6 +85,8 @@ class KinetoRecorder:
                     self._inside_op(event.children, events, op, _cast(name, fields), False)
                 else:
                     events.compiled |= name.startswith("Torch-Compiled Region")
+                    if name.startswith("## Call CompiledFxGraph"):  # and a long hash
+                        op.name = "compiled graph"
                     op.gathers |= name.startswith("FSDP::all_gather")
                     self._outside_ops(event.children, events, op)
 
