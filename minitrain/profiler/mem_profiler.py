@@ -212,6 +212,7 @@ def _savings_of(engine: Engine) -> list[str]:
     used = {
         "checkpointing": engine._recomputes,
         "half": engine._dtype is not None,
+        "fsdp": parallel.is_sharded(engine.model),
         "fused": getattr(engine.optimizer, "defaults", {}).get("fused"),
     }
     return [name for name, on in used.items() if on]

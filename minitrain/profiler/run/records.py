@@ -42,7 +42,7 @@ class Start:
     limit_bytes: int | None = None
     resumed_at: int | None = None  # voids the records from this train step on
     traceable: bool = True  # False if the device's allocator reports no events
-    savings: list[str] = field(default_factory=list)  # those in use: checkpointing, half, fused
+    savings: list[str] = field(default_factory=list)  # in use: checkpointing, half, fsdp, fused
 
 
 BESIDE_START = ("traceable", "savings")  # a released reader refuses a new key inside "start"

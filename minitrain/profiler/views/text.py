@@ -118,10 +118,8 @@ def failure_sentence(rank: int | None, failure: Failure, limit: int | None) -> s
 _LESS_KEPT = {"checkpointing": "engine.activation_checkpointing", "half": "engine.precision=bf16"}
 _SMALLER_BATCH = "lower data.batch_size and raise engine.gradient_accumulation"
 _LESS_TESTED = "evaluate in smaller batches (data.batch_size sets those too)"
-_LESS_STATE = (
-    "freeze layers, take an optimizer with less state, or spread it over more devices with "
-    "torchrun and engine.parallel=fsdp"
-)
+_LESS_STATE = "freeze layers, take an optimizer with less state, or spread it over more devices"
+_STATE = ("parameters", "gradients", "optimizer_state", "ddp_buckets")
 _FIXES = {
     "activations": f"{_SMALLER_BATCH}, or use smaller samples; minitrain estimate "
     "has the settings, and what each saves",
@@ -130,8 +128,7 @@ _FIXES = {
     "torch.no_grad()",
     "retained": "look for what your code keeps from set-up or from earlier steps",
     "fsdp_gathered": "FSDP gathers the items of an outermost ModuleList in turn and all the rest "
-    "at once, so put the large layers in one",
-    **dict.fromkeys(("parameters", "gradients", "optimizer_state", "ddp_buckets"), _LESS_STATE),
+    "at once, so put the large layers in one, and keep each item small",
 }
 
 
@@ -140,7 +137,8 @@ def failure_advice(failure: Failure, start: Start) -> str | None:
     if not any(failure.categories.values()):
         return None
     largest = max(failure.categories, key=failure.categories.__getitem__)
-    fixes = _FIXES
+    sharding = " with torchrun and engine.parallel=fsdp" * ("fsdp" not in start.savings)
+    fixes = _FIXES | dict.fromkeys(_STATE, _LESS_STATE + sharding)
     if unused := [setting for name, setting in _LESS_KEPT.items() if name not in start.savings]:
         fixes = fixes | {"activations": f"set {' or '.join(unused)}, {fixes['activations']}"}
     if failure.mode == "test":  # nothing is kept for backward, and nothing accumulates

@@ -241,9 +241,11 @@ def test_settings_that_are_on_are_not_advised(settings, advised, capsys):
     assert ("activation_checkpointing" in advice, "precision" in advice) == advised
 
 
-def test_fused_is_not_advised_twice():
+@pytest.mark.parametrize("saving", ["fused", "fsdp"])
+def test_a_saving_on_state_is_not_advised_twice(saving):
     failure = Failure(0, "train", "optimizer", "", True, categories={"optimizer_state": 5})
-    assert "fused" not in failure_advice(failure, Start("cpu", 1, "", 0, 0, savings=["fused"]))
+    assert saving in failure_advice(failure, START)
+    assert saving not in failure_advice(failure, Start("cpu", 1, "", 0, 0, savings=[saving]))
 
 
 def test_a_hooks_request_counts_with_what_it_has_made():
