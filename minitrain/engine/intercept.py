@@ -18,6 +18,8 @@ from torch.compiler import is_dynamo_compiling
 Function = TypeVar("Function", bound=Callable[..., Any])
 _PARALLEL_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _SLOT = "_compiled_call_impl"
+# `torch.jit.script`, in the releases that have it, would fail on a module with this slot filled.
+getattr(sys.modules.get("torch.jit._recursive"), "ignored_attributes", []).append(_SLOT)
 
 
 def never_compiled(function: Function, *, callees: bool = True) -> Function:

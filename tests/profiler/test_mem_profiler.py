@@ -612,6 +612,28 @@ def test_a_frozen_script_module_makes_test_steps():
     assert (result["steps"][0]["mode"], result["notes"]) == ("test", [])
 
 
+class Exported(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.layer(x).relu()
+
+
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("trace", [[], [0]])
+def test_the_model_can_be_scripted_while_it_is_profiled(trace):
+    model, inputs = Exported(), torch.randn(8, 4)
+    with MemProfiler(model, trace=trace) as profiler:
+        torch.jit.script(model).save("model.pt")
+        expected = model(inputs)
+        profiler.step()
+    assert torch.equal(torch.jit.load("model.pt")(inputs), expected)
+    assert report(profiler)["notes"] == []
+
+
 SESSION = """
 import torch
 from minitrain.profiler import MemProfiler
