@@ -18,6 +18,7 @@ from minitrain.sizes import format_size
 _COPIES = ("activations", "temporaries", "retained")
 _SPIKE = 1.75  # times the usual rise
 _LEAST_STEPS = 3  # to tell what is usual
+_LEVEL = 0.75  # share of the steps since a rise that must have it; a short batch may not
 _LONGER = 1.15  # a batch that is less far above the usual cannot make a spike, even squared
 
 
@@ -152,7 +153,7 @@ def _spike_among(steps: list[Step], rank: Rank, peaks: list[Peak]) -> Iterator[F
     larger = (worst.batch_bytes or 0) / (typical.batch_bytes or 1)
     by_batch = longer and (phase in OWN_PHASES or larger >= _SPIKE)  # a region may hold it all
     several = len(alike) >= _LEAST_STEPS
-    to_the_end = several and alike == [step.step for step in steps[-len(alike) :]]
+    to_the_end = several and len(alike) >= _LEVEL * sum(step.step >= alike[0] for step in steps)
     if to_the_end and not by_batch and rank.status != "out_of_memory":
         return  # a new level, as when layers are unfrozen for the last epoch
     gaps = {after - before for before, after in itertools.pairwise(alike)}

@@ -472,6 +472,7 @@ def test_a_spike_blames_the_batch_only_if_it_can_be_the_cause(shape, phase, word
     ("high", "status", "words"),
     [
         ([17, 18, 19], "finished", None),
+        ([15, 16, 18, 19], "finished", None),
         ([17, 18, 19], "out_of_memory", "it lasts for 3 steps"),
         ([5, 17, 18, 19], "finished", "step 5 peaks"),
         ([10, 11, 12], "finished", "it lasts for 3 steps"),
