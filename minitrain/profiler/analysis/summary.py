@@ -12,6 +12,7 @@ from minitrain.profiler.analysis.peak import Peak, find_peak, run_peak
 from minitrain.profiler.run.records import Failure, Rank, gc_paused
 
 _WORST_FIRST = ("out_of_memory", "failed", "cut_off", "running", "finished")
+_FASTER = 1.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,11 +98,14 @@ def summarize(
 
 
 def _with_growth_elsewhere(findings: list[Finding], others: list[Rank]) -> list[Finding]:
-    """Growth on any rank ends the job, so add the fastest from each line that is not named yet."""
+    """Growth on any rank ends the job, so add each kind that is not named yet, or is far faster.
+
+    Ranks that grow alike may still name different lines, if two are to blame.
+    """
     found = [(finding, own.rank) for own in others for finding in find_growth(own)]
     for finding, number in sorted(found, key=lambda pair: -(pair[0].bytes or 0)):
-        lines = {own.source for own in findings if own.kind == finding.kind}
-        if not lines or finding.source not in {*lines, None}:
+        named = (own for own in findings if own.kind == finding.kind)
+        if all((finding.bytes or 0) > _FASTER * (own.bytes or 0) for own in named):
             findings = [replace(finding, message=f"Rank {number}: {finding.message}"), *findings]
     return findings
 

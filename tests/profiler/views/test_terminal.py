@@ -8,7 +8,7 @@ from torch import nn
 from minitrain.cli import main
 from minitrain.profiler import MemProfiler
 from minitrain.profiler.run.folder import RunFolder
-from minitrain.profiler.run.records import End, Failure, Kept, Start, Step, Trace
+from minitrain.profiler.run.records import End, Failure, Start, Step
 from minitrain.profiler.run.writer import RunWriter
 from minitrain.sizes import format_size
 from tests import models
@@ -120,17 +120,15 @@ def test_a_leak_on_a_rank_that_is_not_the_highest_is_reported(tmp_path, capsys):
     assert "No findings on rank 0." in shown(capsys, "run", "--rank", "0")
 
 
-def test_a_leak_of_another_line_is_reported_beside_the_highest_ranks(tmp_path, capsys):
-    for rank, line in enumerate(["m.py:1", "m.py:2", "m.py:1"]):
-        writer = runs.start(tmp_path / "run", rank=rank, world_size=3)
+def test_a_faster_leak_is_reported_beside_the_highest_ranks(tmp_path, capsys):
+    for rank, (first, rate) in enumerate([(500, 1), (10, 2), (10, 2), (10, 1)]):
+        writer = runs.start(tmp_path / "run", rank=rank, world_size=4)
         for number in range(40):
-            end = (10 - rank + number) * MIB
+            end = (first + rate * number) * MIB
             writer.step(Step(number, "train", {"forward": [end, end]}, end, end, blocks=2 + number))
-        kept = [Kept(line, MIB, 1, "the list seen", 30)]
-        writer.trace(Trace(30, "train", runs.trace(30, 8).blocks, [(0, "data")], [], kept), 30)
         writer.close(End("finished", {}))
     printed = shown(capsys, "run")
-    assert (printed.count("allocated at m.py:1"), printed.count("allocated at m.py:2")) == (1, 1)
+    assert (printed.count("Leak: 1.0 MiB"), printed.count("Leak: 2.0 MiB")) == (1, 1)
 
 
 def test_a_run_resumed_on_fewer_ranks_opens_on_one_that_it_still_has(tmp_path, capsys):
