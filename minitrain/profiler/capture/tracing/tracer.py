@@ -172,8 +172,8 @@ class Tracer:
         names = {name for _, name in phases}
         if events.compiled and "forward" not in names and {"data", "backward"} <= names:
             trace.notes.append(
-                "A compiled function hides the model's calls, so forward counts as data, and "
-                'activations as temporaries. Call it under profiler.region("forward").'
+                "A compiled function hides the model's calls, so there is no forward phase, and "
+                'activations count as temporaries. Call it under profiler.region("forward").'
             )
         return trace
 
