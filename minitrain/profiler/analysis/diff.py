@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 from minitrain.errors import UsageError
-from minitrain.profiler.analysis.finding import step_name
 from minitrain.profiler.analysis.moved import moved_lines
 from minitrain.profiler.analysis.peak import NO_MODULE, Peak, lower_since_resume, run_peak, total_by
 from minitrain.profiler.analysis.summary import Summary, missing_ranks
@@ -71,9 +70,8 @@ def diff_runs(base: Summary, new: Summary) -> dict[str, Any]:
                 "leak or a spike can take it far higher."
             )
         elif size and own.peak.bytes < 0.99 * size:
-            traced = step_name(own.peak.trace.step, own.peak.trace.mode)
             result["notes"].append(
-                f"The {name} run's breakdown is of {traced}, which peaks at "
+                f"The {name} run's breakdown is of step {own.peak.trace.step}, which peaks at "
                 f"{format_size(own.peak.bytes)}: its highest step was not traced."
             )
     return result
