@@ -28,7 +28,8 @@ def find_buildup(rank: Rank) -> Iterator[Finding]:
     top, after = steps[index], steps[index + 1 : index + 2]
     # What a hook does with it all at an epoch's end belongs to the next step, or to the run's end.
     reached = max(step.peak_bytes or 0 for step in (top, *after))
-    for high, left in filter(None, rank.end.phases.values()) if rank.end and not after else ():
+    ending = rank.end.phases if rank.end and not after else {}
+    for high, left in filter(None, ending.values()):
         reached = max(reached, high)
         if left < (top.end_bytes or 0) - released / 2:
             break

@@ -180,7 +180,7 @@ def _spike_among(steps: list[Step], rank: Rank, peaks: list[Peak]) -> Iterator[F
         if phase == "other" or phase not in OWN_PHASES:
             message += " If a model runs there with no backward, use torch.no_grad()."
     elif traced:
-        message += f"To see what it is, give minitrain show --step {traced.trace.step}."
+        message += f"To see what it is, add --step {traced.trace.step} to minitrain show."
     else:
         message += f"Rerun with profiler.trace=[{worst.step}] to see what it is."
     yield Finding("spike", excess, source, message)

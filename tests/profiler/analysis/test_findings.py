@@ -493,7 +493,7 @@ def test_a_traced_spike_with_no_line_does_not_ask_for_a_trace():
     trace = Trace(4, "train", [Block(1, 2, 9 * MIB, "activations")], [(0, "forward")], [])
     rank = Rank(0, Start("cpu", 1, "", 0, 0), "finished", steps, [trace])
     (finding,) = find_all(rank, [find_peak(trace)])
-    assert "show --step 4" in finding.message and "Rerun" not in finding.message
+    assert "--step 4" in finding.message and "Rerun" not in finding.message
 
 
 @pytest.mark.parametrize("with_grad", [True, False])
