@@ -345,6 +345,15 @@ def test_logits_cast_to_fp32_at_the_peak(dtype):
     assert [(f["kind"], f["bytes"], f["source"].endswith(line)) for f in findings] == expected
 
 
+def test_an_upcast_in_an_evaluation_gives_its_share_of_that_step():
+    gc.collect()
+    model = nn.Linear(4, 4096).bfloat16().eval()
+    with MemProfiler(model) as profiler, torch.no_grad():
+        model(torch.ones(256, 4, dtype=torch.bfloat16)).float().softmax(1)
+        profiler.step()
+    assert "of the peak of test step 0." in only(report(profiler), "upcast")["message"]
+
+
 @pytest.mark.parametrize(
     ("train_rows", "test_rows", "found"),
     [(1, [256], True), (4096, [256], False), (4096, [256, 2048], True)],
