@@ -136,14 +136,18 @@ def _fit(
     config, most = predictor.job.config, predictor.largest.size or _LARGEST_BATCH
     accumulation = config.engine.gradient_accumulation
     batch = largest_fitting(lambda size: peak_of(at_least(size), accumulation), limit, start, most)
+
+    def fits(split: tuple[int, int]) -> bool:
+        return (peak_of(*split) or limit + 1) <= limit
+
     # Accumulating keeps the gradients through each forward, so each split is checked on its own.
     effective = config.data.batch_size * accumulation
     sizes = (size for size in range(min(batch, effective), 0, -1) if not effective % size)
     splits = ((size, effective // size) for size in sizes if at_least(size) == size)
-    split = next((own for own in splits if (peak_of(*own) or limit + 1) <= limit), None)
+    split = next(filter(fits, splits), None)
     if split is None and accumulation > 1 and effective <= most:  # the whole may fit all the same
         with contextlib.suppress(Exception):  # the model may refuse so large a batch in any way
-            split = (effective, 1) if (peak_of(effective, 1) or limit + 1) <= limit else None
+            split = (effective, 1) if fits((effective, 1)) else None
     return Fit(limit, batch, accumulation, batch == predictor.largest.size, effective, split)
 
 

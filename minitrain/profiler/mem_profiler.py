@@ -74,9 +74,9 @@ class MemProfiler:
             {"enabled": enabled, "warmup": warmup, "refreshrate": refreshrate}
             | {"trace": trace, "limit": limit}
         )
-        ophooks = model.ophooks if isinstance(model, Engine) else []
-        self._savings = _savings_of(model) if isinstance(model, Engine) else []
+        ophooks, self._savings = [], []
         if isinstance(model, Engine):
+            ophooks, self._savings = model.ophooks, _savings_of(model)
             optimizer, model = model.optimizer, model.model
         if not isinstance(model, nn.Module):
             raise TypeError(f"MemProfiler takes an Engine or a torch.nn.Module, not {model!r}.")

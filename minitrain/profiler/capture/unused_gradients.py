@@ -61,4 +61,5 @@ def unused_gradients(census: Census, at_start: dict[int, Writes]) -> tuple[str |
     total, named = sizes.total(), sorted(name for name in sizes if name is not None)
     if not total:
         return None
-    return None if 2 * sizes[None] > total else max(named, key=sizes.__getitem__), total
+    owner = None if 2 * sizes[None] > total else max(named, key=sizes.__getitem__)
+    return owner, total

@@ -119,17 +119,27 @@ _LESS_KEPT = {"checkpointing": "engine.activation_checkpointing", "half": "engin
 _SMALLER_BATCH = "lower data.batch_size and raise engine.gradient_accumulation"
 _LESS_TESTED = "evaluate in smaller batches (data.batch_size sets those too)"
 _LESS_STATE = "freeze layers, take an optimizer with less state, or spread it over more devices"
-_STATE = ("parameters", "gradients", "optimizer_state", "ddp_buckets")
-_FIXES = {
-    "activations": f"{_SMALLER_BATCH}, or use smaller samples; minitrain estimate "
-    "has the settings, and what each saves",
-    "inputs": _SMALLER_BATCH,
-    "temporaries": "look at the line that failed, and run any model that needs no backward under "
-    "torch.no_grad()",
-    "retained": "look for what your code keeps from set-up or from earlier steps",
-    "fsdp_gathered": "FSDP gathers the items of an outermost ModuleList in turn and all the rest "
-    "at once, so put the large layers in one, and keep each item small",
-}
+
+
+def _fixes(mode: str, savings: list[str]) -> dict[str, str]:
+    """By category, without the `savings` that the run has already."""
+    settings = " or ".join(own for name, own in _LESS_KEPT.items() if name not in savings)
+    less_kept = f"set {settings}, " if settings else ""
+    state = _LESS_STATE + " with torchrun and engine.parallel=fsdp" * ("fsdp" not in savings)
+    fixes = {
+        "activations": f"{less_kept}{_SMALLER_BATCH}, or use smaller samples; minitrain estimate "
+        "has the settings, and what each saves",
+        "inputs": _SMALLER_BATCH,
+        "temporaries": "look at the line that failed, and run any model that needs no backward "
+        "under torch.no_grad()",
+        "retained": "look for what your code keeps from set-up or from earlier steps",
+        "fsdp_gathered": "FSDP gathers the items of an outermost ModuleList in turn and all the "
+        "rest at once, so put the large layers in one, and keep each item small",
+        **dict.fromkeys(("parameters", "gradients", "optimizer_state", "ddp_buckets"), state),
+    }
+    if mode == "test":  # nothing is kept for backward, and nothing accumulates
+        fixes |= {"inputs": _LESS_TESTED, "activations": f"{_LESS_TESTED}, or gather fewer outputs"}
+    return fixes
 
 
 def failure_advice(failure: Failure, start: Start) -> str | None:
@@ -137,15 +147,7 @@ def failure_advice(failure: Failure, start: Start) -> str | None:
     if not any(failure.categories.values()):
         return None
     largest = max(failure.categories, key=failure.categories.__getitem__)
-    sharding = " with torchrun and engine.parallel=fsdp" * ("fsdp" not in start.savings)
-    fixes = _FIXES | dict.fromkeys(_STATE, _LESS_STATE + sharding)
-    if unused := [setting for name, setting in _LESS_KEPT.items() if name not in start.savings]:
-        fixes = fixes | {"activations": f"set {' or '.join(unused)}, {fixes['activations']}"}
-    if failure.mode == "test":  # nothing is kept for backward, and nothing accumulates
-        fixes = fixes | {
-            "inputs": _LESS_TESTED,
-            "activations": f"{_LESS_TESTED}, or gather fewer outputs",
-        }
+    fixes = _fixes(failure.mode, start.savings)
     fix = f"The largest part is {largest}: {fixes[largest]}." if largest in fixes else None
     requested = failure.requested_bytes or 0
     scratch = failure.categories.get("temporaries", 0) + requested
