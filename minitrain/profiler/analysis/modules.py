@@ -1,12 +1,11 @@
 """Figures for each module, its children included."""
 
-import functools
 import re
 from collections.abc import Hashable
 from dataclasses import dataclass
 
 from minitrain.profiler.analysis.peak import Peak
-from minitrain.profiler.run.records import Span, Trace
+from minitrain.profiler.run.records import Span, Trace, lineage
 
 
 @dataclass(slots=True)
@@ -18,14 +17,6 @@ class ModuleFigures:
     kept_bytes: int = 0  # the most that forward had left for backward at once
     forward_peak_bytes: int | None = None  # the rise over the live bytes at its start
     backward_peak_bytes: int | None = None
-
-
-@functools.lru_cache(maxsize=2**16)
-def lineage(module: str | None) -> tuple[str, ...]:
-    """The root (an empty name), then each ancestor, then the module itself."""
-    if module is None:
-        return ()
-    return (*lineage(module.rpartition(".")[0]), module) if module else ("",)
 
 
 def fold(module: str) -> str:

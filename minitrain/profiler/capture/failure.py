@@ -18,7 +18,7 @@ from minitrain.profiler.capture.meters import Reading
 from minitrain.profiler.capture.phases import OpenStep
 from minitrain.profiler.capture.source import is_users, source
 from minitrain.profiler.capture.tracing.places import Place
-from minitrain.profiler.run.records import FAILURE_TENSORS, Block, Failure, Trace
+from minitrain.profiler.run.records import FAILURE_TENSORS, Block, Failure, Trace, lineage
 
 _NEARBY = 50  # autograd nodes searched for a parameter
 
@@ -176,8 +176,7 @@ class FailureReporter:
 
     def _was_traced(self, owner: str | None) -> bool:
         """A parent may use a module's parameter without calling it, as attention does."""
-        lineage = accumulate((owner or "").split("."), "{}.{}".format)
-        return owner is None or not self._took_part.isdisjoint(lineage)
+        return owner is None or not self._took_part.isdisjoint(lineage(owner)[1:] or [owner])
 
     def _from_traceback(self, error: BaseException) -> tuple[str | None, str | None]:
         module = line = None

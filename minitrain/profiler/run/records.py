@@ -3,6 +3,7 @@
 A trace's records come by the thousand, so they are named tuples, which JSON writes as plain rows.
 """
 
+import functools
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -175,6 +176,14 @@ class Rank:
     notes: list[str] = field(default_factory=list)
     incomplete: bool = False
     earlier_ends: list[Phases] = field(default_factory=list)  # of a profiler that was enabled again
+
+
+@functools.lru_cache(maxsize=2**16)
+def lineage(module: str | None) -> tuple[str, ...]:
+    """The root (an empty name), then each ancestor, then the module itself."""
+    if module is None:
+        return ()
+    return (*lineage(module.rpartition(".")[0]), module) if module else ("",)
 
 
 @contextmanager

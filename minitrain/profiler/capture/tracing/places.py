@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from minitrain.profiler.capture.tracing.events import Op
 from minitrain.profiler.capture.tracing.ophook import Stamp
+from minitrain.profiler.run.records import lineage
 
 
 class Place(NamedTuple):
@@ -89,10 +90,8 @@ class Places:
         backward = self._nodes[node]
         if op.is_node or op.number < 0 or backward.kind == "forward":
             return backward
-        lineage = [backward.module]  # a checkpointed function's own op is in one of these
-        while module := lineage[-1]:
-            lineage.append(module.rpartition(".")[0])
-        return self._recomputed(when, op, node, [*lineage, None])
+        # A checkpointed function's own op is in one of these.
+        return self._recomputed(when, op, node, [*reversed(lineage(backward.module)), None])
 
     def _recomputed(self, when: int, op: Op, node: Op, modules: list[str | None]) -> Place:
         """In the first of `modules` that ran this op at this line in forward."""
