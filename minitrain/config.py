@@ -133,6 +133,9 @@ def _explain(document: Document, error: Any) -> UsageError:
         return document.error((*key, "train") if key == ("data",) else key, "is required.")
     if error["type"] == "value_error":
         return document.error(key, f": {error['ctx']['error']}")
+    if key == ("log_dir",) and isinstance(error["input"], bool):
+        way_out = "For a folder named like that, put ./ before it."
+        return document.error(key, f"should be a folder, not {error['input']}. {way_out}")
     wanted = error["msg"].removeprefix("Input ").partition(", unable")[0].partition(" or inst")[0]
     return document.error(
         key, f"{wanted.replace('dictionary', 'mapping')}, not {error['input']!r}."

@@ -110,6 +110,7 @@ def test_an_override_leaves_an_aliased_section_alone():
         (TOY, ["trainer.hooks=[{every: 2}]"], ["trainer.hooks.0.type is required"]),
         (TOY, ["engine.activation_checkpointing=[Liner]"], ["Linear?"]),
         (TOY, ["log_dir=c.yaml/run"], ["cannot create"]),
+        (TOY, ["log_dir=off"], ["log_dir should be a folder", "put ./ before it"]),
         (TOY, ["--fast"], ["--fast"]),
         (TOY, ["optimizer.betas=(0.9, 0.99)"], ["AdamW refused", "write a list as"]),
         (TOY, ["optimizer.lr='0.1'"], ["AdamW refused", "no quotes"]),
