@@ -91,6 +91,11 @@ class MemProfiler:
         self._resumed = False
         self._earlier_error = 0  # the id of what the interpreter last reported before `enable`
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A model may hold its profiler. A copy that is made while it records never records."""
+        off = {"_recording": None, "_options": self._options.model_copy(update={"enabled": False})}
+        return vars(self) | (off if self._recording else {})
+
     @property
     def log_dir(self) -> Path | None:
         """The run's folder, once enabled. It differs from the one asked for if that held a run."""

@@ -254,6 +254,22 @@ def test_the_second_of_four_micro_batches_sets_the_peak(device):
     assert peaks[0] == peaks[1] > peaks[2] + MIB
 
 
+def test_a_model_that_holds_its_profiler_can_be_copied_and_saved():
+    model, optimizer, loss_of = small()
+    model.profiler = MemProfiler(model, optimizer)
+    with model.profiler:
+        for _ in range(4):
+            loss_of(model).backward()
+            for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+                same_weights(model, other)
+                with other.profiler:
+                    other.profiler.step()
+            model.profiler.step()
+    same_weights(model, pickle.loads(pickle.dumps(model)))
+    assert [step["step"] for step in report(model.profiler)["steps"]] == [0, 1, 2, 3]
+    assert model.profiler.ophook.state_dict()
+
+
 def test_deep_copies_and_pickles_are_not_profiled():
     model, optimizer, loss_of = small()
     with MemProfiler(model, optimizer) as profiler:

@@ -31,6 +31,9 @@ class MemTracerOpHook(BaseOpHook):
         self._stamps: list[Stamp] = []
         self._on_enter: Callable[[], None] | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | vars(MemTracerOpHook())  # a copy takes no part of a trace
+
     def state_dict(self) -> dict[str, dict[str, int | None]]:
         """By module, at the latest traced train step: bytes kept by forward, and both peaks."""
         return self.figures()
