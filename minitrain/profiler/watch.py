@@ -32,6 +32,7 @@ class Watch:
         self._high_step: int | None = None
         self._growing = {"train": False, "test": False}
         self._announcer = Announcer()
+        self._steps = {"train": 0, "test": 0}
         self._next_look = {"train": 0, "test": 0}
 
     def wants(self, mode: str, step: int) -> bool:
@@ -63,6 +64,7 @@ class Watch:
     def finished(self, step: Step) -> str | None:
         """Plan traces for what `step` shows. Returns what to tell the user, if anything."""
         self._planned.discard((step.mode, step.step))
+        self._steps[step.mode] += 1
         self._evaluations_due -= step.mode == "test"
         if step.warmup:
             return None
@@ -93,7 +95,8 @@ class Watch:
             return announcer.take_back(step) if training else None
         if announcer.standing and not (growth.in_climbs or growth.in_jumps):
             return None
-        kept = best_evidence(growth, step.mode, self._seen)
+        own = self._steps[step.mode]
+        kept = best_evidence(growth, step.mode, self._seen, (sum(self._steps.values()) - own) / own)
         explained = any(item.entries or item.how in ("cycle", "hook") for item in kept)
         if self._plan_for(growth, step, explained) or not training:
             return None  # an evaluation may gather its outputs until it ends

@@ -14,35 +14,46 @@ Holders = set[str | None]
 class _Weight(NamedTuple):
     """Of one trace's suspects, the weightiest point first."""
 
-    timely: bool
+    timely: bool  # of a step that had the growth
     proof: bool
     of_same_mode: bool
     any: bool
 
 
 def best_evidence(
-    growth: TensorGrowth, mode: str, traces: Sequence[Trace], any_step: bool = False
+    growth: TensorGrowth,
+    mode: str,
+    traces: Sequence[Trace],
+    pace: float = 0,
+    any_step: bool = False,
 ) -> list[Kept]:
-    """The suspects of the weightiest trace, or the newest of those. `traces` is oldest first."""
+    """The suspects of the weightiest trace, or the newest of those. `traces` is oldest first.
+
+    `pace` is how many steps of the other mode have run for each of `mode`.
+    """
+    repeats = max(1, pace * growth.timing.interval)  # all of an evaluation's steps make one rise
     # Among batches of varying size, one trace cannot tell a new entry from one that replaces.
     level = _level(traces) if growth.bytes_per_step is None else set()
-    found = [*_by_trace(growth, mode, traces, level)]
+    found = [*_by_trace(growth, mode, traces, level, repeats)]
     if level and not any(kept for _, kept in found):  # placeholders fill up at one length
-        found = [*_by_trace(growth, mode, traces, set())]
+        found = [*_by_trace(growth, mode, traces, set(), repeats)]
 
     def weight(trace: Trace, kept: list[Kept]) -> _Weight:
         proof, same = is_proof(kept), bool(kept) and trace.mode == mode
+        # The step after an evaluation has its rise, but may keep only a logger's few bytes.
+        periodic = growth.timing.interval > 1 and not growth.in_climbs
+        enough = not (periodic and _under(kept, _least(growth, 1 if same else repeats)))
         if same:
-            return _Weight(any_step or shows(growth, trace.step), proof, True, True)
+            return _Weight(enough and (any_step or shows(growth, trace.step)), proof, True, True)
         # An evaluation can only explain rises that come at an interval.
-        return _Weight(proof and growth.timing.interval > 1, proof, False, bool(kept))
+        return _Weight(enough and proof and growth.timing.interval > 1, proof, False, bool(kept))
 
     best = max(reversed(found), key=lambda pair: weight(*pair), default=None)
     return best[1] if best and (weight(*best).timely or not growth.in_climbs) else []
 
 
 def _by_trace(
-    growth: TensorGrowth, mode: str, traces: Sequence[Trace], level: Holders
+    growth: TensorGrowth, mode: str, traces: Sequence[Trace], level: Holders, repeats: float
 ) -> Iterator[tuple[Trace, list[Kept]]]:
     emptied = _emptied(traces)
     innocent = emptied if growth.in_climbs else set()
@@ -52,7 +63,7 @@ def _by_trace(
         if trace.mode == mode:
             yield trace, _suspects(growth, trace.kept, level | innocent)
         elif not growth.tentative:
-            yield trace, _suspects(growth, trace.kept, level | emptied)
+            yield trace, _suspects(growth, trace.kept, level | emptied, repeats)
 
 
 def shows(growth: TensorGrowth, step: int) -> bool:
@@ -103,7 +114,19 @@ def is_proof(kept: Sequence[Kept]) -> bool:
     return any(item.entries or (item.how in lasting and not item.unsure) for item in kept)
 
 
-def _suspects(growth: TensorGrowth, kept: list[Kept], innocent: Holders) -> list[Kept]:
+def _least(growth: TensorGrowth, repeats: float) -> float:
+    """The bytes that a step must keep, if `repeats` such steps are to explain a rise."""
+    return (growth.bytes_per_step or 0) * growth.timing.interval / repeats / 100
+
+
+def _under(kept: Sequence[Kept], least: float) -> bool:
+    # A graph may keep what earlier steps made, which this trace has not seen.
+    return sum(item.bytes for item in kept) < least and all(item.how != "graph" for item in kept)
+
+
+def _suspects(
+    growth: TensorGrowth, kept: list[Kept], innocent: Holders, repeats: float = 1
+) -> list[Kept]:
     """Those of `kept` that can account for the growth, the likeliest first."""
     # A variable is in doubt wherever a collection takes a tensor of its size.
     taken = {item.bytes for item in kept if item.holder in innocent and growth.in_climbs}
@@ -120,11 +143,10 @@ def _suspects(growth: TensorGrowth, kept: list[Kept], innocent: Holders) -> list
         return 8 * explained < rise <= 2 * item.bytes  # the traced batch may have been short
 
     found = [item for item in kept if not item.unsure or fits(item)]
-    least = rise / 100 if growth.in_jumps else 0
+    least = _least(growth, repeats) if growth.in_jumps else 0
     if growth.in_climbs and not growth.tentative:
         least = (growth.bytes_per_step or 0) / 4
-    # A graph may keep what earlier steps made, which this trace has not seen.
-    if sum(item.bytes for item in found) < least and all(item.how != "graph" for item in found):
+    if _under(found, least):
         return []  # the trace fell between two rises
     if growth.in_climbs:  # a graph that a later backward frees grows in the same step
         found.sort(key=lambda item: (not item.entries, -item.bytes, -(item.entries or 0)))

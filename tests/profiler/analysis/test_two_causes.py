@@ -70,6 +70,9 @@ class Habits(BaseHook):
     def outputs(self):
         self.history.append(torch.ones(16 * KIB))
 
+    def kept_outputs(self):
+        self.copies.append(torch.ones(16 * KIB))
+
     def late_outputs(self):
         if self.step >= 50:
             self.outputs()
@@ -104,12 +107,12 @@ class Habits(BaseHook):
         self.copies = [copy.deepcopy(self.model.state_dict())]
 
 
-def fit(steps, options=(), **when):
+def fit(steps, options=(), test_steps=12, **when):
     gc.collect()
     model, memory = mlp(256), MemTraceHook(**dict(options))
     engine = Engine(model, torch.optim.SGD(model.parameters(), lr=0), nn.MSELoss())
     data = [(torch.ones(8, 256),) * 2] * STEPS
-    tests = data[:12] if any("test" in event for event in when) else None
+    tests = data[:1] * test_steps if any("test" in event for event in when) else None
     with contextlib.suppress(torch.OutOfMemoryError):
         Trainer(engine, [memory, Habits(**when)]).fit(data, None, steps, tests)
     return report(memory.profiler)
@@ -233,6 +236,12 @@ def test_the_steps_that_are_advised_catch_what_follows_an_evaluation():
     assert "rerun with profiler.trace=[99,100]" in advice
     finding = leak_in(fit(6 * STEPS, {"trace": [99, 100]}, test="snapshot"))
     assert "Habits.copies" in finding["message"]
+
+
+def test_a_long_evaluation_that_keeps_its_outputs_is_named_beside_a_list_of_losses():
+    result = fit(6 * STEPS, test_steps=150, step="losses", test_step="kept_outputs")
+    assert "Habits.copies" in leak_in(result)["message"]
+    assert leak_in(result)["bytes"] == pytest.approx(150 * 16 * 1024 / STEPS, rel=0.01)
 
 
 def test_a_run_that_dies_of_its_fourth_copy_names_them():
