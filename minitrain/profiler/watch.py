@@ -23,6 +23,7 @@ class Watch:
         self._auto = trace == "auto"
         steps = (first_step, first_step + warmup) if trace == "auto" else trace
         self._planned = {("train", step) for step in steps}
+        self._awaits_update, self._first_step = self._auto, first_step
         self._evaluations_due = 2 * self._auto  # a plain loop may show its first one too late
         self._trends = {"train": TensorTrend(), "test": TensorTrend()}
         self._seen: list[Trace] = []  # with only what each kept
@@ -66,6 +67,10 @@ class Watch:
         self._planned.discard((step.mode, step.step))
         self._steps[step.mode] += 1
         self._evaluations_due -= step.mode == "test"
+        if self._awaits_update and step.mode == "train" and "optimizer" in step.phases:
+            self._awaits_update, waited = False, step.step - self._first_step
+            if waited:  # a loop that steps after each micro-batch has had no optimizer state yet
+                self._plan("update", "train", step.step + waited + 1)
         if step.warmup:
             return None
         if self._auto and step.mode == "train":
