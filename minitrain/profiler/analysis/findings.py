@@ -89,9 +89,13 @@ def _upcasts(peak: Peak, copies: list[Block]) -> Iterator[Finding]:
         size = max(curve(blocks, len(peak.curve)))
         largest = max(blocks, key=lambda block: block.bytes)
         # The copy may be gone by the peak, while the fp32 results that it led to are there.
-        heirs = (b for b in peak.blocks if b.dtype == "float32" and b.start >= largest.start)
+        heirs = [b for b in peak.blocks if b.dtype == "float32" and b.start >= largest.start]
+        if not any(b.op == "ToCopyBackward0" and b.source == source for b in peak.trace.blocks):
+            # No gradient passes through it, as when Accelerate casts logits after their loss.
+            heirs = [b for b in heirs if phase_at(peak.trace, b.start) != "backward"]
         at_peak = any(b.bytes == largest.bytes and b.category in _COPIES for b in heirs)
-        if not notable(size, peak.bytes) or not (at_peak or size >= weights):
+        of_weights = size >= weights and phase != "forward"
+        if not notable(size, peak.bytes) or not (at_peak or of_weights):
             continue
         single = size == largest.bytes
         if phase == "optimizer" and single and size <= 2 * largest_weight:
