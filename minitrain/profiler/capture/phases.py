@@ -252,20 +252,26 @@ class PhaseLog:
             self.step.graphs.note_backward(losses)
         if self.tracer is not None:
             self.tracer.note_gradients()
-        self._switch("optimizer" if self._optimizing else "other")  # L-BFGS runs backward itself
+        self._switch("optimizer" if self._optimizing else "other")  # as after a closure
 
     @guarded
-    def _before_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    def _before_optimizer(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         # A step that is taken inside backward is part of that.
         if not self._census.follows(optimizer) or autograd.running_backward() is not None:
             return
         self._optimizing, given = self._optimizing or id(optimizer), self._census.optimizer
+        # Lightning runs the whole step as a closure, so the update comes only after its backward.
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        waits = callable(closure) and "backward" not in self.step.phases
         # The given one may wrap this one. Any other may only be adapting the model in a test.
         if optimizer is given or optimizer.param_groups is getattr(given, "param_groups", None):
+            if waits and not self.step.trained:
+                self._on_call(True)
             self.step.trained = True
         if self.tracer is not None:
             self.tracer.note_gradients()  # the loop may have assigned them itself
-        self._switch("optimizer")
+        if not waits:
+            self._switch("optimizer")
 
     @guarded
     def _after_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
