@@ -74,7 +74,7 @@ class MemProfiler:
             {"enabled": enabled, "warmup": warmup, "refreshrate": refreshrate}
             | {"trace": trace, "limit": limit}
         )
-        ophooks, self._savings = [], []
+        ophooks, self._savings = [], None
         if isinstance(model, Engine):
             ophooks, self._savings = model.ophooks, _savings_of(model)
             optimizer, model = model.optimizer, model.model

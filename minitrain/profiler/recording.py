@@ -45,7 +45,7 @@ class Recording:
         folder: RunFolder,
         counts: dict[str, int],
         resumed: bool,
-        savings: list[str],
+        savings: list[str] | None,  # None without an engine
     ) -> None:
         self._census, self._meter = census, census.meter
         self._options, self._counts, self._first = options, counts, dict(counts)
@@ -58,7 +58,7 @@ class Recording:
         self.start = Start(
             *(str(self._meter.device), parallel.world_size(), socket.gethostname(), os.getpid()),
             *(psutil.Process().create_time(), options.limit, resumed_at, self._meter.traceable),
-            savings,
+            *(savings or [], savings is not None),
         )
         self._writer = RunWriter(folder, self.start)
         self._scalars = MemoryScalars(EventFile(folder, resumed_at).write, options.refreshrate)

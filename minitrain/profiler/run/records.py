@@ -44,9 +44,11 @@ class Start:
     resumed_at: int | None = None  # voids the records from this train step on
     traceable: bool = True  # False if the device's allocator reports no events
     savings: list[str] = field(default_factory=list)  # in use: checkpointing, half, fsdp, fused
+    has_engine: bool = True  # False in a loop that a config's settings mean nothing to
 
 
-BESIDE_START = ("traceable", "savings")  # a released reader refuses a new key inside "start"
+# A released reader refuses a new key inside "start".
+BESIDE_START = ("traceable", "savings", "has_engine")
 
 
 class Step(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):

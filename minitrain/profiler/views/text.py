@@ -115,21 +115,33 @@ def failure_sentence(rank: int | None, failure: Failure, limit: int | None) -> s
     return text + (f", under a limit of {format_size(limit)}." if limit else ".")
 
 
-_LESS_KEPT = {"checkpointing": "engine.activation_checkpointing", "half": "engine.precision=bf16"}
-_SMALLER_BATCH = "lower data.batch_size and raise engine.gradient_accumulation"
-_LESS_TESTED = "evaluate in smaller batches (data.batch_size sets those too)"
+# Each change in the words of a config, and in those of a loop that has no engine.
+_CHANGES = {
+    "checkpointing": ("set engine.activation_checkpointing", "checkpoint activations"),
+    "half": ("set engine.precision=bf16", "train in bf16"),
+    "batch": (
+        "lower data.batch_size and raise engine.gradient_accumulation",
+        "accumulate gradients over smaller batches",
+    ),
+    "test_batch": (" (data.batch_size sets those too)", ""),
+    "fsdp": (" with torchrun and engine.parallel=fsdp", " with FSDP"),
+    "estimate": ("; minitrain estimate has the settings, and what each saves", ""),
+}
 _LESS_STATE = "freeze layers, take an optimizer with less state, or spread it over more devices"
 
 
-def _fixes(mode: str, savings: list[str]) -> dict[str, str]:
-    """By category, without the `savings` that the run has already."""
-    settings = " or ".join(own for name, own in _LESS_KEPT.items() if name not in savings)
-    less_kept = f"set {settings}, " if settings else ""
-    state = _LESS_STATE + " with torchrun and engine.parallel=fsdp" * ("fsdp" not in savings)
+def _fixes(mode: str, start: Start) -> dict[str, str]:
+    """By category, without the savings that the run has already."""
+    words = {
+        name: "" if name in start.savings else own[not start.has_engine]
+        for name, own in _CHANGES.items()
+    }
+    less_kept = "".join(f"{words[name]}, " for name in ("checkpointing", "half") if words[name])
+    smaller = f"{words['batch']}, or use smaller samples"
+    state = _LESS_STATE + words["fsdp"]
     fixes = {
-        "activations": f"{less_kept}{_SMALLER_BATCH}, or use smaller samples; minitrain estimate "
-        "has the settings, and what each saves",
-        "inputs": _SMALLER_BATCH,
+        "activations": less_kept + smaller + words["estimate"],
+        "inputs": smaller,
         "temporaries": "look at the line that failed, and run any model that needs no backward "
         "under torch.no_grad()",
         "retained": "look for what your code keeps from set-up or from earlier steps",
@@ -138,7 +150,8 @@ def _fixes(mode: str, savings: list[str]) -> dict[str, str]:
         **dict.fromkeys(("parameters", "gradients", "optimizer_state", "ddp_buckets"), state),
     }
     if mode == "test":  # nothing is kept for backward, and nothing accumulates
-        fixes |= {"inputs": _LESS_TESTED, "activations": f"{_LESS_TESTED}, or gather fewer outputs"}
+        smaller = f"evaluate in smaller batches{words['test_batch']}"
+        fixes |= {"inputs": smaller, "activations": f"{smaller}, or gather fewer outputs"}
     return fixes
 
 
@@ -147,7 +160,7 @@ def failure_advice(failure: Failure, start: Start) -> str | None:
     if not any(failure.categories.values()):
         return None
     largest = max(failure.categories, key=failure.categories.__getitem__)
-    fixes = _fixes(failure.mode, start.savings)
+    fixes = _fixes(failure.mode, start)
     fix = f"The largest part is {largest}: {fixes[largest]}." if largest in fixes else None
     requested = failure.requested_bytes or 0
     scratch = failure.categories.get("temporaries", 0) + requested
@@ -155,7 +168,7 @@ def failure_advice(failure: Failure, start: Start) -> str | None:
         fix = f"With that request, the largest part is temporaries: {fixes['temporaries']}."
     if requested > failure.categories[largest]:
         of_batch = failure.phase in ("data", "forward", "backward")
-        way = f"{fixes['inputs']}, or split it" if of_batch else "do that work in smaller pieces"
+        way = f"split it, or {fixes['inputs']}" if of_batch else "do that work in smaller pieces"
         fix = f"That one request outweighs any part that was live: {way}."
     fused = "If the optimizer has fused=True, that saves its temporaries."
     unnamed = failure.mode == "train" and any(not block.category for block in failure.tensors)

@@ -241,6 +241,13 @@ def test_settings_that_are_on_are_not_advised(settings, advised, capsys):
     assert ("activation_checkpointing" in advice, "precision" in advice) == advised
 
 
+def test_a_plain_loop_is_not_advised_to_change_a_config(capsys):
+    model = mlp()
+    fails(model, None, lambda _: [model(torch.ones(2**15, 64)) for _ in range(99)])
+    advice = " ".join(capsys.readouterr().err.split()).partition("part is activations")[2]
+    assert "checkpoint activations" in advice and "engine." not in advice and "data." not in advice
+
+
 @pytest.mark.parametrize("saving", ["fused", "fsdp"])
 def test_a_saving_on_state_is_not_advised_twice(saving):
     failure = Failure(0, "train", "optimizer", "", True, categories={"optimizer_state": 5})
