@@ -145,16 +145,15 @@ def _trace_row(peak: Peak, rank: Rank) -> dict[str, Any]:
 def _series(steps: Sequence[Step], mode: str) -> dict[str, Any]:
     """Each figure that was measured, thinned so that no spike is lost."""
     own = [step for step in steps if step.mode == mode]
+    kept: dict[int, Step] = {}  # for every line, or a tooltip would mix the figures of several
+    for size_of in map(operator.attrgetter, _SERIES):
+        known = [step for step in own if size_of(step) is not None]
+        kept |= {known[i].step: known[i] for i in thin(list(map(size_of, known)), _BUCKETS)}
     lines = {}
     for field in _SERIES:
-        size_of = operator.attrgetter(field)
-        known = [step for step in own if size_of(step) is not None]
-        sizes = list(map(size_of, known))
-        if kept := thin(sizes, _BUCKETS):
-            lines[field] = {
-                "steps": [known[i].step for i in kept],
-                "bytes": [sizes[i] for i in kept],
-            }
+        sizes = {n: size for n in sorted(kept) if (size := getattr(kept[n], field)) is not None}
+        if sizes:
+            lines[field] = {"steps": list(sizes), "bytes": list(sizes.values())}
     return {"count": len(own), "thinned": len(own) > 2 * _BUCKETS, "lines": lines}
 
 

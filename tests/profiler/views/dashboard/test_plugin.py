@@ -1,3 +1,4 @@
+import random
 import shutil
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import pytest
 from tensorboard.plugins.base_plugin import TBContext
 from werkzeug.test import Client
 
-from minitrain.profiler.run.records import Block, End, Failure, Trace
+from minitrain.profiler.run.records import Block, End, Failure, Step, Trace
 from minitrain.profiler.views.dashboard import data, logdir
 from minitrain.profiler.views.dashboard.plugin import MemoryPlugin
 from tests.profiler.views.dashboard import runs
@@ -83,6 +84,20 @@ def test_killed_run_is_noticed_though_no_file_changes(tmp_path, monkeypatch):
     monkeypatch.setattr(logdir, "_SILENCE_SECONDS", 0)
     assert get("version", run="run") != version
     assert "cut off" in get("overview", run="run")["data"]["cut_off"]
+
+
+def test_a_thinned_run_has_the_same_steps_in_every_line(tmp_path):
+    writer, draw = runs.start(tmp_path / "run"), random.Random(0).randrange
+    sizes = [(MIB + draw(MIB), draw(MIB), draw(MIB)) for _ in range(9000)]
+    for number, own in enumerate(sizes):
+        writer.step(Step(number, "train", {"forward": own[:2]}, *own))
+    writer.close(End("finished", {}))
+    lines = serve(tmp_path)("overview", run="run")["data"]["steps"]["train"]["lines"]
+    steps = lines["peak_bytes"]["steps"]
+    for index, field in enumerate(("peak_bytes", "end_bytes", "process_bytes")):
+        assert lines[field] == {"steps": steps, "bytes": [sizes[step][index] for step in steps]}
+        assert max(lines[field]["bytes"]) == max(own[index] for own in sizes)
+    assert len(steps) < 6000
 
 
 def test_failure_of_one_rank_shows_on_the_others(tmp_path):
