@@ -8,7 +8,7 @@ from typing import Any
 
 from minitrain.errors import UsageError
 from minitrain.profiler.analysis.diff import diff
-from minitrain.profiler.analysis.finding import step_name
+from minitrain.profiler.analysis.finding import notable, step_name
 from minitrain.profiler.analysis.modules import module_figures
 from minitrain.profiler.analysis.peak import Peak, run_peak
 from minitrain.profiler.analysis.summary import Summary, highest_rank, summarize
@@ -16,6 +16,7 @@ from minitrain.profiler.run.reader import read_run
 from minitrain.profiler.run.records import Block, Rank, Step
 from minitrain.profiler.views import text
 from minitrain.profiler.views.as_json import failure_json, step_json
+from minitrain.sizes import format_size
 
 _BUCKETS = 1000  # about one for each pixel of a chart
 _SERIES = ("peak_bytes", "end_bytes", "reserved_bytes", "process_bytes")
@@ -49,6 +50,7 @@ class RunData:
     def overview(self, rank: int | None) -> dict[str, Any]:
         summary = self._summary(rank)
         own, highest = summary.rank, text.highest_step(summary)
+        warnings = self._elsewhere(summary), text.untraced_peak(summary)
         return {
             "status": summary.status,
             "device": own.start.device,
@@ -67,8 +69,18 @@ class RunData:
             "traces": [_trace_row(peak, own) for peak in summary.peaks],
             "highest_trace": summary.peak and _key(summary.peak),
             "reconciliation": text.reconciliation(summary),
-            "notes": [*filter(None, [text.untraced_peak(summary)]), *summary.notes],
+            "notes": [*filter(None, warnings), *summary.notes],
         }
+
+    def _elsewhere(self, shown: Summary) -> str | None:
+        """The page stays on a rank while another goes higher, or starts to leak."""
+        whole = self._whole
+        rise = (whole.peak_bytes or 0) - (shown.peak_bytes or 0)
+        unseen = {own.kind for own in whole.findings} - {own.kind for own in shown.findings}
+        if not unseen and not notable(rise, whole.peak_bytes or 0):
+            return None
+        found = f", and its view also has: {', '.join(sorted(unseen))}" if unseen else ""
+        return f"Rank {whole.rank.rank} has the run's peak, {format_size(whole.peak_bytes)}{found}."
 
     def _failure(self) -> dict[str, Any] | None:
         for number, failure in self._whole.failures.items():

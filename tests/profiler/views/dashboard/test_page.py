@@ -106,6 +106,16 @@ def test_ranks_lie_side_by_side_and_the_worst_is_named(either):
     either.root.get_by_role("button", name="rank 0").click()
     either.settle()
     assert either.tile("Peak") == 17 * MIB
+    expect(either.control("Peak")).to_contain_text("on rank 0")
+    expect(either.panel).to_contain_text("Rank 1 has the run's peak, 27.0 MiB.")
+
+
+def test_two_runs_are_compared_by_their_highest_ranks(served):
+    served.open("Overview", run="gpt")
+    served.open("Compare")
+    served.open("Overview", run="ranks", rank=0)
+    served.open("Compare")
+    assert served.tile("New peak") == 27 * MIB
 
 
 def test_timeline_names_what_is_hovered_and_lists_what_is_clicked(either):
@@ -251,7 +261,7 @@ def test_a_traces_warning_goes_wherever_its_figures_do(either):
         either.open(tab, rank=1)
         expect(either.panel).not_to_contain_text("Cut short.")
         either.pick(rank=0)
-        expect(either.panel.locator(".warning")).to_have_text("Cut short.")
+        expect(either.panel.locator(".warning").last).to_have_text("Cut short.")
     either.open("Compare", new_rank=1)
     if either.control("Base run").is_visible():
         either.pick(base_run="ranks")

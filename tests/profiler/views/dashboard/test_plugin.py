@@ -100,6 +100,17 @@ def test_a_thinned_run_has_the_same_steps_in_every_line(tmp_path):
     assert len(steps) < 6000
 
 
+def test_a_rank_that_is_on_show_tells_of_anothers_leak(tmp_path):
+    for rank in (0, 1):
+        writer = runs.start(tmp_path / "run", rank, 2)
+        for n in range(20):
+            end = MIB + rank * n * 2**10
+            writer.step(Step(n, "train", {"forward": [end + MIB, end]}, end + MIB, end, blocks=2))
+        writer.close(End("finished", {}))
+    notes = [serve(tmp_path)("overview", run="run", rank=n)["data"]["notes"] for n in (0, 1)]
+    assert notes == [["Rank 1 has the run's peak, 2.0 MiB, and its view also has: leak."], []]
+
+
 def test_failure_of_one_rank_shows_on_the_others(tmp_path):
     failure = Failure(1, "train", "forward", "no room", out_of_memory=True)
     runs.write(tmp_path / "run", (8,), 0, 2, end=End("out_of_memory", {}, failure=failure))

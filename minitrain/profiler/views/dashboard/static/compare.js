@@ -28,7 +28,7 @@ export function compareView(page) {
   const otherStep = overview.traces.find(({ key }) => key !== overview.highest_trace)?.key;
   const here = {
     run: page.run,
-    rank: overview.rank,
+    rank: earlier ? null : overview.rank, // each run's highest, as in `minitrain diff`
     trace: earlier ? null : overview.highest_trace,
   };
   let there = { ...here, trace: otherStep ?? here.trace };

@@ -23,6 +23,7 @@ import { tensorTable } from "./tensors.js";
 
 const MOODS = { finished: "good", running: "busy" };
 const status = (name) => h("span", { class: `status ${MOODS[name] ?? "bad"}` }, words(name));
+const onRank = ({ rank, ranks }) => (ranks.length > 1 ? ` on rank ${rank}` : "");
 
 export function overviewView(page) {
   const [failure, top, middle, bottom] = [h("div"), h("div"), h("div"), h("div")];
@@ -75,13 +76,14 @@ function tiles(overview) {
       status(overview.status),
       `${count(steps.train.count, "step")}${tests} on ${overview.device}`,
     ),
-    tile("Peak", bytes(peak), ofLimit || "of tensors, over the run"),
+    tile("Peak", bytes(peak), [ofLimit || "of tensors, over the run", onRank(overview)]),
     tile("End of step", bytes(own.end_bytes), "of tensors, after the latest step"),
     tile("Process", bytes(own.process_bytes), "at most, as top shows it"),
   );
 }
 
-function findingsCard({ verdict, findings, failure, peak_bytes, reconciliation, rank, ranks }) {
+function findingsCard(overview) {
+  const { verdict, findings, failure, peak_bytes, reconciliation } = overview;
   const items = findings.map(({ kind, message }) => {
     const colon = message.indexOf(":") + 1;
     return h(
@@ -91,8 +93,7 @@ function findingsCard({ verdict, findings, failure, peak_bytes, reconciliation, 
       message.slice(colon),
     );
   });
-  const where = ranks.length > 1 ? ` on rank ${rank}` : "";
-  const none = peak_bytes == null || failure ? "" : `No findings${where}. `;
+  const none = peak_bytes == null || failure ? "" : `No findings${onRank(overview)}. `;
   return h(
     "section",
     { class: "card" },
@@ -142,7 +143,8 @@ function peakCard({ overview, choose }) {
   );
 }
 
-function phasesCard({ highest_step: step }) {
+function phasesCard(overview) {
+  const step = overview.highest_step;
   if (!step) return null;
   const rows = Object.entries(step.phases).map(([name, sizes]) => ({ name, ...sizes }));
   const phases = table("Phases", [
@@ -152,7 +154,7 @@ function phasesCard({ highest_step: step }) {
     { title: "", kind: "wide", cell: (row) => bar(row.peak_bytes, step.peak_bytes) },
   ]);
   const which = hint(
-    `${step.mode === "test" ? "Test step" : "Step"} ${step.step}, which has the run's peak.`,
+    `${step.mode === "test" ? "Test step" : "Step"} ${step.step}, which has the peak${onRank(overview)}.`,
   );
   return card("Peak by phase", null, which, phases.set(rows));
 }
