@@ -194,7 +194,7 @@ def test_tensors_are_searched_and_grouped(either):
         either.pick(group_by=group)
         assert either.rows("Tensors")[0][:3] == [name, str(count), size]
     either.pick(group_by="nothing")
-    for text in ("f32[20]", "float32[20]"):
+    for text in ("f32[20]", "float32[20]", "[ 20 ]", "net.* mm"):
         either.control("Search").fill(text)
         assert [row[0] for row in either.rows("Tensors")] == [20 * MIB]
     either.control("Search").fill("(no line)")

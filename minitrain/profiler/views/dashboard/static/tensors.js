@@ -97,7 +97,14 @@ function matches(block, terms) {
     .filter(Boolean)
     .join(" ")
     .toLowerCase();
-  return terms.every((term) => text.includes(term));
+  return terms.every((term) => term.test(text));
+}
+
+/** A pattern for each word. A shape is one word, and `*` is the number in `h.*.mlp`. */
+function termsOf(text) {
+  const words = text.toLowerCase().match(/(?:\[[^\]]*\]?|\S)+/g) ?? [];
+  const escaped = (word) => word.replace(/\s/g, "").replace(/[^\w*]/g, "\\$&");
+  return words.map((word) => new RegExp(escaped(word).replace(/\*+/g, "[^. ]*")));
 }
 
 /** Blocks that can be searched and grouped. Its controls go in the head of a card. */
@@ -128,7 +135,7 @@ export function tensorList(label, settings) {
   function set(next) {
     blocks = next;
     const { by } = settings;
-    const terms = search.value.toLowerCase().split(/\s+/).filter(Boolean);
+    const terms = termsOf(search.value);
     const found = terms.length ? blocks.filter((block) => matches(block, terms)) : blocks;
     const total = sum(found);
     const groups = by && groupBy(found, GROUPS[by]);
