@@ -47,7 +47,8 @@ def odd_runs(logdir):
     writer = runs.start(logdir / "uncounted")
     writer.step(Step(0, "train", {"forward": None}, process_bytes=100 * MIB))
     writer.close(End("finished", {}))
-    unnamed = {"categories": {"unattributed": MIB}, "tensors": [Block(0, None, MIB, "")]}
+    tensors = [Block(0, None, MIB, ""), Block(0, None, 4, "parameters", "net")]
+    unnamed = {"categories": {"unattributed": MIB}, "tensors": tensors}
     failed = End("out_of_memory", {}, failure=Failure(0, "train", "forward", "", True, **unnamed))
     for name in ("traceable", "untraceable"):
         runs.start(logdir / name, traceable=name == "traceable").close(failed)
@@ -335,6 +336,10 @@ class TestOddRuns:
             assert len(re.findall(r"profiler\.trace=(auto|\[0])", shown)) == offers
         assert main(["show", str(logdir / run), "--step", "2"]) == 2
         assert ("profiler.trace" in capsys.readouterr().err) == bool(offers)
+
+    def test_an_unknown_module_is_not_called_no_module(self, served):
+        served.open("Overview", run="traceable")
+        assert [row[2] for row in served.rows("Tensors at the failure")] == ["\N{EN DASH}", "net"]
 
     def test_unreadable_run_gets_its_sentence(self, served):
         for run, advice in (("damaged", "Train again"), ("newer", "Upgrade")):

@@ -172,9 +172,11 @@ export function table(label, columns, { empty = "Nothing to show.", limit = PAGE
   return { node, set };
 }
 
-/** A long path breaks after a slash before it breaks inside a word. */
+/** A long path breaks after a slash or a dot before it breaks inside a word. */
 const breakable = (content) =>
-  typeof content === "string" ? content.split(/(?<=\/)/).map((part) => [part, h("wbr")]) : content;
+  typeof content === "string"
+    ? content.split(/(?<=[./])(?!py:)/).map((part) => [part, h("wbr")])
+    : content;
 
 const collator = new Intl.Collator("en", { numeric: true }); // h.2 comes before h.10
 

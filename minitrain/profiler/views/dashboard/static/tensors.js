@@ -41,11 +41,13 @@ export function tensorTable(label, { sparse, ...options }) {
     block.category && category(block.category),
     block.recomputed && badge("recomputed"),
   ];
+  // A failure that was not traced has tensors of no known category, whose module is unknown too.
+  const module = (block) => (block.category ? GROUPS.module(block) : block.module);
   const columns = [
     sizeColumn("Size", "bytes"),
-    { title: "Category", value: (block) => block.category, cell: kind, kind: "tight" },
+    { title: "Category", value: (block) => block.category, cell: kind },
     { title: "Tensor", value: shapeName, kind: "code tight" },
-    { title: "Module", value: (block) => block.module, cell: GROUPS.module, kind: "code" },
+    { title: "Module", value: (block) => block.module, cell: module, kind: "code" },
     { title: "Op", value: (block) => opName(block.op), kind: "code short" },
     { title: "Source line", value: (block) => block.source, kind: "code" },
   ];
