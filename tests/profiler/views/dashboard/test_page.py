@@ -42,6 +42,7 @@ def odd_runs(logdir):
     writer.step(runs.step(0, 9 * MIB, "test"))
     writer.close(End("finished", {}))
     runs.write(logdir / "roomy", limit=8 * 2**30)
+    runs.write(logdir / "lowered", limit=8 * MIB)
     runs.write(logdir / MARKUP)
     synthetic.long_run(logdir / "long", 5000)
     writer = runs.start(logdir / "uncounted")
@@ -109,6 +110,15 @@ def test_ranks_lie_side_by_side_and_the_worst_is_named(either):
     assert either.tile("Peak") == 17 * MIB
     expect(either.control("Peak")).to_contain_text("on rank 0")
     expect(either.panel).to_contain_text("Rank 1 has the run's peak, 27.0 MiB.")
+
+
+def test_a_zoom_lasts_to_another_rank(either):
+    shown = "(chart) => chart.layout.xaxis.range"
+    either.zoom(0.1, 0.5)
+    steps = either.root.get_by_role("figure").evaluate(shown)
+    either.pick(rank=0)
+    assert either.root.get_by_role("figure").evaluate(shown) == steps
+    either.root.get_by_role("button", name="Reset zoom").click()
 
 
 def test_two_runs_are_compared_by_their_highest_ranks(served):
@@ -311,6 +321,17 @@ class TestOddRuns:
         assert peak["y"][peak["x"].index(synthetic.spike_step(5000))] == 2400 / 1024
         (finding,) = cli_json("show", logdir / "long")["findings"]
         expect(served.control("Findings")).to_have_text(finding["message"])
+
+    def test_zooming_away_from_a_spike_rescales_the_sizes(self, served):
+        served.open("Overview", run="long")
+        served.zoom(0.1, 0.2)
+        top = served.root.get_by_role("figure").evaluate("(chart) => chart.layout.yaxis.range[1]")
+        assert 1 < top / (synthetic.USUAL_BYTES / 2**30) < 1.2
+
+    def test_a_limit_that_was_set_later_is_not_drawn_under_a_step(self, served):
+        served.open("Timeline", run="lowered")
+        expect(served.root.get_by_role("figure")).to_contain_text("peak 15.0 MiB")
+        expect(served.root.get_by_role("figure")).not_to_contain_text("limit")
 
     def test_what_was_not_measured_is_not_zero(self, served):
         served.open("Overview", run="uncounted")

@@ -53,7 +53,7 @@ export function chart(label, events = {}) {
 }
 
 /** A chart that a drag zooms along x. `range` is null while all of it shows. */
-export function zoomable(label, events, redraw) {
+export function zoomable(label, events, redraw, range = null) {
   function zoom(range) {
     view.range = range;
     view.reset.hidden = !range;
@@ -67,8 +67,9 @@ export function zoomable(label, events, redraw) {
       if (range[0] != null && range[1] != null) zoom(range);
     },
   });
-  const reset = h("button", { hidden: "", onclick: () => zoom(null) }, "Reset zoom");
-  return Object.assign(view, { range: null, reset, zoom });
+  const reset = h("button", { onclick: () => zoom(null) }, "Reset zoom");
+  reset.hidden = !range;
+  return Object.assign(view, { range, reset, zoom });
 }
 
 /** The top of an axis for sizes up to `highest`. A distant limit would flatten them. */

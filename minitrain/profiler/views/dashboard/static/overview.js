@@ -25,9 +25,9 @@ const MOODS = { finished: "good", running: "busy" };
 const status = (name) => h("span", { class: `status ${MOODS[name] ?? "bad"}` }, words(name));
 const onRank = ({ rank, ranks }) => (ranks.length > 1 ? ` on rank ${rank}` : "");
 
-export function overviewView(page) {
+export function overviewView(page, settings) {
   const [failure, top, middle, bottom] = [h("div"), h("div"), h("div"), h("div")];
-  const steps = stepsCard(page);
+  const steps = stepsCard(page, settings);
   const ranks = rankTable(page);
   const ranksCard = card("Ranks", null, ranks.node);
   let failed; // the failure on show, whose table keeps its order and length

@@ -11,16 +11,25 @@ const LINES = {
   end_bytes: { name: "end of step", color: "text" },
   process_bytes: { name: "process", color: "muted", width: 2 },
 };
-const highest = (lines) => Math.max(0, ...lines.flatMap((line) => line?.bytes ?? []));
 
-export function stepsCard(page) {
+/** Of the points in `range`, and of those just outside, to which a line leads on. */
+function highest(lines, range) {
+  const [from, to] = range ?? [-Infinity, Infinity];
+  const inView = ({ steps, bytes }) =>
+    bytes.filter((_, i) => (steps[i + 1] ?? steps[i]) > from && (steps[i - 1] ?? steps[i]) < to);
+  return Math.max(0, ...lines.filter(Boolean).flatMap(inView));
+}
+
+export function stepsCard(page, settings) {
   const { steps, failure, highest_step } = page.overview;
-  let mode = steps.train.count ? (failure ?? highest_step)?.mode : null;
+  // Another rank of the same run opens on the same steps.
+  const kept = settings.run === page.run ? settings : {};
+  let mode = kept.mode ?? (steps.train.count ? (failure ?? highest_step)?.mode : null);
   const modes = picker("Steps", (chosen) => {
     mode = chosen;
     plot.zoom(null);
   });
-  const plot = zoomable("Memory over the steps", { click: openTrace }, draw);
+  const plot = zoomable("Memory over the steps", { click: openTrace }, draw, kept.range);
   const caption = hint();
 
   function openTrace({ points }) {
@@ -33,6 +42,7 @@ export function stepsCard(page) {
     const recorded = Object.keys(steps).filter((name) => steps[name].count);
     const shown = recorded.includes(mode) ? mode : (recorded[0] ?? "train");
     const { lines, thinned } = steps[shown];
+    Object.assign(settings, { run: page.run, mode, range: plot.range });
     modes.set(recorded.length > 1 ? recorded.map((name) => [name, name]) : [], shown);
     plot.node.hidden = !Object.keys(lines).length;
     if (plot.node.hidden) return fill(caption, "No step has finished.");
@@ -61,16 +71,17 @@ export function stepsCard(page) {
 
 /** The process has a panel of its own: on a CPU it is often ten times the tensors. */
 function figure(lines, traced, failure, limit, mode, range) {
-  const marks = { bytes: traced.map((trace) => trace.peak_bytes) };
-  const failed = { bytes: failure ? [failure.live_bytes] : [] };
-  const top = topFor(highest([lines.peak_bytes, lines.reserved_bytes, marks, failed]), limit);
+  const marks = traced.map((trace) => ({ steps: [trace.step], bytes: [trace.peak_bytes] }));
+  const failed = failure && { steps: [failure.at], bytes: [failure.live_bytes] };
+  const tensors = [lines.peak_bytes, lines.reserved_bytes, ...marks, failed];
+  const top = topFor(highest(tensors, range) || highest(tensors), limit);
   const title = (text) => ({ text, font: { size: 12 }, standoff: 8 });
   const [yaxis, scale] = sizeAxis(top, {
     domain: [0.38, 1],
     title: title("tensors"),
     visible: top > 0,
   });
-  const [yaxis2, processScale] = sizeAxis(highest([lines.process_bytes]), {
+  const [yaxis2, processScale] = sizeAxis(highest([lines.process_bytes], range), {
     domain: [0, top ? 0.28 : 1],
     title: title("process"),
     nticks: 4,
@@ -95,7 +106,7 @@ function figure(lines, traced, failure, limit, mode, range) {
   traces.push({
     name: "traced step",
     x: traced.map((trace) => trace.step),
-    y: marks.bytes.map((value) => value / scale),
+    y: traced.map((trace) => trace.peak_bytes / scale),
     customdata: traced.map((trace) => trace.key),
     text: traced.map((trace) => literal(trace.name)),
     hovertemplate: "%{text} was traced<extra></extra>",

@@ -66,7 +66,9 @@ export function timelineView({ trace, overview }, settings) {
 
   function draw() {
     toPeak.disabled = moment === trace.peak_moment && peakInView();
-    const view = [plot.range, plot.node.clientWidth, overview.limit_bytes];
+    // A step above the limit is from before a resume set it.
+    const limit = trace.peak_bytes <= overview.limit_bytes ? overview.limit_bytes : null;
+    const view = [plot.range, plot.node.clientWidth, limit];
     return plot.draw(...figure(trace, replay, moment, ...view));
   }
 
