@@ -18,7 +18,8 @@ from minitrain.profiler.views import text
 from minitrain.profiler.views.as_json import failure_json, step_json
 from minitrain.sizes import format_size
 
-_BUCKETS = 1000  # about one for each pixel of a chart
+_WHOLE = 2000  # steps that a chart draws with none left out
+_BUCKETS = 500  # about one for every two pixels
 _SERIES = ("peak_bytes", "end_bytes", "reserved_bytes", "process_bytes")
 _LABELS = ("category", "module", "op", "source", "shape", "dtype", "recomputed")
 
@@ -157,16 +158,18 @@ def _trace_row(peak: Peak, rank: Rank) -> dict[str, Any]:
 def _series(steps: Sequence[Step], mode: str) -> dict[str, Any]:
     """Each figure that was measured, thinned so that no spike is lost."""
     own = [step for step in steps if step.mode == mode]
+    thinned = len(own) > _WHOLE
+    buckets = _BUCKETS if thinned else _WHOLE
     kept: dict[int, Step] = {}  # for every line, or a tooltip would mix the figures of several
     for size_of in map(operator.attrgetter, _SERIES):
         known = [step for step in own if size_of(step) is not None]
-        kept |= {known[i].step: known[i] for i in thin(list(map(size_of, known)), _BUCKETS)}
+        kept |= {known[i].step: known[i] for i in thin(list(map(size_of, known)), buckets)}
     lines = {}
     for field in _SERIES:
         sizes = {n: size for n in sorted(kept) if (size := getattr(kept[n], field)) is not None}
         if sizes:
             lines[field] = {"steps": list(sizes), "bytes": list(sizes.values())}
-    return {"count": len(own), "thinned": len(own) > 2 * _BUCKETS, "lines": lines}
+    return {"count": len(own), "thinned": thinned, "lines": lines}
 
 
 def thin(values: Sequence[int], buckets: int) -> list[int]:

@@ -97,7 +97,7 @@ def test_a_thinned_run_has_the_same_steps_in_every_line(tmp_path):
     for index, field in enumerate(("peak_bytes", "end_bytes", "process_bytes")):
         assert lines[field] == {"steps": steps, "bytes": [sizes[step][index] for step in steps]}
         assert max(lines[field]["bytes"]) == max(own[index] for own in sizes)
-    assert len(steps) < 6000
+    assert len(steps) <= 3 * 1000 + 2
 
 
 def test_a_rank_that_is_on_show_tells_of_anothers_leak(tmp_path):
