@@ -75,13 +75,13 @@ class RunData:
 
     def _elsewhere(self, shown: Summary) -> str | None:
         """The page stays on a rank while another goes higher, or starts to leak."""
-        whole = self._whole
-        rise = (whole.peak_bytes or 0) - (shown.peak_bytes or 0)
+        whole, peak = self._whole, self._whole.peak_bytes or 0
         unseen = {own.kind for own in whole.findings} - {own.kind for own in shown.findings}
-        if not unseen and not notable(rise, whole.peak_bytes or 0):
-            return None
-        found = f", and its view also has: {', '.join(sorted(unseen))}" if unseen else ""
-        return f"Rank {whole.rank.rank} has the run's peak, {format_size(whole.peak_bytes)}{found}."
+        if unseen:
+            return f"Choose rank {whole.rank.rank} for more findings: {', '.join(sorted(unseen))}."
+        if notable(peak - (shown.peak_bytes or 0), peak):
+            return f"Rank {whole.rank.rank} has the run's peak, {format_size(peak)}."
+        return None
 
     def _failure(self) -> dict[str, Any] | None:
         for number, failure in self._whole.failures.items():

@@ -108,7 +108,7 @@ def test_a_rank_that_is_on_show_tells_of_anothers_leak(tmp_path):
             writer.step(Step(n, "train", {"forward": [end + MIB, end]}, end + MIB, end, blocks=2))
         writer.close(End("finished", {}))
     notes = [serve(tmp_path)("overview", run="run", rank=n)["data"]["notes"] for n in (0, 1)]
-    assert notes == [["Rank 1 has the run's peak, 2.0 MiB, and its view also has: leak."], []]
+    assert notes == [["Choose rank 1 for more findings: leak."], []]
 
 
 def test_failure_of_one_rank_shows_on_the_others(tmp_path):
