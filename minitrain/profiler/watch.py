@@ -1,6 +1,7 @@
 """Watch the steps as they finish: choose which to trace, and notice growth."""
 
 import time
+from collections import Counter
 from typing import Literal
 
 from minitrain.profiler.analysis.floor import Growth
@@ -23,7 +24,7 @@ class Watch:
         self._auto = trace == "auto"
         steps = (first_step, first_step + warmup) if trace == "auto" else trace
         self._planned = {("train", step) for step in steps}
-        self._awaits_update, self._first_step = self._auto, first_step
+        self._steps_an_update = 0  # until the first one
         self._evaluations_due = 2 * self._auto  # a plain loop may show its first one too late
         self._trends = {"train": TensorTrend(), "test": TensorTrend()}
         self._seen: list[Trace] = []  # with only what each kept
@@ -33,7 +34,7 @@ class Watch:
         self._high_step: int | None = None
         self._growing = {"train": False, "test": False}
         self._announcer = Announcer()
-        self._steps = {"train": 0, "test": 0}
+        self._steps: Counter[str] = Counter()
         self._next_look = {"train": 0, "test": 0}
 
     def wants(self, mode: str, step: int) -> bool:
@@ -67,10 +68,8 @@ class Watch:
         self._planned.discard((step.mode, step.step))
         self._steps[step.mode] += 1
         self._evaluations_due -= step.mode == "test"
-        if self._awaits_update and step.mode == "train" and "optimizer" in step.phases:
-            self._awaits_update, waited = False, step.step - self._first_step
-            if waited:  # a loop that steps after each micro-batch has had no optimizer state yet
-                self._plan("update", "train", step.step + waited + 1)
+        if step.mode == "train" and self._steps_an_update != 1:
+            self._look_for_second_update(step)
         if step.warmup:
             return None
         if self._auto and step.mode == "train":
@@ -84,6 +83,13 @@ class Watch:
         if trend.flat or (step.step < self._next_look[step.mode] and not trend.released):
             return None
         return self._look_for_growth(step)
+
+    def _look_for_second_update(self, step: Step) -> None:
+        """A loop that steps after each micro-batch has no optimizer state in its first traces."""
+        if not self._steps_an_update and "optimizer" in step.phases:
+            self._steps_an_update = self._steps["train"]
+        elif self._steps["train"] + 1 == 2 * self._steps_an_update:
+            self._plan("update", "train", step.step + 1)  # no sooner, as it holds back the others
 
     def _look_for_recurring_peak(self, step: Step) -> None:
         if _rise(step) > self._traced_rise + 0.05 * (step.peak_bytes or 0):
@@ -100,8 +106,7 @@ class Watch:
             return announcer.take_back(step) if training else None
         if announcer.standing and not (growth.in_climbs or growth.in_jumps):
             return None
-        own = self._steps[step.mode]
-        kept = best_evidence(growth, step.mode, self._seen, (sum(self._steps.values()) - own) / own)
+        kept = best_evidence(growth, step.mode, self._seen, self._steps)
         explained = any(item.entries or item.how in ("cycle", "hook") for item in kept)
         if self._plan_for(growth, step, explained) or not training:
             return None  # an evaluation may gather its outputs until it ends

@@ -11,7 +11,7 @@ from torch import nn
 from examples.with_hf_trainer import EndSteps, make_trainer
 from examples.with_lightning import Classifier, ProfileMemory, loader
 from minitrain.profiler import MemProfiler
-from tests.helpers import MIB, ROOT, kinds, line_of, nbytes, report, same_weights
+from tests.helpers import MIB, ROOT, kinds, line_of, mlp, nbytes, report, same_weights
 
 
 def fit(module, *callbacks, batches=10, **settings):
@@ -53,19 +53,26 @@ def test_what_a_closure_does_before_backward_is_not_the_optimizers():
 class Manual(Classifier):
     """Lightning still gives the optimizer a closure, which does nothing."""
 
-    def __init__(self):
+    def __init__(self, assigns):
         super().__init__()
-        self.automatic_optimization = False
+        self.automatic_optimization, self.assigns = False, assigns
 
     def training_step(self, batch, index):
-        self.manual_backward(self.net(batch[0]).sum())
+        loss, weights = self.net(batch[0]).sum(), list(self.parameters())
+        if self.assigns:
+            for weight, gradient in zip(weights, torch.autograd.grad(loss, weights), strict=True):
+                weight.grad = gradient
+        else:
+            self.manual_backward(loss)
         self.optimizers().step()
 
 
-def test_a_closure_that_follows_backward_leaves_the_optimizer_its_phase():
-    module = fit(Manual(), ProfileMemory(log_dir="run"), batches=1, num_sanity_val_steps=0)
+@pytest.mark.parametrize("before", ["backward", "forward"])
+def test_a_closure_that_follows_the_gradients_leaves_the_optimizer_its_phase(before):
+    module = Manual(assigns=before == "forward")
+    fit(module, ProfileMemory(log_dir="run"), batches=1, num_sanity_val_steps=0)
     phases = report("run")["steps"][0]["phases"]
-    made = phases["optimizer"]["end_bytes"] - phases["backward"]["end_bytes"]
+    made = phases["optimizer"]["end_bytes"] - phases[before]["end_bytes"]
     assert made == pytest.approx(2 * nbytes(module.parameters()), abs=64)
 
 
@@ -97,6 +104,22 @@ def test_steps_of_one_micro_batch_get_a_trace_with_the_optimizers_state():
     assert trace["step"] == 7
     state = 2 * nbytes(module.parameters())
     assert trace["categories"]["optimizer_state"] == pytest.approx(state, abs=64)
+
+
+def test_waiting_for_the_second_update_does_not_hold_back_a_leaks_trace():
+    gc.collect()
+    model, kept = mlp(), []
+    optimizer = torch.optim.SGD(model.parameters())
+    with MemProfiler(model, optimizer) as profiler:
+        for step in range(44):
+            model(torch.ones(64, 64)).sum().backward()
+            if step == 31:
+                optimizer.step()
+            if step > 31:
+                kept.append(torch.ones(64))
+            profiler.step()
+    (finding,) = report(profiler)["findings"]
+    assert "the list kept" in finding["message"]
 
 
 class KeepsOutputs(Classifier):

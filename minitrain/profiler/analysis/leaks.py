@@ -1,6 +1,7 @@
 """The finding for a leak, weighed against reference cycles and growth of the process."""
 
 import itertools
+from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 
@@ -62,9 +63,9 @@ def _confirmed(rank: Rank, steps: list[Step], mode: str) -> tuple[TensorGrowth |
         return None, []  # growth ends on a new high, and most runs are spared the walk below
     traces = _since_restart(rank)
     traces = traces if any(trace.kept for trace in traces) else rank.traces
-    own = sum(step.mode == mode for step in rank.steps)
+    counts = Counter(step.mode for step in rank.steps)
     for growth in tensor_growths(steps, died=rank.status == "out_of_memory"):
-        culprits = best_evidence(growth, mode, traces, (len(rank.steps) - own) / own)
+        culprits = best_evidence(growth, mode, traces, counts)
         if confirms(growth, culprits) and _lasts(growth, rank, steps):
             return growth, culprits
     return None, []

@@ -1,6 +1,7 @@
 """Which of the things that traced steps kept can account for a growth."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -24,19 +25,23 @@ def best_evidence(
     growth: TensorGrowth,
     mode: str,
     traces: Sequence[Trace],
-    pace: float = 0,
+    counts: Counter[str] | None = None,
     any_step: bool = False,
 ) -> list[Kept]:
     """The suspects of the weightiest trace, or the newest of those. `traces` is oldest first.
 
-    `pace` is how many steps of the other mode have run for each of `mode`.
+    `counts` has the steps that have run, by mode.
     """
+    pace = counts.total() / counts[mode] - 1 if counts else 0
     repeats = max(1, pace * growth.timing.interval)  # all of an evaluation's steps make one rise
     # Among batches of varying size, one trace cannot tell a new entry from one that replaces.
     level = _level(traces) if growth.bytes_per_step is None else set()
     found = [*_by_trace(growth, mode, traces, level, repeats)]
     if level and not any(kept for _, kept in found):  # placeholders fill up at one length
         found = [*_by_trace(growth, mode, traces, set(), repeats)]
+    own = (kept for trace, kept in found if trace.mode == mode and shows(growth, trace.step))
+    if any(kept and 2 * sum(item.bytes for item in kept) >= _rise(growth) for kept in own):
+        repeats = 1  # it is explained, and an evaluation may gather what it later drops
 
     def weight(trace: Trace, kept: list[Kept]) -> _Weight:
         proof, same = is_proof(kept), bool(kept) and trace.mode == mode
@@ -114,9 +119,13 @@ def is_proof(kept: Sequence[Kept]) -> bool:
     return any(item.entries or (item.how in lasting and not item.unsure) for item in kept)
 
 
+def _rise(growth: TensorGrowth) -> float:
+    return (growth.bytes_per_step or 0) * growth.timing.interval
+
+
 def _least(growth: TensorGrowth, repeats: float) -> float:
     """The bytes that a step must keep, if `repeats` such steps are to explain a rise."""
-    return (growth.bytes_per_step or 0) * growth.timing.interval / repeats / 100
+    return _rise(growth) / repeats / 100
 
 
 def _under(kept: Sequence[Kept], least: float) -> bool:
@@ -132,7 +141,7 @@ def _suspects(
     taken = {item.bytes for item in kept if item.holder in innocent and growth.in_climbs}
     kept = [k for k in kept if k.holder not in innocent and not (k.unsure and k.bytes in taken)]
     # A list of losses must not hide a `torch.cat`, nor take the blame for it.
-    rise = (growth.bytes_per_step or 0) * growth.timing.interval
+    rise = _rise(growth)
     sure = [item for item in kept if not item.unsure]
     explained = sum(item.bytes for item in sure if not (item.bounded and growth.same_blocks))
     more_blocks = growth.blocks_per_step * growth.timing.interval - sum(k.blocks for k in sure)

@@ -244,6 +244,25 @@ def test_a_long_evaluation_that_keeps_its_outputs_is_named_beside_a_list_of_loss
     assert leak_in(result)["bytes"] == pytest.approx(150 * 16 * 1024 / STEPS, rel=0.01)
 
 
+def test_what_an_evaluation_gathers_is_not_blamed_for_a_tensor_that_each_epoch_joins():
+    gc.collect()
+    model, habits = mlp(), Habits()
+    with MemProfiler(model) as profiler:
+        for _ in range(8):
+            for step in range(STEPS):
+                model.train()(torch.ones(64)).sum().backward()
+                if step == STEPS - 1:
+                    habits.joined = torch.cat([habits.joined, torch.ones(512 * KIB)])
+                habits.losses()
+                profiler.step()
+            for _ in range(30):
+                with torch.no_grad():
+                    habits.test_list.append(model.eval()(torch.ones(16, 64))[:8].clone())
+                profiler.step()
+            habits.test_list = []
+    assert "Habits.joined" in leak_in(report(profiler))["message"]
+
+
 def test_a_run_that_dies_of_its_fourth_copy_names_them():
     peak = fit(4 * STEPS, test="snapshot")["steps"][-13]["peak_bytes"]  # with three
     result = fit(9 * STEPS, {"limit": peak + MODEL // 2}, test="snapshot")
