@@ -93,9 +93,9 @@ def _upcasts(peak: Peak, copies: list[Block]) -> Iterator[Finding]:
         if not any(b.op == "ToCopyBackward0" and b.source == source for b in peak.trace.blocks):
             # No gradient passes through it, as when Accelerate casts logits after their loss.
             heirs = [b for b in heirs if phase_at(peak.trace, b.start) != "backward"]
-        at_peak = any(b.bytes == largest.bytes and b.category in _COPIES for b in heirs)
-        of_weights = size >= weights and phase != "forward"
-        if not notable(size, peak.bytes) or not (at_peak or of_weights):
+        left = {b.bytes for b in heirs if b.category in _COPIES}
+        of_weights = size >= weights and (phase != "forward" or max(left, default=0) >= size)
+        if not notable(size, peak.bytes) or not (largest.bytes in left or of_weights):
             continue
         single = size == largest.bytes
         if phase == "optimizer" and single and size <= 2 * largest_weight:

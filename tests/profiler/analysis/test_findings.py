@@ -345,6 +345,17 @@ def test_logits_cast_to_fp32_at_the_peak(dtype):
     assert [(f["kind"], f["bytes"], f["source"].endswith(line)) for f in findings] == expected
 
 
+def test_weights_that_a_penalty_casts_and_joins_are_an_upcast():
+    def loss_of(model):
+        loss = model(torch.ones(128).bfloat16()).sum()
+        penalty = torch.cat([w.float().flatten() for w in model.parameters()]).pow(2).sum()
+        return loss + penalty
+
+    model = nn.Sequential(*(nn.Linear(128, 128, bias=False) for _ in range(8))).bfloat16()
+    upcast = only(loop(model, torch.optim.SGD(model.parameters()), loss_of), "upcast")
+    assert upcast["bytes"] == 8 * 128 * 128 * 4
+
+
 def test_an_upcast_in_an_evaluation_gives_its_share_of_that_step():
     gc.collect()
     model = nn.Linear(4, 4096).bfloat16().eval()
