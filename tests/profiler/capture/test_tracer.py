@@ -224,6 +224,15 @@ def test_inputs_and_what_is_kept_from_set_up_are_told_apart(device):
     assert ("retained", list(kept.shape)) in [(t["category"], t["shape"]) for t in trace["tensors"]]
 
 
+def test_a_buffer_that_takes_each_batchs_labels_is_an_input(device):
+    model, labels = nn.Linear(256, 256).to(device), torch.ones(64, 256, device=device)
+    with MemProfiler(model, sgd(model)) as profiler:
+        outputs = model(torch.ones(64, 256, device=device))
+        nn.functional.mse_loss(outputs, labels.copy_(torch.ones(()))).backward()
+        profiler.step()
+    assert report(profiler)["trace"]["categories"]["inputs"] == 2 * 64 * 256 * 4
+
+
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_recomputation_is_labelled_with_its_module(reentrant, device):
     class Net(nn.Module):

@@ -18,7 +18,7 @@ from minitrain.profiler.capture.tracing.places import Place, Places
 from minitrain.profiler.run.records import Block, Span
 
 _GEMM = re.compile("mm|linear|matmul|conv|einsum|tensordot|_cell", re.IGNORECASE)
-_GATHERS = ("aten::cat", "aten::atleast_1d", "aten::new_full", "aten::copy_")  # padded or not
+_GATHERS = ("aten::cat", "aten::atleast_1d", "aten::new_full")  # padded or not
 
 
 @dataclass(slots=True)
@@ -124,7 +124,9 @@ class Replay:
                 if forward and draft.size > 8 and self._phase(draft.born) in ("data", "other"):
                     # What the model itself keeps from earlier steps is not an input, nor are the
                     # outputs that an evaluation gathers.
-                    outside = self._places.of(when, op).module is None and op.name not in _GATHERS
+                    pads = op.name == "aten::copy_" and not self._places.backward_starts
+                    gathers = pads or op.name in _GATHERS
+                    outside = self._places.of(when, op).module is None and not gathers
                     draft.feeds_forward |= outside or draft.inherited is None
 
     def _fills(self, draft: _Draft, shape: list[int], dtype: torch.dtype) -> bool:
