@@ -267,7 +267,8 @@ def test_a_model_that_holds_its_profiler_can_be_copied_and_saved():
             model.profiler.step()
     same_weights(model, pickle.loads(pickle.dumps(model)))
     assert [step["step"] for step in report(model.profiler)["steps"]] == [0, 1, 2, 3]
-    assert model.profiler.ophook.state_dict()
+    figures = model.profiler.ophook.state_dict()
+    assert figures and copy.deepcopy(model).profiler.ophook.state_dict() == figures
 
 
 def test_deep_copies_and_pickles_are_not_profiled():

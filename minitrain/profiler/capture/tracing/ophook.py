@@ -1,5 +1,6 @@
 """The ophook that tells a trace which module is running."""
 
+import functools
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -32,7 +33,9 @@ class MemTracerOpHook(BaseOpHook):
         self._on_enter: Callable[[], None] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | vars(MemTracerOpHook())  # a copy takes no part of a trace
+        """A copy takes the figures, but no part of a trace."""
+        figures = functools.partial(dict, self.figures())
+        return vars(self) | vars(MemTracerOpHook()) | {"figures": figures}
 
     def state_dict(self) -> dict[str, dict[str, int | None]]:
         """By module, at the latest traced train step: bytes kept by forward, and both peaks."""
