@@ -64,7 +64,7 @@ def untraced_peak(summary: Summary) -> str | None:
     way = ""
     if step and step.mode == "train" and step.step not in seen:
         way = f" Rerun with profiler.trace=[{step.step}]."
-    return f"The run's peak is {format_size(peak - traced)} above the highest trace.{way}"
+    return f"The peak is {format_size(peak - traced)} above the highest trace.{way}"
 
 
 def cut_off(summary: Summary) -> str | None:

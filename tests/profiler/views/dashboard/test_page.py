@@ -37,10 +37,11 @@ def odd_runs(logdir):
     )
     in_test = dataclasses.replace(failure, step=0, mode="test")
     runs.write(logdir / "oom-in-test", (8, 5), end=End("out_of_memory", {}, failure=in_test))
-    writer = runs.start(logdir / "peak-in-test")
-    writer.step(runs.step(0, 8 * MIB))
-    writer.step(runs.step(0, 9 * MIB, "test"))
-    writer.close(End("finished", {}))
+    for rank, sizes in enumerate([(8, 9), (7, 6)]):
+        writer = runs.start(logdir / "peak-in-test", rank, 2)
+        writer.step(runs.step(0, sizes[0] * MIB))
+        writer.step(runs.step(0, sizes[1] * MIB, "test"))
+        writer.close(End("finished", {}))
     runs.write(logdir / "roomy", limit=8 * 2**30)
     runs.write(logdir / "lowered", limit=8 * MIB)
     runs.write(logdir / MARKUP)
@@ -205,7 +206,7 @@ def test_tensors_are_searched_and_grouped(either):
         either.pick(group_by=group)
         assert either.rows("Tensors")[0][:3] == [name, str(count), size]
     either.pick(group_by="nothing")
-    for text in ("f32[20]", "float32[20]", "[ 20 ]", "net.* mm"):
+    for text in ("f32[20]", "float32[20]", "f32[20 mm", "net.* mm"):
         either.control("Search").fill(text)
         assert [row[0] for row in either.rows("Tensors")] == [20 * MIB]
     either.control("Search").fill("(no line)")
@@ -298,6 +299,9 @@ class TestOddRuns:
         assert served.lines()["peak"]["y"] == [9]
         served.pick(steps="train")
         assert served.lines()["peak"]["y"] == [8]
+        for rank, peak in ((1, 7), (0, 9)):
+            served.pick(rank=rank)
+            assert served.lines()["peak"]["y"] == [peak]
 
     def test_step_that_stopped_early_is_no_saving(self, served):
         served.open("Timeline", run="oom", step="train-1")

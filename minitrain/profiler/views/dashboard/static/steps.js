@@ -22,8 +22,8 @@ function highest(lines, range) {
 
 export function stepsCard(page, settings) {
   const { steps, failure, highest_step } = page.overview;
-  // Another rank of the same run opens on the same steps.
-  const kept = settings.run === page.run ? settings : {};
+  // Another rank of the same run opens on the steps that were zoomed to.
+  const kept = settings.run === page.run && settings.range ? settings : {};
   let mode = kept.mode ?? (steps.train.count ? (failure ?? highest_step)?.mode : null);
   const modes = picker("Steps", (chosen) => {
     mode = chosen;

@@ -104,8 +104,8 @@ function matches(block, terms) {
 
 /** A pattern for each word. A shape is one word, and `*` is the number in `h.*.mlp`. */
 function termsOf(text) {
-  const words = text.toLowerCase().match(/(?:\[[^\]]*\]?|\S)+/g) ?? [];
-  const escaped = (word) => word.replace(/\s/g, "").replace(/[^\w*]/g, "\\$&");
+  const words = text.toLowerCase().replace(/,\s+/g, ",").match(/\S+/g) ?? [];
+  const escaped = (word) => word.replace(/[^\w*]/g, "\\$&");
   return words.map((word) => new RegExp(escaped(word).replace(/\*+/g, "[^. ]*")));
 }
 
