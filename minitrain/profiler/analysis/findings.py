@@ -204,7 +204,7 @@ def _eval_with_grad(rank: Rank) -> Iterator[Finding]:
             size,
             source,
             f"Evaluation with gradients on: the model is called{at(source)} in eval mode, and "
-            f"keeps {format_size(size) + ' a call' if size else 'its activations'} for a backward "
+            f"keeps {format_size(size) if size else 'its activations'} for a backward "
             "that never comes. Run it under torch.no_grad().",
         )
 

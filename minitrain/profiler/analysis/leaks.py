@@ -108,6 +108,18 @@ _LEAK_ADVICE = {
 }
 
 
+def _advice(culprit: Kept, kept: Sequence[Kept]) -> str:
+    if culprit.how == "graph" and not culprit.entries:
+        return (
+            "It keeps its autograd graph from step to step: .detach() it, or update it under "
+            "torch.no_grad()."
+        )
+    graphs = [item for item in kept if item.how == "graph" and item.entries and not item.bounded]
+    if culprit.holder is None and graphs:  # even a used graph keeps its leaves and their gradients
+        return f"It may be held through {graphs[0].holder}. {_LEAK_ADVICE['graph']}"
+    return _LEAK_ADVICE[culprit.how]
+
+
 def leak(
     growth: TensorGrowth,
     mode: str,
@@ -137,7 +149,7 @@ def leak(
             message += f"{' and' if culprit.source else ','} held by {culprit.holder}"
         if culprit.via and culprit.via != culprit.source:
             message += f", through the result of {short_source(culprit.via)}"
-        message += f". {_LEAK_ADVICE[culprit.how]}"
+        message += f". {_advice(culprit, kept)}"
         if rest >= NOTABLE_BYTES:
             message += f" Steps that no trace caught added another {format_size(rest)}."
     source = culprit.source if culprit else None

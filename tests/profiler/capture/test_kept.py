@@ -148,8 +148,8 @@ def keeps_beside_a_buffer(script):
 @pytest.mark.parametrize(
     ("after", "words"),
     [
-        (adds_a_metric, "held by Script.total. Each entry keeps its autograd graph"),
-        (adds_a_metric_in_place, "held by Script.total. Each entry keeps its autograd graph"),
+        (adds_a_metric, "held by Script.total. It keeps its autograd graph from step"),
+        (adds_a_metric_in_place, "held by Script.total. It keeps its autograd graph"),
         (adds_a_metric_that_saves_the_output, "held by Script.total, through the result of"),
         (gathers, "held by Script.all"),
         (stacks, "held by Script.all"),
@@ -975,3 +975,45 @@ def test_kept_gradients_are_named_by_their_list(zeroes_first, most):
             profiler.step()
     found = [(f["bytes"], "deque history" in f["message"]) for f in report(profiler)["findings"]]
     assert found == [(256 * 256 * 4, True)] * (most is None)
+
+
+def test_an_average_that_chains_its_graph_is_not_charged_with_the_tensor_that_it_replaces():
+    gc.collect()
+    model, state = nn.Linear(512, 512, bias=False), {"average": torch.zeros(512, 512)}
+    with MemProfiler(model) as profiler:
+        for step in range(100):
+            model(torch.ones(512)).sum().backward()
+            state["average"] = 0.99 * state["average"] + 0.01 * model.weight
+            if step == 19:
+                state["sample"] = torch.ones(64, 64)
+            profiler.step()
+    (finding,) = report(profiler)["findings"]
+    assert finding["bytes"] == 2 * 8  # each product saves its Python number
+
+
+def test_a_loss_that_is_a_view_is_named_after_an_evaluation_of_one_step():
+    gc.collect()
+    model, losses = mlp(), []
+    with MemProfiler(model) as profiler:
+        for step in range(40):
+            model.train()(torch.ones(8, 64)).sum().backward()
+            profiler.step()
+            if step % 5 == 4:
+                output = model.eval()(torch.ones(256, 64))[:, 0]
+                losses.append(nn.functional.mse_loss(output, torch.ones(256)))
+                del output
+                profiler.step()
+    assert "held by the list losses" in report(profiler)["findings"][0]["message"]
+
+
+def test_a_list_of_losses_is_named_for_the_inputs_gradients_that_it_keeps():
+    def loss_of(model):
+        points = torch.ones(256, 64, requires_grad=True)
+        (slope,) = torch.autograd.grad(model(points).tanh().sum(), points, create_graph=True)
+        penalties.append(slope.square().mean())
+        return penalties[-1]
+
+    model, penalties = mlp(), []
+    (finding,) = loop(model, torch.optim.SGD(model.parameters()), loss_of, steps=12)["findings"]
+    assert "the list penalties" in finding["message"] and ".item()" in finding["message"]
+    assert finding["bytes"] == 2 * 256 * ROW + 4
