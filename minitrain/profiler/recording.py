@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from minitrain.engine import parallel
 from minitrain.errors import plain
-from minitrain.profiler.capture.census import Census, instances_of
+from minitrain.profiler.capture.census import Census, instances_of, is_compressed
 from minitrain.profiler.capture.ddp_buckets import name_buckets
 from minitrain.profiler.capture.failure import FailureReporter, is_out_of_memory
 from minitrain.profiler.capture.monitor import AsyncMemoryMonitor
@@ -30,6 +30,7 @@ from minitrain.profiler.traces import Traces
 from minitrain.profiler.views.event_file import EventFile
 from minitrain.profiler.views.scalars import MemoryScalars
 from minitrain.profiler.watch import Watch
+from minitrain.sizes import format_size
 
 _SAMPLE_SECONDS = 0.1
 
@@ -75,11 +76,14 @@ class Recording:
         with gc_paused():  # the search counts what was made before the allocator was set
             buckets = self._name_buckets(found, census.search(found).keys())
         self._trainable = trainable_among(found)
+        sparse = any(is_compressed(item, self._meter.device) for item in found)
         found = [item for item in found if issubclass(type(item), OtherProfilers.KIND)]
         self._failures = FailureReporter(census, buckets)
         self._monitor = AsyncMemoryMonitor(_SAMPLE_SECONDS, self._heartbeat)
         self.phases = PhaseLog(census, self._on_call, self.on_error)
-        self._traces = Traces(census, ophook, self.phases, self._watch, self._writer, counts, found)
+        self._traces = Traces(
+            census, ophook, self.phases, self._watch, self._writer, counts, found, sparse
+        )
         self._monitor.start()
         self._meter.watch(options.limit, self._failures.on_refusal)
         self.begin(None)
@@ -239,7 +243,13 @@ class Recording:
                 if self.phases.tracer is not None and began:
                     trace = self._finish_trace(Step(failure.step, mode, {}), seen, comparable=False)
                 self._traces.cancel()
-                failure = self._failures.describe(error, failure.step, mode, phase, seen, trace)
+                held = self._traces.held_bytes if trace else 0
+                failure = self._failures.describe(error, failure, seen, trace, held)
+                if failure.requested_bytes and held >= failure.requested_bytes:
+                    self._writer.warn(
+                        f"The trace of this step held {format_size(held)}, which may be why "
+                        "memory ran out. Try profiler.trace=[]."
+                    )
             unused = unused_gradients(self._census, self._trainable)
         except Exception as own:
             self.on_error(own)

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.backends import cudnn
 
+from minitrain.profiler.analysis.finding import notable
 from minitrain.profiler.analysis.modules import module_figures
 from minitrain.profiler.analysis.peak import find_peak
 from minitrain.profiler.analysis.trace_notes import autotuning, disagreement, held_by_tracing
@@ -23,6 +24,7 @@ from minitrain.profiler.run.writer import RunWriter
 from minitrain.profiler.watch import Watch
 
 _SKIPPED = "A trace was skipped: torch.profiler is in use, and only one can run."
+_NO_SHAPES = "This trace has fewer shapes: recording them would hold compressed sparse tensors."
 
 
 class Traces:
@@ -37,14 +39,20 @@ class Traces:
         writer: RunWriter,
         counts: dict[str, int],
         others: list[Any],
+        sparse: bool,
     ) -> None:
-        """`others` is the live instances of `OtherProfilers.KIND`."""
+        """`others` is the live instances of `OtherProfilers.KIND`.
+
+        `sparse` is whether the program has a compressed sparse tensor.
+        """
         self._census, self._ophook, self._phases = census, ophook, phases
         self._watch, self._writer, self._counts = watch, writer, counts
         self.on_error = phases.on_error
         self._began, self._thread = 0.0, 0
         self._skipped = self._swapped = False
-        self._shapes = True  # until recording them has got in the way
+        self.held_bytes = 0  # by the latest trace, until it ended
+        self._sparse = sparse
+        self._shapes = not sparse  # until recording them has got in the way
         self._others = OtherProfilers(self._yield_to_other_profiler, others)
         self._unpatch = before_swaps(self._yield_to_swap)
 
@@ -64,17 +72,21 @@ class Traces:
         tracer, meter = self._phases.tracer, self._census.meter
         assert tracer is not None
         suspicious = self._watch.suspicious()
+        before = meter.read(reset_peak=False)
         trace = tracer.finish(
             step.step, step.mode, lambda more: suspicious or (later and more > 0), comparable
         )
         self._phases.tracer = None
         peak = find_peak(trace)
         trace.notes.extend(disagreement(peak, step))
-        if tracer.transformed and self._shapes:
-            reading = meter.read()  # what the trace held is no part of the next step's peak
-            if note := held_by_tracing(step, reading and reading.live_bytes):
-                trace.notes.append(note)
+        self.held_bytes = 0
+        # What the trace held is no part of the next step's peak.
+        if tracer.may_hold and self._shapes and before and (after := meter.read()):
+            self.held_bytes = before.live_bytes - after.live_bytes
+            if notable(self.held_bytes, peak.bytes):
+                trace.notes.append(held_by_tracing(self.held_bytes))
                 self._shapes = False
+        trace.notes.extend([_NO_SHAPES] * self._sparse)
         if meter.device.type == "cuda" and cudnn.benchmark:
             trace.notes.extend(autotuning(peak))
         self._writer.trace(trace, self._counts["train"])

@@ -426,6 +426,38 @@ def test_a_trace_lets_go_of_what_torch_func_wraps():
     assert "Under torch.func" in report(profiler, step=0)["trace"]["notes"][-1]
 
 
+def convolve(adjacency_of, device, **options):
+    """Backward transposes the adjacency once for each layer."""
+    model, nodes = nn.Linear(4, 4).to(device), torch.ones(256, 4, device=device)
+
+    def loss_of(model):
+        adjacency, x = adjacency_of(), nodes
+        for _ in range(8):
+            x = adjacency @ model(x)
+        return x.sum()
+
+    result = loop(model, torch.optim.SGD(model.parameters()), loss_of, **options)
+    return [step["peak_bytes"] for step in result["steps"]], result["trace"]
+
+
+def test_a_trace_holds_no_copy_of_a_csr_tensor_that_was_there_before(device):
+    adjacency = torch.ones(256, 256, device=device).to_sparse_csr()
+    runs = [convolve(lambda: adjacency, device, trace=trace)[0] for trace in ([], [], "auto")]
+    assert runs[1] == runs[2]
+
+
+def test_a_trace_says_what_it_held_of_csr_tensors_that_the_step_makes():
+    def adjacency_of():
+        return torch.ones(256, 256).to_sparse_csr()
+
+    untraced, _ = convolve(adjacency_of, "cpu", trace=[])
+    traced, trace = convolve(adjacency_of, "cpu")
+    assert traced[1:] == untraced[1:] and "compressed sparse" in trace["notes"][-1]
+    with pytest.raises(torch.OutOfMemoryError), pytest.warns(UserWarning, match=r"trace=\[\]"):
+        convolve(adjacency_of, "cpu", limit=max(untraced) + MIB, log_dir="run")
+    assert all(tensor["category"] for tensor in report("run")["failure"]["tensors"])
+
+
 @pytest.mark.parametrize(("swaps", "traced"), [([0], [1, 2]), ([1], [0, 2]), (range(4), [2])])
 def test_parameters_can_be_swapped_while_profiled(swaps, traced):
     model = nn.Linear(4, 4)

@@ -25,15 +25,12 @@ def disagreement(peak: Peak, step: Step) -> Iterator[str]:
         )
 
 
-def held_by_tracing(step: Step, live_after: int | None) -> str | None:
-    """A note, if much was freed when torch's profiler let go of its events."""
-    held = (step.end_bytes or 0) - (live_after or 0)
-    if not notable(held, step.peak_bytes or 0):
-        return None
+def held_by_tracing(size: int) -> str:
+    """For what was freed when torch's profiler let go of its events."""
     return (
-        f"{format_size(held)} was freed when this trace ended. Under torch.func, a trace holds "
-        "what the transforms wrap, so this step's figures are too high. Later traces hold "
-        "nothing, and have fewer shapes."
+        f"{format_size(size)} was freed when this trace ended. Under torch.func, or with "
+        "compressed sparse tensors, a trace holds memory, so this step's figures are too high. "
+        "Later traces hold nothing, and have fewer shapes. profiler.trace=[] takes none."
     )
 
 

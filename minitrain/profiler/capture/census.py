@@ -61,6 +61,12 @@ def _parts(tensor: Any) -> Iterable[Tensor]:
     return ()
 
 
+def is_compressed(item: Any, device: torch.device) -> bool:
+    """Whether it is a sparse tensor there whose arrays outlive it while it has a weak reference."""
+    layouts = (torch.sparse_csr, torch.sparse_bsr, torch.sparse_csc, torch.sparse_bsc)
+    return type(item) in _PLAIN and item.layout in layouts and item.device == device
+
+
 def _storage_bytes(tensor: Tensor) -> int:
     try:
         return tensor.untyped_storage().nbytes() if type(tensor) in _PLAIN else 0

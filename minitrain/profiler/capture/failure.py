@@ -66,8 +66,8 @@ def _sizes(blocks: list[Block]) -> Counter[str]:
     return sizes
 
 
-def _as_traced(blocks: list[Block], traced: list[Block], phase: str, batch: int) -> list[Block]:
-    if sum(b.bytes for b in traced) != sum(b.bytes for b in blocks):  # none, or cut short
+def _as_traced(live: int, traced: list[Block], phase: str, batch: int) -> list[Block]:
+    if sum(b.bytes for b in traced) != live:  # none, or cut short
         return []
 
     def category(block: Block) -> str:
@@ -128,13 +128,13 @@ class FailureReporter:
     def describe(
         self,
         error: BaseException,
-        step: int,
-        mode: str,
-        phase: str,
+        where: Failure,
         seen: OpenStep,
         trace: Trace | None,
+        held: int,
     ) -> Failure:
-        """`trace` is that of the step that failed, if it has one."""
+        """`trace` is that of the step that failed, if it has one. Its end freed `held` bytes."""
+        step, mode, phase = where.step, where.mode, where.phase
         text = traceback.format_exception_only(error)[0].strip().partition("\n")[0][:500]
         module, line = self._from_traceback(error)
         if not is_out_of_memory(error):
@@ -157,7 +157,7 @@ class FailureReporter:
         batch, _ = seen.batch(mode)
         traced = [block for block in trace.blocks if block.end is None] if trace else []
         traced = with_rebuilt_buckets(traced, self._bucket_bytes)
-        if listed := _as_traced(blocks, traced, phase, batch):
+        if listed := _as_traced(_sizes(blocks).total() + held, traced, phase, batch):
             sizes = _sizes(listed)
             if trace and reading and (gone := reading.live_bytes - sizes.total()) > 0:
                 sizes[_made_in(phase)] += gone  # freed as the error unwound

@@ -16,6 +16,7 @@ from minitrain.profiler.capture.tracing.other_profilers import OwnProfile
 
 _ROOT = "minitrain trace"
 _NODE = "autograd::engine::evaluate_function: "
+_READS_COMPRESSED = frozenset(("aten::crow_indices", "aten::ccol_indices"))
 # About half of all events. They neither allocate nor show a shape that a real op would not.
 _VIEWS = frozenset(
     f"aten::{name}"
@@ -103,6 +104,8 @@ class KinetoRecorder:
             elif type(fields) is _ExtraFields_TorchOp:
                 if allocated and not name.startswith("aten::empty"):
                     events.uses.append((event.start_time_ns, 0, 0, op, fields))
+                if name in _READS_COMPRESSED:
+                    events.compressed = True
                 inner = cast or _cast(name, fields)
                 allocated = self._inside_op(event.children, events, op, inner, allocated)
         return allocated

@@ -1,6 +1,5 @@
 """The ophook that tells a trace which module is running."""
 
-import functools
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -34,8 +33,7 @@ class MemTracerOpHook(BaseOpHook):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy takes the figures, but no part of a trace."""
-        figures = functools.partial(dict, self.figures())
-        return vars(self) | vars(MemTracerOpHook()) | {"figures": figures}
+        return vars(self) | vars(MemTracerOpHook()) | {"figures": self.figures().copy}
 
     def state_dict(self) -> dict[str, dict[str, int | None]]:
         """By module, at the latest traced train step: bytes kept by forward, and both peaks."""

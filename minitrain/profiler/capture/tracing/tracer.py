@@ -43,7 +43,7 @@ class Tracer:
         self._labels: list[tuple[int, dict[int, Label]]] = []
         self._notes: list[str] = []
         self._recording, self._calls = False, 0
-        self.transformed = False  # whether a module has run under torch.func
+        self.may_hold = False  # so with torch.func's wrappers, and compressed sparse tensors
         self.nodes: dict[int, tuple[str, Place]] = {}
         reading = self._meter.read(reset_peak=False)
         if reading is None:
@@ -103,7 +103,7 @@ class Tracer:
     def _on_module(self) -> None:
         self._lines.follow_this_thread()
         self._calls += 1
-        self.transformed |= torch._C._are_functorch_transforms_active()
+        self.may_hold |= torch._C._are_functorch_transforms_active()
         if not self._calls % _CHECK_EVERY:
             self._check_size(self._calls)
 
@@ -142,6 +142,7 @@ class Tracer:
         self._note(self._census.roles)
         self.cancel()
         events = self._recorder.events()
+        self.may_hold |= events.compressed
         events.memory += [(*event, None, None) for event in self._unseen]
         places = Places(events.ops, self._stamps, self._lines.at, self._graph_passes)
         self.nodes = places.of_nodes()
