@@ -72,20 +72,15 @@ class Traces:
         tracer, meter = self._phases.tracer, self._census.meter
         assert tracer is not None
         suspicious = self._watch.suspicious()
-        before = meter.read(reset_peak=False)
         trace = tracer.finish(
             step.step, step.mode, lambda more: suspicious or (later and more > 0), comparable
         )
         self._phases.tracer = None
         peak = find_peak(trace)
         trace.notes.extend(disagreement(peak, step))
-        self.held_bytes = 0
-        # What the trace held is no part of the next step's peak.
-        if tracer.may_hold and self._shapes and before and (after := meter.read()):
-            self.held_bytes = before.live_bytes - after.live_bytes
-            if notable(self.held_bytes, peak.bytes):
-                trace.notes.append(held_by_tracing(self.held_bytes))
-                self._shapes = False
+        self.held_bytes = tracer.held_bytes
+        self._shapes &= not notable(self.held_bytes, peak.bytes)
+        trace.notes.extend(held_by_tracing(self.held_bytes, peak))
         trace.notes.extend([_NO_SHAPES] * self._sparse)
         if meter.device.type == "cuda" and cudnn.benchmark:
             trace.notes.extend(autotuning(peak))

@@ -426,6 +426,20 @@ def test_a_trace_lets_go_of_what_torch_func_wraps():
     assert "Under torch.func" in report(profiler, step=0)["trace"]["notes"][-1]
 
 
+def test_only_the_first_trace_holds_what_a_loss_maps_over_its_rows():
+    def loss_of(model):
+        return torch.vmap(lambda row: (row + 1).mul(2).add(3).sum())(model(inputs)).sum()
+
+    model, inputs = nn.Linear(4, 512), torch.ones(512, 4)
+    untraced, traced = (
+        loop(model, torch.optim.SGD(model.parameters()), loss_of, trace=trace)
+        for trace in ([], "auto")
+    )
+    peaks = [[step["peak_bytes"] for step in run["steps"][1:]] for run in (untraced, traced)]
+    assert peaks[0] == peaks[1] and kinds(traced) == []
+    assert traced["trace"]["notes"][-1].startswith("4.0 MiB was freed")  # four results of 1 MiB
+
+
 def convolve(adjacency_of, device, **options):
     """Backward transposes the adjacency once for each layer."""
     model, nodes = nn.Linear(4, 4).to(device), torch.ones(256, 4, device=device)

@@ -31,7 +31,7 @@ class Events:
     ops: list[Op] = field(default_factory=list)  # those that make autograd nodes, and the nodes
     mapped: dict[int, int] = field(default_factory=dict)  # by address, when a file was mapped
     compiled: bool = False
-    compressed: bool = False  # whether an op read a sparse tensor of that kind, such as CSR
+    tree: list[Any] = field(default_factory=list)  # torch's own, which refers weakly to tensors
     read_uses: Callable[[Op, Any], Iterable[Use]] = lambda _op, uses: uses
 
 

@@ -16,7 +16,6 @@ from minitrain.profiler.capture.tracing.other_profilers import OwnProfile
 
 _ROOT = "minitrain trace"
 _NODE = "autograd::engine::evaluate_function: "
-_READS_COMPRESSED = frozenset(("aten::crow_indices", "aten::ccol_indices"))
 # About half of all events. They neither allocate nor show a shape that a real op would not.
 _VIEWS = frozenset(
     f"aten::{name}"
@@ -49,9 +48,9 @@ class KinetoRecorder:
     def events(self) -> Events:
         events = Events(read_uses=lambda op, fields: _inputs(fields, op.node is not None))
         assert self._profile.kineto_results is not None
-        # Let go of them now: their weak references keep what torch.func's wrappers hold.
-        results, self._profile.kineto_results = self._profile.kineto_results, None
-        self._outside_ops(results.experimental_event_tree(), events, None)
+        events.tree = self._profile.kineto_results.experimental_event_tree()
+        self._profile.kineto_results = None  # so that `events` alone decides when they are freed
+        self._outside_ops(events.tree, events, None)
         return events
 
     def _outside_ops(self, tree: list[Any], events: Events, scope: Op | None) -> None:
@@ -104,8 +103,6 @@ class KinetoRecorder:
             elif type(fields) is _ExtraFields_TorchOp:
                 if allocated and not name.startswith("aten::empty"):
                     events.uses.append((event.start_time_ns, 0, 0, op, fields))
-                if name in _READS_COMPRESSED:
-                    events.compressed = True
                 inner = cast or _cast(name, fields)
                 allocated = self._inside_op(event.children, events, op, inner, allocated)
         return allocated

@@ -12,7 +12,7 @@ from minitrain.engine.intercept import is_compiled, never_compiled
 from minitrain.engine.ophook import OpHookSet
 from minitrain.profiler.capture.census import Census, Label
 from minitrain.profiler.capture.patch import patch
-from minitrain.profiler.capture.tracing.events import Recorder
+from minitrain.profiler.capture.tracing.events import Events, Recorder
 from minitrain.profiler.capture.tracing.graphs import StepGraphs
 from minitrain.profiler.capture.tracing.kept import find_kept
 from minitrain.profiler.capture.tracing.lines import LineLog
@@ -43,7 +43,7 @@ class Tracer:
         self._labels: list[tuple[int, dict[int, Label]]] = []
         self._notes: list[str] = []
         self._recording, self._calls = False, 0
-        self.may_hold = False  # so with torch.func's wrappers, and compressed sparse tensors
+        self.held_bytes = 0  # what only the trace itself kept alive
         self.nodes: dict[int, tuple[str, Place]] = {}
         reading = self._meter.read(reset_peak=False)
         if reading is None:
@@ -103,7 +103,6 @@ class Tracer:
     def _on_module(self) -> None:
         self._lines.follow_this_thread()
         self._calls += 1
-        self.may_hold |= torch._C._are_functorch_transforms_active()
         if not self._calls % _CHECK_EVERY:
             self._check_size(self._calls)
 
@@ -142,7 +141,6 @@ class Tracer:
         self._note(self._census.roles)
         self.cancel()
         events = self._recorder.events()
-        self.may_hold |= events.compressed
         events.memory += [(*event, None, None) for event in self._unseen]
         places = Places(events.ops, self._stamps, self._lines.at, self._graph_passes)
         self.nodes = places.of_nodes()
@@ -150,6 +148,7 @@ class Tracer:
             events, self._before, self._labels, self._phases, places, self._meter.padding
         )
         blocks, live = replay.blocks()
+        self._let_go(events, blocks, live)
         graphs = StepGraphs(self._first_node, () if self._retained else self.nodes)
         total = running_sum(places, graphs) if whole and self.nodes else None
         phases, spans = replay.phases(), replay.spans()
@@ -177,6 +176,17 @@ class Tracer:
                 'activations count as temporaries. Call it under profiler.region("forward").'
             )
         return trace
+
+    def _let_go(self, events: Events, blocks: list[Block], live: dict[int, int]) -> None:
+        """A weak reference keeps what torch.func wraps, and a compressed sparse tensor's arrays."""
+        before = self._meter.read(reset_peak=False)
+        events.uses.clear()
+        events.tree.clear()
+        after = self._meter.read(reset_peak=False)
+        if before and after and after.live_bytes < before.live_bytes:
+            self._meter.read()  # it is no part of the next step's peak
+            gone = [blocks[live.pop(address)] for address in live.keys() - self._meter.blocks()]
+            self.held_bytes = sum(b.bytes for b in gone if b.op)  # another thread's have no op
 
     def _identify_survivors(self, blocks: list[Block], live: dict[int, int]) -> dict[int, Block]:
         survivors = self._kept_gradients({a: blocks[index] for a, index in live.items()})
