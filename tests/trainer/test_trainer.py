@@ -180,6 +180,15 @@ def test_progress_in_a_log_file_is_a_few_whole_lines(capsys):
     assert all(word in log.splitlines()[-1] for word in ("50/50", "loss", "samples/s", "peak"))
 
 
+def test_a_slow_run_is_not_said_to_do_no_samples_a_second(capsys):
+    class Slow(BaseHook):
+        def after_train_iter(self, trainer, *_):
+            trainer.states["metrics"]["train"]["throughput"] = 1 / 4
+
+    trainer_of().fit(DataLoader(blobs(), 4), max_steps=1, hooks=[Slow()], display_progress=True)
+    assert " 0.25 samples/s" in capsys.readouterr().err
+
+
 def test_an_evaluation_inside_a_step_is_that_hooks_phase():
     class Inside(BaseHook):
         def after_train_iter(self, trainer, output, label, loss):

@@ -23,10 +23,11 @@ _LINE = "step {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
 def _describe(metrics: dict[str, Any], loss: str) -> str:
     memory = metrics.get("memory")  # with the profiler off, a user's hook may have the name
     peak = memory.get("peak_bytes") if isinstance(memory, dict) else None
+    rate = metrics.get("throughput")
     parts = [
         loss in metrics and f"loss {metrics[loss]:.4f}",
         "accuracy" in metrics and f"accuracy {metrics['accuracy']:.2%}",
-        "throughput" in metrics and f"{metrics['throughput']:,.0f} samples/s",
+        rate is not None and f"{rate:,.{2 if rate < 10 else 0}f} samples/s",
         peak is not None and f"peak {format_size(peak)}",
     ]
     return ", ".join(part for part in parts if part)
