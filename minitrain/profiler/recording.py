@@ -14,7 +14,8 @@ from tqdm import tqdm
 
 from minitrain.engine import parallel
 from minitrain.errors import plain
-from minitrain.profiler.capture.census import Census, instances_of, is_compressed
+from minitrain.profiler.analysis.finding import notable
+from minitrain.profiler.capture.census import Census, compressed_bytes, instances_of
 from minitrain.profiler.capture.ddp_buckets import name_buckets
 from minitrain.profiler.capture.failure import FailureReporter, is_out_of_memory
 from minitrain.profiler.capture.monitor import AsyncMemoryMonitor
@@ -76,7 +77,8 @@ class Recording:
         with gc_paused():  # the search counts what was made before the allocator was set
             buckets = self._name_buckets(found, census.search(found).keys())
         self._trainable = trainable_among(found)
-        sparse = any(is_compressed(item, self._meter.device) for item in found)
+        size = compressed_bytes(found, self._meter.device)
+        sparse = size > 0 and notable(size, sum(self._meter.blocks().values()))
         found = [item for item in found if issubclass(type(item), OtherProfilers.KIND)]
         self._failures = FailureReporter(census, buckets)
         self._monitor = AsyncMemoryMonitor(_SAMPLE_SECONDS, self._heartbeat)

@@ -24,7 +24,10 @@ from minitrain.profiler.run.writer import RunWriter
 from minitrain.profiler.watch import Watch
 
 _SKIPPED = "A trace was skipped: torch.profiler is in use, and only one can run."
-_NO_SHAPES = "This trace has fewer shapes: recording them would hold compressed sparse tensors."
+_NO_SHAPES = (
+    "This trace has fewer shapes, and may count labels as retained: to record more, it would have "
+    "to hold compressed sparse tensors."
+)
 
 
 class Traces:
@@ -43,7 +46,7 @@ class Traces:
     ) -> None:
         """`others` is the live instances of `OtherProfilers.KIND`.
 
-        `sparse` is whether the program has a compressed sparse tensor.
+        `sparse` is whether the program has notable compressed sparse tensors.
         """
         self._census, self._ophook, self._phases = census, ophook, phases
         self._watch, self._writer, self._counts = watch, writer, counts
@@ -79,8 +82,9 @@ class Traces:
         peak = find_peak(trace)
         trace.notes.extend(disagreement(peak, step))
         self.held_bytes = tracer.held_bytes
-        self._shapes &= not notable(self.held_bytes, peak.bytes)
-        trace.notes.extend(held_by_tracing(self.held_bytes, peak))
+        if self._shapes and notable(self.held_bytes, peak.bytes):  # less may be another thread's
+            trace.notes.append(held_by_tracing(self.held_bytes))
+            self._shapes = False
         trace.notes.extend([_NO_SHAPES] * self._sparse)
         if meter.device.type == "cuda" and cudnn.benchmark:
             trace.notes.extend(autotuning(peak))

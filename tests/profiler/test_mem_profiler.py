@@ -460,6 +460,12 @@ def test_a_trace_holds_no_copy_of_a_csr_tensor_that_was_there_before(device):
     assert runs[1] == runs[2]
 
 
+def test_a_small_csr_tensor_costs_a_trace_nothing():
+    unused, model = torch.eye(64).to_sparse_csr(), mlp()
+    result = loop(model, torch.optim.SGD(model.parameters()), lambda m: m(torch.ones(64)).sum())
+    assert result["trace"]["notes"] == [] and unused.layout is torch.sparse_csr
+
+
 def test_a_trace_says_what_it_held_of_csr_tensors_that_the_step_makes():
     def adjacency_of():
         return torch.ones(256, 256).to_sparse_csr()

@@ -111,8 +111,8 @@ _LEAK_ADVICE = {
 def _advice(culprit: Kept, kept: Sequence[Kept]) -> str:
     if culprit.how == "graph" and not culprit.entries:
         return (
-            "It keeps its autograd graph from step to step: .detach() it, or update it under "
-            "torch.no_grad()."
+            "It keeps each step's autograd graph: give it .item() or a .detach(), or update it "
+            "under torch.no_grad()."
         )
     graphs = [item for item in kept if item.how == "graph" and item.entries and not item.bounded]
     if culprit.holder is None and graphs:  # even a used graph keeps its leaves and their gradients

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from minitrain.profiler.analysis.finding import NOTABLE_BYTES, notable
+from minitrain.profiler.analysis.finding import notable
 from minitrain.profiler.analysis.peak import Peak
 from minitrain.profiler.run.records import Step
 from minitrain.sizes import format_size
@@ -25,15 +25,13 @@ def disagreement(peak: Peak, step: Step) -> Iterator[str]:
         )
 
 
-def held_by_tracing(size: int, peak: Peak) -> Iterator[str]:
-    """A note, if over 1% of the peak was freed when torch's profiler let go of its events."""
-    if size >= max(NOTABLE_BYTES, peak.bytes / 100):
-        later = "Later traces hold nothing, and have fewer shapes. " * notable(size, peak.bytes)
-        yield (
-            f"{format_size(size)} was freed when this trace ended. Under torch.func, or with "
-            "compressed sparse tensors, a trace holds memory, so this step's figures are too "
-            f"high. {later}profiler.trace=[] takes none."
-        )
+def held_by_tracing(size: int) -> str:
+    """For what was freed when torch's profiler let go of its events."""
+    return (
+        f"{format_size(size)} was freed when this trace ended. Under torch.func, or with "
+        "compressed sparse tensors, a trace holds memory, so this step's figures are too high. "
+        "Later traces hold nothing, and have fewer shapes. profiler.trace=[] takes none."
+    )
 
 
 def autotuning(peak: Peak) -> Iterator[str]:

@@ -61,10 +61,11 @@ def _parts(tensor: Any) -> Iterable[Tensor]:
     return ()
 
 
-def is_compressed(item: Any, device: torch.device) -> bool:
-    """Whether it is a sparse tensor there whose arrays outlive it while it has a weak reference."""
+def compressed_bytes(objects: list[Any], device: torch.device) -> int:
+    """Of the sparse tensors whose arrays outlive them while they have a weak reference."""
     layouts = (torch.sparse_csr, torch.sparse_bsr, torch.sparse_csc, torch.sparse_bsc)
-    return type(item) in _PLAIN and item.layout in layouts and item.device == device
+    found = (own for own in objects if type(own) in _PLAIN and own.layout in layouts)
+    return sum(part.nbytes for own in found if own.device == device for part in _parts(own))
 
 
 def _storage_bytes(tensor: Tensor) -> int:

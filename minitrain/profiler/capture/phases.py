@@ -262,7 +262,7 @@ class PhaseLog:
         self._optimizing, given = self._optimizing or id(optimizer), self._census.optimizer
         # Lightning runs the whole step as a closure, so the update comes only after its backward.
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        waits = callable(closure) and not self.step.trained
+        waits = callable(closure) and not (self.step.trained or self.step.evaluated)
         # The given one may wrap this one. Any other may only be adapting the model in a test.
         if optimizer is given or optimizer.param_groups is getattr(given, "param_groups", None):
             if waits:

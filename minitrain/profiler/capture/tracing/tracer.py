@@ -148,7 +148,7 @@ class Tracer:
             events, self._before, self._labels, self._phases, places, self._meter.padding
         )
         blocks, live = replay.blocks()
-        self._let_go(events, blocks, live)
+        self._let_go(events, live)
         graphs = StepGraphs(self._first_node, () if self._retained else self.nodes)
         total = running_sum(places, graphs) if whole and self.nodes else None
         phases, spans = replay.phases(), replay.spans()
@@ -177,7 +177,7 @@ class Tracer:
             )
         return trace
 
-    def _let_go(self, events: Events, blocks: list[Block], live: dict[int, int]) -> None:
+    def _let_go(self, events: Events, live: dict[int, int]) -> None:
         """A weak reference keeps what torch.func wraps, and a compressed sparse tensor's arrays."""
         before = self._meter.read(reset_peak=False)
         events.uses.clear()
@@ -185,8 +185,9 @@ class Tracer:
         after = self._meter.read(reset_peak=False)
         if before and after and after.live_bytes < before.live_bytes:
             self._meter.read()  # it is no part of the next step's peak
-            gone = [blocks[live.pop(address)] for address in live.keys() - self._meter.blocks()]
-            self.held_bytes = sum(b.bytes for b in gone if b.op)  # another thread's have no op
+            self.held_bytes = before.live_bytes - after.live_bytes
+            for address in live.keys() - self._meter.blocks():
+                del live[address]
 
     def _identify_survivors(self, blocks: list[Block], live: dict[int, int]) -> dict[int, Block]:
         survivors = self._kept_gradients({a: blocks[index] for a, index in live.items()})
