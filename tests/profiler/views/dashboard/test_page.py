@@ -122,6 +122,14 @@ def test_a_zoom_lasts_to_another_rank(either):
     either.root.get_by_role("button", name="Reset zoom").click()
 
 
+def test_a_shape_is_found_as_python_prints_it(served):
+    served.open("Tensors", run="gpt")
+    shape = next(row[2] for row in served.rows("Tensors") if "," in row[2])
+    served.control("Search").fill(shape.replace(",", ", "))
+    assert {row[2] for row in served.rows("Tensors")} == {shape}
+    served.control("Search").fill("")
+
+
 def test_two_runs_are_compared_by_their_highest_ranks(served):
     served.open("Overview", run="gpt")
     served.open("Compare")
