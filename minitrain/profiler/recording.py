@@ -60,7 +60,8 @@ class Recording:
         self.start = Start(
             *(str(self._meter.device), parallel.world_size(), socket.gethostname(), os.getpid()),
             *(psutil.Process().create_time(), options.limit, resumed_at, self._meter.traceable),
-            *(savings or [], savings is not None),
+            savings=savings or [],
+            has_engine=savings is not None,
         )
         self._writer = RunWriter(folder, self.start)
         self._scalars = MemoryScalars(EventFile(folder, resumed_at).write, options.refreshrate)
@@ -239,13 +240,13 @@ class Recording:
         try:
             if error is not None:
                 seen.trained |= self.phases.was_to_train(seen, self.latest)
-                mode, trace = self._mode_of(seen), None
+                mode, trace, held = self._mode_of(seen), None, 0
                 failure = Failure(self._counts[mode], mode, phase, type(error).__name__)
                 began = seen.evaluated or seen.trained or is_out_of_memory(error)
-                if self.phases.tracer is not None and began:
+                if (tracer := self.phases.tracer) is not None and began:
                     trace = self._finish_trace(Step(failure.step, mode, {}), seen, comparable=False)
+                    held = tracer.held_bytes
                 self._traces.cancel()
-                held = self._traces.held_bytes if trace else 0
                 failure = self._failures.describe(error, failure, seen, trace, held)
                 if failure.requested_bytes and held >= failure.requested_bytes:
                     self._writer.warn(

@@ -53,7 +53,6 @@ class Traces:
         self.on_error = phases.on_error
         self._began, self._thread = 0.0, 0
         self._skipped = self._swapped = False
-        self.held_bytes = 0  # by the latest trace, until it ended
         self._sparse = sparse
         self._shapes = not sparse  # until recording them has got in the way
         self._others = OtherProfilers(self._yield_to_other_profiler, others)
@@ -81,9 +80,8 @@ class Traces:
         self._phases.tracer = None
         peak = find_peak(trace)
         trace.notes.extend(disagreement(peak, step))
-        self.held_bytes = tracer.held_bytes
-        if self._shapes and notable(self.held_bytes, peak.bytes):  # less may be another thread's
-            trace.notes.append(held_by_tracing(self.held_bytes))
+        if self._shapes and notable(tracer.held_bytes, peak.bytes):  # less may be another thread's
+            trace.notes.append(held_by_tracing(tracer.held_bytes))
             self._shapes = False
         trace.notes.extend([_NO_SHAPES] * self._sparse)
         if meter.device.type == "cuda" and cudnn.benchmark:

@@ -54,14 +54,14 @@ def find_kept(
     for holder in dict.fromkeys(p.holder for p in culprits):
         own = [p for p in culprits if p.holder == holder]
         sample = {p.address for p in own}
-        held = [a for a in survivors if a in visible and stand_ins[a] in sample]
+        # The end of a chain may only replace the previous step's.
+        among = gained if root is not None and root in own and not root.in_cycle else survivors
+        blocks = [b for a, b in among.items() if a in visible and stand_ins[a] in sample]
         first, via = next((p for p in own if p in sure), own[0]), None
-        certain, blocks = first in sure, [survivors[a] for a in held]
+        certain = first in sure
         unsure = bool(sure) and not certain
         if root is not None and root in own:
             first = root if root.in_cycle else root._replace(how="graph")
-            if not root.in_cycle:  # the end of a chain may only replace the previous step's
-                blocks = [survivors[a] for a in held if a in gained]
             blocks, saved = blocks + saved, []
             via = survivors[root.address].source if root.address in survivors else None
         passing = not comparable or (resized and (unsure or saved))  # a batch of another size

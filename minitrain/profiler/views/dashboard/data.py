@@ -159,17 +159,21 @@ def _series(steps: Sequence[Step], mode: str) -> dict[str, Any]:
     """Each figure that was measured, thinned so that no spike is lost."""
     own = [step for step in steps if step.mode == mode]
     thinned = len(own) > _WHOLE
-    buckets = _BUCKETS if thinned else _WHOLE
-    kept: dict[int, Step] = {}  # for every line, or a tooltip would mix the figures of several
-    for size_of in map(operator.attrgetter, _SERIES):
-        known = [step for step in own if size_of(step) is not None]
-        kept |= {known[i].step: known[i] for i in thin(list(map(size_of, known)), buckets)}
-    lines = {}
+    shown, lines = _extremes(own) if thinned else own, {}
     for field in _SERIES:
-        sizes = {n: size for n in sorted(kept) if (size := getattr(kept[n], field)) is not None}
+        sizes = {step.step: size for step in shown if (size := getattr(step, field)) is not None}
         if sizes:
             lines[field] = {"steps": list(sizes), "bytes": list(sizes.values())}
     return {"count": len(own), "thinned": thinned, "lines": lines}
+
+
+def _extremes(steps: list[Step]) -> list[Step]:
+    """One choice for every line, or a tooltip would mix the figures of several steps."""
+    kept: dict[int, Step] = {}
+    for size_of in map(operator.attrgetter, _SERIES):
+        known = [step for step in steps if size_of(step) is not None]
+        kept |= {known[i].step: known[i] for i in thin(list(map(size_of, known)), _BUCKETS)}
+    return [kept[number] for number in sorted(kept)]
 
 
 def thin(values: Sequence[int], buckets: int) -> list[int]:
