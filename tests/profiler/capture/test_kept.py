@@ -149,7 +149,7 @@ def keeps_beside_a_buffer(script):
     ("after", "words"),
     [
         (adds_a_metric, "held by Script.total. It keeps each step's autograd graph"),
-        (adds_a_metric_in_place, "held by Script.total. It keeps each step's"),
+        (adds_a_metric_in_place, "held by Script.total. It keeps each step's autograd graph"),
         (adds_a_metric_that_saves_the_output, "held by Script.total, through the result of"),
         (gathers, "held by Script.all"),
         (stacks, "held by Script.all"),

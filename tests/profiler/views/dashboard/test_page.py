@@ -281,7 +281,8 @@ def test_a_traces_warning_goes_wherever_its_figures_do(either):
         either.open(tab, rank=1)
         expect(either.panel).not_to_contain_text("Cut short.")
         either.pick(rank=0)
-        expect(either.panel.locator(".warning").last).to_have_text("Cut short.")
+        of_run = ["Rank 1 has the run's peak, 27.0 MiB."] * (tab == "Overview")
+        expect(either.panel.locator(".warning")).to_have_text([*of_run, "Cut short."])
     either.open("Compare", new_rank=1)
     if either.control("Base run").is_visible():
         either.pick(base_run="ranks")
