@@ -227,6 +227,26 @@ def test_tensors_are_searched_and_grouped(either):
     either.control("Search").fill("")
 
 
+def test_an_order_lasts_to_another_step_and_grouping(either):
+    either.open("Tensors", step="train-1")
+    size = either.root.get_by_role("button", name="Size")
+    size.dblclick()
+    either.pick(step="train-0")
+    assert [row[0] / MIB for row in either.rows("Tensors")] == [1, 1, 2, 3, 9]
+    expect(size.locator("..")).to_have_attribute("aria-sort", "ascending")
+    either.pick(group_by="module")
+    assert [row[2] / MIB for row in either.rows("Tensors")] == [1, 3, 12]
+    size.click()
+    either.pick(group_by="nothing")
+
+    either.open("Modules", step="train-1")
+    either.root.get_by_role("button", name="Parameters").dblclick()
+    either.pick(step="train-0")
+    assert [row[2] / MIB for row in either.rows("Modules")] == [0, 3, 3, 3]
+    either.pick(size_by="at_peak_bytes")
+    assert [row[1] / MIB for row in either.rows("Modules")] == [15, 12, 12, 3]
+
+
 def test_steps_and_ranks_are_compared(either):
     either.open("Compare")
     if either.control("Base run").is_visible():

@@ -118,10 +118,12 @@ export function picker(label, onchange) {
 /**
  * A sortable table that keeps its order and length when it is given new rows.
  * A column is { title, value(row), cell(row), kind, help }; one with no `value` does not sort.
+ * Tables that share their `settings` share their order, if they have that column.
  */
-export function table(label, columns, { empty = "Nothing to show.", limit = PAGE_ROWS } = {}) {
+export function table(label, columns, options = {}) {
+  const { empty = "Nothing to show.", settings = {} } = options;
+  let { limit = PAGE_ROWS } = options;
   let rows = [];
-  let order = null;
   const body = h("tbody");
   const foot = h("p", { class: "hint more" });
   const headers = columns.map((column) => {
@@ -132,20 +134,19 @@ export function table(label, columns, { empty = "Nothing to show.", limit = PAGE
   });
   const grid = h("table", { "aria-label": label }, h("thead", {}, h("tr", {}, headers)), body);
 
-  function sortBy(column) {
-    const descending = order?.column === column ? !order.descending : column.kind === "number";
-    order = { column, descending };
-    headers.forEach((header) => header.removeAttribute("aria-sort"));
-    headers[columns.indexOf(column)].setAttribute(
-      "aria-sort",
-      descending ? "descending" : "ascending",
-    );
+  function sortBy({ title, kind }) {
+    settings.descending = settings.sortBy === title ? !settings.descending : kind === "number";
+    settings.sortBy = title;
     set(rows);
   }
 
   function set(next) {
     rows = next;
-    const sorted = order ? [...rows].sort(comparison(order)) : rows;
+    const { descending } = settings;
+    const by = columns.findIndex(({ title }) => title === settings.sortBy);
+    headers.forEach((header) => header.removeAttribute("aria-sort"));
+    headers[by]?.setAttribute("aria-sort", descending ? "descending" : "ascending");
+    const sorted = by < 0 ? rows : [...rows].sort(comparison(columns[by], descending));
     const cell = (row, column) =>
       h("td", { class: column.kind }, breakable((column.cell ?? column.value)(row) ?? "–"));
     fill(
@@ -180,7 +181,7 @@ const breakable = (content) =>
 
 const collator = new Intl.Collator("en", { numeric: true }); // h.2 comes before h.10
 
-function comparison({ column, descending }) {
+function comparison(column, descending) {
   return (first, second) => {
     const [a, b] = [column.value(first), column.value(second)];
     if (a == null || b == null) return (a == null) - (b == null);

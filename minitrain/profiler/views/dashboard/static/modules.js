@@ -71,6 +71,7 @@ export function modulesView({ trace }, settings) {
   });
   const sizeBy = picker("Size by", (field) => {
     figure = settings.figure = FIGURES.find((own) => own.field === field);
+    settings.sortBy = null; // so the table follows it too
     draw();
   });
   const choices = FIGURES.map(({ field, title }) => [field, title]);
@@ -78,7 +79,7 @@ export function modulesView({ trace }, settings) {
   const path = h("nav", { class: "path", "aria-label": "Module path" });
   const legend = h("ul", { class: "legend" });
   const caption = hint();
-  const rows = table("Modules", [
+  const columns = [
     {
       title: "Module",
       kind: "code",
@@ -91,7 +92,8 @@ export function modulesView({ trace }, settings) {
         cell: (row) => (row[field] == null ? null : bytes(row[field])),
       }),
     ),
-  ]);
+  ];
+  const rows = table("Modules", columns, { settings });
 
   function open(name) {
     root = settings.root = name;

@@ -55,7 +55,7 @@ export function tensorTable(label, { sparse, ...options }) {
   return table(label, columns.filter(filled), options);
 }
 
-function groupTable(label, by) {
+function groupTable(label, by, options) {
   const name = (row) => (by === "category" ? category(row.name) : row.name);
   return table(
     label,
@@ -76,7 +76,7 @@ function groupTable(label, by) {
       { title: "Share", kind: "number", cell: (row) => share(row.bytes, row.total) },
       { title: "By category", kind: "wide", cell: stackedBar },
     ],
-    { empty: NO_MATCH },
+    options,
   );
 }
 
@@ -130,7 +130,8 @@ export function tensorList(label, settings) {
   function regroup(by) {
     settings.by = by;
     grouping.set(options, by);
-    rows = by ? groupTable(label, by) : tensorTable(label, { empty: NO_MATCH });
+    const shared = { empty: NO_MATCH, settings };
+    rows = by ? groupTable(label, by, shared) : tensorTable(label, shared);
     set(blocks);
   }
 
