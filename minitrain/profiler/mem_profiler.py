@@ -19,6 +19,7 @@ from torch import nn
 from minitrain.engine import Engine, parallel
 from minitrain.engine.engine import device_of
 from minitrain.errors import encodable
+from minitrain.profiler.analysis.savings import with_savings
 from minitrain.profiler.analysis.summary import Summary, summarize
 from minitrain.profiler.capture.census import Census
 from minitrain.profiler.capture.failure import is_out_of_memory
@@ -151,10 +152,11 @@ class MemProfiler:
         failure = recording.close(None if clean_exit or isinstance(error, GeneratorExit) else error)
         self._subject.model = None
         if failure is not None and failure.out_of_memory:
-            findings = []
+            start, findings = recording.start, []
             with contextlib.suppress(ValueError):  # the disk may have failed too
-                findings = self._summary().findings
-            terminal.print_failure(parallel.rank(), failure, recording.start, findings)
+                summary = self._summary()
+                start, findings = with_savings(summary.rank, failure.mode), summary.findings
+            terminal.print_failure(parallel.rank(), failure, start, findings)
 
     def __enter__(self) -> "MemProfiler":
         self.enable()
@@ -214,12 +216,7 @@ def recording_profiler(model: nn.Module) -> MemProfiler | None:
 
 def _savings_of(engine: Engine) -> list[str]:
     """What a report need not advise."""
-    used = {
-        "checkpointing": engine._recomputes,
-        "half": engine._dtype is not None,
-        "fsdp": parallel.is_sharded(engine.model),
-        "fused": getattr(engine.optimizer, "defaults", {}).get("fused"),
-    }
+    used = {"checkpointing": engine._recomputes, "half": engine._dtype is not None}
     return [name for name, on in used.items() if on]
 
 

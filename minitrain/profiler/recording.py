@@ -60,7 +60,7 @@ class Recording:
         self.start = Start(
             *(str(self._meter.device), parallel.world_size(), socket.gethostname(), os.getpid()),
             *(psutil.Process().create_time(), options.limit, resumed_at, self._meter.traceable),
-            savings=savings or [],
+            savings=[*(savings or ()), *_savings_on_state(census)],
             has_engine=savings is not None,
         )
         self._writer = RunWriter(folder, self.start)
@@ -270,3 +270,8 @@ class Recording:
         """Take everything off torch and the interpreter, and write nothing."""
         self._traces.close()
         self.phases.close()
+
+
+def _savings_on_state(census: Census) -> list[str]:
+    fused = getattr(census.optimizer, "defaults", {}).get("fused")
+    return ["fsdp"] * parallel.is_sharded(census.model) + ["fused"] * bool(fused)

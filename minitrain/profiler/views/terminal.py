@@ -5,6 +5,7 @@ from typing import Any
 
 from minitrain.profiler.analysis.finding import Finding, step_name
 from minitrain.profiler.analysis.peak import run_peak
+from minitrain.profiler.analysis.savings import with_savings
 from minitrain.profiler.analysis.summary import Summary, highest_rank
 from minitrain.profiler.run.records import Failure, Start
 from minitrain.profiler.views import text
@@ -22,7 +23,7 @@ def print_summary(summary: Summary, name: str) -> None:
     out.line(f"{name}: {summary.status.replace('_', ' ')}, {counts} on {where}", "dim")
     out.line(text.verdict(summary), "bold")
     for number, failure in list(summary.failures.items())[:1]:
-        out.failure(number if several else None, failure, rank.start)
+        out.failure(number if several else None, failure, with_savings(rank, failure.mode))
     if sentence := text.cut_off(summary):
         out.line(sentence, "red")
     out.findings(summary.findings)

@@ -137,7 +137,7 @@ def _fixes(mode: str, start: Start) -> dict[str, str]:
         for name, own in _CHANGES.items()
     }
     less_kept = "".join(f"{words[name]}, " for name in ("checkpointing", "half") if words[name])
-    smaller = f"{words['batch']}, or use smaller samples"
+    smaller = f"{words['batch']}, or " * bool(words["batch"]) + "use smaller samples"
     state = _LESS_STATE + words["fsdp"]
     fixes = {
         "activations": less_kept + smaller + words["estimate"],
@@ -150,7 +150,8 @@ def _fixes(mode: str, start: Start) -> dict[str, str]:
         **dict.fromkeys(("parameters", "gradients", "optimizer_state", "ddp_buckets"), state),
     }
     if mode == "test":  # nothing is kept for backward, and nothing accumulates
-        smaller = f"evaluate in smaller batches{words['test_batch']}"
+        if words["batch"]:
+            smaller = f"evaluate in smaller batches{words['test_batch']}"
         fixes |= {"inputs": smaller, "activations": f"{smaller}, or gather fewer outputs"}
     return fixes
 

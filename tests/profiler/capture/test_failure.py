@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from minitrain.cli import main
 from minitrain.profiler import MemProfiler
@@ -246,6 +247,44 @@ def test_a_plain_loop_is_not_advised_to_change_a_config(capsys):
     fails(model, None, lambda _: [model(torch.ones(2**15, 64)) for _ in range(99)])
     advice = " ".join(capsys.readouterr().err.split()).partition("part is activations")[2]
     assert "checkpoint activations" in advice and "engine." not in advice and "data." not in advice
+
+
+@pytest.mark.parametrize(
+    ("has", "at"),
+    [(None, 0), ("bf16", 0), ("bf16", 4), ("batch", 0), ("batch", 4), ("checkpoint", 4)],
+)
+def test_a_plain_loop_is_not_advised_to_do_what_it_does(has, at, capsys):
+    model = mlp()
+
+    def run(step):
+        inputs = torch.ones((1, 2**13, 64) if has == "batch" else (2, 2**12, 64))
+        with torch.autocast("cpu", enabled=has == "bf16"):
+            scores = (
+                checkpoint(model, inputs, use_reentrant=False)
+                if has == "checkpoint"
+                else model(inputs)
+            )
+            scores = [scores.exp() for _ in range(2**14 if step == at else 4)]
+        scores[0].sum().backward()
+
+    fails(model, None, run, log_dir="run")
+    printed = capsys.readouterr().err
+    main(["show", "run"])
+    for text in (printed, capsys.readouterr().out):
+        advice = " ".join(text.split()).partition("part is activations")[2].partition(".")[0]
+        assert "smaller samples" in advice
+        assert {word for word in ("bf16", "batch", "checkpoint") if word not in advice} == {has} - {
+            None
+        }
+
+
+def test_a_plain_loops_fused_optimizer_is_not_advised_to_fuse(capsys):
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    optimizer.register_step_post_hook(lambda *_: torch.empty(2**30))
+    fails(model, optimizer, lambda _: optimizer.step())
+    printed = capsys.readouterr().err
+    assert "in optimizer" in printed and "fused" not in printed
 
 
 @pytest.mark.parametrize("saving", ["fused", "fsdp"])

@@ -11,6 +11,7 @@ from minitrain.profiler.analysis.diff import diff
 from minitrain.profiler.analysis.finding import notable, step_name
 from minitrain.profiler.analysis.modules import module_figures
 from minitrain.profiler.analysis.peak import Peak, run_peak
+from minitrain.profiler.analysis.savings import with_savings
 from minitrain.profiler.analysis.summary import Summary, highest_rank, summarize
 from minitrain.profiler.run.reader import read_run
 from minitrain.profiler.run.records import Block, Rank, Step
@@ -85,7 +86,7 @@ class RunData:
 
     def _failure(self) -> dict[str, Any] | None:
         for number, failure in self._whole.failures.items():
-            start = next(own.start for own in self.ranks if own.rank == number)
+            start = with_savings(next(r for r in self.ranks if r.rank == number), failure.mode)
             sentence = text.failure_sentence(
                 number if len(self.ranks) > 1 else None, failure, start.limit_bytes
             )
