@@ -23,6 +23,7 @@ from minitrain.profiler.analysis.savings import with_savings
 from minitrain.profiler.analysis.summary import Summary, summarize
 from minitrain.profiler.capture.census import Census
 from minitrain.profiler.capture.failure import is_out_of_memory
+from minitrain.profiler.capture.interrupts import uninterrupted
 from minitrain.profiler.capture.meters import meter_for
 from minitrain.profiler.capture.phases import PhaseLog
 from minitrain.profiler.capture.subject import Subject
@@ -111,12 +112,17 @@ class MemProfiler:
             MemProfiler._active.disable()
         model, optimizer = self._subject.take()
         census = Census(meter_for(device_of(model)), model, optimizer)
-        self._recording = Recording(
-            *(census, self.ophook, self._options, self._claim()),
-            *(self._counts, self._resumed, self._savings),
-        )
-        MemProfiler._active, self._resumed = self, False
-        self._earlier_error = id(getattr(sys, "last_value", None))
+        folder, self._earlier_error = self._claim(), id(getattr(sys, "last_value", None))
+        try:
+            with uninterrupted():
+                self._recording = Recording(
+                    *(census, self.ophook, self._options, folder),
+                    *(self._counts, self._resumed, self._savings),
+                )
+                MemProfiler._active, self._resumed = self, False
+        except KeyboardInterrupt as error:  # `with` would not call `__exit__`
+            self.disable(error)
+            raise
 
     def _resume(self, folder: RunFolder, step: int) -> None:
         """Go on with the run in `folder`, from a checkpoint made after `step` steps."""
@@ -142,6 +148,7 @@ class MemProfiler:
             self._folder = claim(log_dir, parallel.rank(), parallel.world_size())
         return self._folder
 
+    @uninterrupted()
     def disable(self, error: BaseException | None = None) -> None:
         """Stop recording. If `error` ended the run, it is recorded with where it happened."""
         recording, self._recording = self._recording, None

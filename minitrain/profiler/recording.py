@@ -18,6 +18,7 @@ from minitrain.profiler.analysis.finding import notable
 from minitrain.profiler.capture.census import Census, compressed_bytes, instances_of
 from minitrain.profiler.capture.ddp_buckets import name_buckets
 from minitrain.profiler.capture.failure import FailureReporter, is_out_of_memory
+from minitrain.profiler.capture.interrupts import uninterrupted
 from minitrain.profiler.capture.monitor import AsyncMemoryMonitor
 from minitrain.profiler.capture.phases import OpenStep, PhaseLog, guarded
 from minitrain.profiler.capture.tracing.ophook import MemTracerOpHook
@@ -164,7 +165,8 @@ class Recording:
         if self.phases.tracer is None:
             self._end_step()
         else:
-            with gc_paused():  # for speed, and so that a cycle is still there to be named
+            # The collector waits for speed, and so that a cycle is still there to be named.
+            with uninterrupted(), gc_paused():
                 self._end_step()
         self._trace_if_planned()
 

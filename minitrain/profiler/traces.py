@@ -13,6 +13,7 @@ from minitrain.profiler.analysis.modules import module_figures
 from minitrain.profiler.analysis.peak import find_peak
 from minitrain.profiler.analysis.trace_notes import autotuning, disagreement, held_by_tracing
 from minitrain.profiler.capture.census import Census
+from minitrain.profiler.capture.interrupts import uninterrupted
 from minitrain.profiler.capture.phases import PhaseLog, guarded
 from minitrain.profiler.capture.tracing.kineto import KinetoRecorder, before_swaps
 from minitrain.profiler.capture.tracing.ophook import MemTracerOpHook
@@ -65,7 +66,8 @@ class Traces:
             return self._note_skipped()
         self._began, self._thread = time.monotonic(), threading.get_ident()
         recorder = functools.partial(KinetoRecorder, shapes=self._shapes)
-        self._phases.tracer = Tracer(self._census, self._ophook, recorder, self._phases.phase)
+        with uninterrupted():
+            self._phases.tracer = Tracer(self._census, self._ophook, recorder, self._phases.phase)
 
     def finish(
         self, step: Step, later: bool, comparable: bool
@@ -92,6 +94,7 @@ class Traces:
             self._ophook.figures = _figures_of(trace)
         return trace, tracer.nodes
 
+    @uninterrupted()
     def cancel(self) -> None:
         tracer, self._phases.tracer = self._phases.tracer, None
         if tracer is not None:

@@ -11,6 +11,7 @@ from minitrain.engine import autograd
 from minitrain.engine.intercept import is_compiled, never_compiled
 from minitrain.engine.ophook import OpHookSet
 from minitrain.profiler.capture.census import Census, Label
+from minitrain.profiler.capture.interrupts import uninterrupted
 from minitrain.profiler.capture.patch import patch
 from minitrain.profiler.capture.tracing.events import Events, Recorder
 from minitrain.profiler.capture.tracing.graphs import StepGraphs
@@ -118,6 +119,7 @@ class Tracer:
             self._note(self._census.roles)
             self.cancel()
 
+    @uninterrupted()
     def cancel(self) -> None:
         if self._recording:
             self._recording = False
