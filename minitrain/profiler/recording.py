@@ -136,6 +136,8 @@ class Recording:
 
     def _on_call(self, training: bool) -> None:
         """A plain loop's step that begins in eval mode may yet turn out to train."""
+        if self._traces.waiting and self._watch.in_set_up():
+            self._traces.start()
         if self.mode is not None or self.phases.tracer is not None:
             return
         if self._tests and self.latest is not None:

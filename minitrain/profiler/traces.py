@@ -54,6 +54,7 @@ class Traces:
         self.on_error = phases.on_error
         self._began, self._thread = 0.0, 0
         self._skipped = self._swapped = False
+        self.waiting = False  # for the model's first call
         self._sparse = sparse
         self._shapes = not sparse  # until recording them has got in the way
         self._others = OtherProfilers(self._yield_to_other_profiler, others)
@@ -68,6 +69,8 @@ class Traces:
         recorder = functools.partial(KinetoRecorder, shapes=self._shapes)
         with uninterrupted():
             self._phases.tracer = Tracer(self._census, self._ophook, recorder, self._phases.phase)
+        if self._watch.in_set_up():
+            self._phases.tracer.on_long_set_up = self._yield_to_set_up
 
     def finish(
         self, step: Step, later: bool, comparable: bool
@@ -115,6 +118,13 @@ class Traces:
         if not self._skipped:
             self._skipped = True
             self._writer.warn(_SKIPPED)
+
+    @guarded
+    def _yield_to_set_up(self) -> None:
+        """Preparing data after `enable` can take more allocations than a trace has room for."""
+        if not (self._phases.step.trained or self._phases.step.evaluated):
+            self.cancel()
+            self.waiting = True
 
     @guarded
     def _yield_to_swap(self) -> None:

@@ -40,6 +40,10 @@ class Watch:
     def wants(self, mode: str, step: int) -> bool:
         return (mode, step) in self._planned or (mode == "test" and self._evaluations_due > 0)
 
+    def in_set_up(self) -> bool:
+        """Whether no step has ended, and the user has not asked for the first one's trace."""
+        return self._auto and not self._steps
+
     def postpone(self, step: int) -> bool:
         """If this train step was due a trace, the next one is."""
         due = self.wants("train", step)

@@ -570,3 +570,20 @@ def test_a_column_major_factor_keeps_its_shape_in_forward():
     optimizer = torch.optim.SGD(model.parameters())
     result = loop(model, optimizer, lambda own: torch.mm(rows.t() * 2, own.weight).sum())
     assert [t["shape"] for t in result["trace"]["tensors"] if t["op"] == "aten::mul"] == [[256, 64]]
+
+
+@pytest.mark.parametrize("trace", ["auto", [0]])
+def test_a_long_set_up_is_traced_only_on_request(trace, monkeypatch):
+    monkeypatch.setattr(tracer, "MAX_SET_UP_ALLOCATIONS", 100)
+    model = mlp()
+    gc.collect()
+    with MemProfiler(model, trace=trace) as profiler:
+        for _ in range(3000):
+            torch.empty(7)
+        tracing = torch.autograd._profiler_enabled()
+        model(torch.ones(512, 64)).sum().backward()
+        profiler.step()
+    result = report(profiler)
+    assert tracing == (trace != "auto") and result["notes"] == result["trace"]["notes"] == []
+    assert result["trace"]["peak_bytes"] == result["peak_bytes"]
+    assert result["trace"]["categories"]["inputs"] == 512 * 64 * 4

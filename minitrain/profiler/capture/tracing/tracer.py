@@ -25,6 +25,7 @@ from minitrain.profiler.run.records import Block, Trace, gc_paused
 
 MAX_ALLOCATIONS = 200_000
 MAX_LINES = 2_000_000
+MAX_SET_UP_ALLOCATIONS = 10_000  # each takes torch's profiler some 20 KiB
 _CHECK_EVERY = 64  # module calls
 _LOOSE = ("inputs", "activations", "temporaries", "retained", "buffers")  # a step may add to these
 
@@ -45,6 +46,7 @@ class Tracer:
         self._notes: list[str] = []
         self._recording, self._calls = False, 0
         self.held_bytes = 0  # what only the trace itself kept alive
+        self.on_long_set_up: Callable[[], None] | None = None  # before any module has run
         self.nodes: dict[int, tuple[str, Place]] = {}
         reading = self._meter.read(reset_peak=False)
         if reading is None:
@@ -111,7 +113,14 @@ class Tracer:
         reading = self._meter.read(reset_peak=False)
         allocations = reading.allocations - self._first_allocation if reading else 0
         too_large = allocations > MAX_ALLOCATIONS or lines > MAX_LINES
-        if too_large and autograd.running_backward() is None:  # torch cannot stop inside backward
+        if (
+            self.on_long_set_up
+            and not self._calls
+            and (too_large or allocations > MAX_SET_UP_ALLOCATIONS)
+        ):
+            self.on_long_set_up()
+        # torch cannot stop inside backward.
+        if too_large and self._recording and autograd.running_backward() is None:
             self._notes.append(
                 f"The trace was cut short: the step passed {MAX_ALLOCATIONS:,} allocations or "
                 f"{MAX_LINES:,} lines of Python. It may miss the step's peak."
