@@ -1017,3 +1017,13 @@ def test_a_list_of_losses_is_named_for_the_inputs_gradients_that_it_keeps():
     (finding,) = loop(model, torch.optim.SGD(model.parameters()), loss_of, steps=12)["findings"]
     assert "the list penalties" in finding["message"] and ".item()" in finding["message"]
     assert finding["bytes"] == 2 * 256 * ROW + 4
+
+
+def test_a_loss_that_is_a_view_is_to_be_kept_as_a_number():
+    def loss_of(model):
+        losses.append(nn.functional.mse_loss(model(torch.ones(256, 64)), torch.ones(256, 64)))
+        return losses[-1]
+
+    model, losses = mlp(), []
+    (finding,) = loop(model, torch.optim.SGD(model.parameters()), loss_of, steps=12)["findings"]
+    assert "the list losses" in finding["message"] and ".item()" in finding["message"]

@@ -121,7 +121,8 @@ def _models_of(tensors: Iterable[Tensor]) -> dict[int, nn.Module]:
 
 
 def _how(tensor: Tensor, graph: Graph | None, covered: set[int]) -> str | None:
-    if _is_small_view(tensor) and id(tensor) not in covered:
+    # Some losses are views, and a clone of one would keep its graph.
+    if _is_small_view(tensor) and id(tensor) not in covered and not (graph and tensor.numel() == 1):
         return "view"
     return "graph" if graph else None
 
