@@ -1,10 +1,12 @@
 """Recognise a source line that an edit has moved, by what it allocates."""
 
 import difflib
+import re
 
 from minitrain.profiler.analysis.modules import fold
 from minitrain.profiler.run.records import Trace
 
+_CELL = re.compile(r"In\[\d+]")
 _Lines = dict[int, frozenset[tuple[str, str | None]]]  # the modules and ops of each line of a file
 
 
@@ -12,14 +14,26 @@ def moved_lines(base: Trace, new: Trace) -> dict[str, str]:
     """What to call each of `base`'s lines whose number means another line in `new`."""
     before, after = _files(base), _files(new)
     names = {}
-    for file in before.keys() & after.keys():
-        pairs = _align(before[file], after[file])
-        for line in before[file] if pairs else ():
-            if line not in pairs:
-                names[f"{file}:{line}"] = f"{file}:{line} (in base)"
-            elif pairs[line] != line:
-                names[f"{file}:{line}"] = f"{file}:{pairs[line]}"
-    return names
+    for file, now in _successors(before, after).items():
+        pairs = _align(before[file], after[now]) or {line: line for line in before[file]}
+        for line in before[file]:
+            old = f"{file}:{line}"
+            names[old] = f"{now}:{pairs[line]}" if line in pairs else f"{old} (in base)"
+    return {old: name for old, name in names.items() if name != old}
+
+
+def _successors(before: dict[str, _Lines], after: dict[str, _Lines]) -> dict[str, str]:
+    """The new name of each file. A notebook's cell is the one that does the most of its work."""
+    found = {file: file for file in before.keys() & after.keys() if not _CELL.fullmatch(file)}
+    old, new = (
+        {file: frozenset().union(*own[file].values()) for file in own if _CELL.fullmatch(file)}
+        for own in (before, after)
+    )
+    shared = [(len(old[a] & new[b]), a == b, a, b) for a in old for b in new]
+    for count, _, cell, now in sorted(shared, reverse=True):
+        if count and cell not in found and now not in found.values():
+            found[cell] = now
+    return found
 
 
 def _files(trace: Trace) -> dict[str, _Lines]:

@@ -43,7 +43,17 @@ def is_own_code(filename: str) -> bool:
     return is_users(filename) and _INSTALLED not in filename and not filename.startswith(_ZOO)
 
 
+def _cell(filename: str) -> str | None:
+    """`In[2]`, where IPython has a file whose name differs from one kernel to the next."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    name_of = getattr(getattr(shell, "compile", None), "format_code_name", None)  # from 8.5
+    label = name_of and name_of(filename)
+    return label[1] if label else None
+
+
 def _short(filename: str) -> str:
+    if cell := _cell(filename):
+        return cell
     if _INSTALLED in filename:
         return filename.rpartition(_INSTALLED)[2]
     return filename.removeprefix(f"{_PACKAGE.parent if _ZOO in filename else os.getcwd()}{os.sep}")

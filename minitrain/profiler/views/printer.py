@@ -29,7 +29,8 @@ class Printer:
     """Everything goes through `Text`, so that no name is ever read as markup."""
 
     def __init__(self, file: TextIO | None = None) -> None:
-        self._console = Console(file=file, width=_WIDTH, highlight=False)
+        # In a notebook, rich would make an output of each line.
+        self._console = Console(file=file, width=_WIDTH, highlight=False, force_jupyter=False)
         self.blocks = " ▁▂▃▄▅▆▇█" if self._console.encoding.startswith("utf") else " ...:::##"
 
     def line(self, line: str = "", style: str = "") -> None:

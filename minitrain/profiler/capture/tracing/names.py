@@ -20,7 +20,8 @@ def name_of(referrers: Referrers, key: int, depth: int = 0) -> str | None:
     for parent in referrers.parents.get(key, ()):
         holder = referrers.objects[parent]
         if is_globals(holder):
-            return str(_key_of(value, holder))
+            # IPython's `Out` is also `_oh`.
+            return "Out" if holder.get("Out") is value else str(_key_of(value, holder))
         if (owner := referrers.owner_of_attributes(parent)) is not None:
             name = (owner if isinstance(owner, type) else type(owner)).__name__
             return f"{name}.{_key_of(value, holder)}"
