@@ -22,7 +22,7 @@ from minitrain.errors import encodable
 from minitrain.profiler.analysis.savings import with_savings
 from minitrain.profiler.analysis.summary import Summary, summarize
 from minitrain.profiler.capture.census import Census
-from minitrain.profiler.capture.failure import is_out_of_memory
+from minitrain.profiler.capture.failure import current_errors, is_out_of_memory
 from minitrain.profiler.capture.interrupts import uninterrupted
 from minitrain.profiler.capture.meters import meter_for
 from minitrain.profiler.capture.phases import PhaseLog
@@ -91,7 +91,7 @@ class MemProfiler:
         self._recording: Recording | None = None
         self._counts = {"train": 0, "test": 0}
         self._resumed = False
-        self._earlier_error = 0  # the id of what the interpreter last reported before `enable`
+        self._earlier_errors: set[int] = set()  # the ids of those from before `enable`
 
     def __getstate__(self) -> dict[str, Any]:
         """A model may hold its profiler. A copy that is made while it records never records."""
@@ -112,7 +112,7 @@ class MemProfiler:
             MemProfiler._active.disable()
         model, optimizer = self._subject.take()
         census = Census(meter_for(device_of(model)), model, optimizer)
-        folder, self._earlier_error = self._claim(), id(getattr(sys, "last_value", None))
+        folder, self._earlier_errors = self._claim(), set(map(id, current_errors()))
         try:
             with uninterrupted():
                 self._recording = Recording(
@@ -155,6 +155,9 @@ class MemProfiler:
         if recording is None:
             return
         MemProfiler._active = None
+        if error is None and recording.refusal:  # in a `finally`, or in a notebook's next cell
+            new = (own for own in current_errors() if id(own) not in self._earlier_errors)
+            error = next(filter(is_out_of_memory, new), None)
         clean_exit = isinstance(error, SystemExit) and not error.code
         failure = recording.close(None if clean_exit or isinstance(error, GeneratorExit) else error)
         self._subject.model = None
@@ -186,6 +189,8 @@ class MemProfiler:
     def _summary(self, step: int | None = None) -> Summary:
         if self._folder is None:
             raise RuntimeError("Nothing is recorded yet: enable the profiler first.")
+        if self._recording is not None:
+            self._recording.note_refusal()
         return summarize(read_run(self._folder.path), self._folder.rank, step)
 
     def show(self, step: int | None = None) -> None:
@@ -237,8 +242,9 @@ def _close_at_exit() -> None:
     if (profiler := MemProfiler._active) is not None:
         error = getattr(sys, "last_value", None)
         # At a prompt or in a notebook, an error ends nothing, and most are typing mistakes.
-        passing = error is not None and hasattr(sys, "ps1") and not is_out_of_memory(error)
-        profiler.disable(None if passing or id(error) == profiler._earlier_error else error)
+        profiler.disable(
+            None if hasattr(sys, "ps1") or id(error) in profiler._earlier_errors else error
+        )
 
 
 def _detach_in_child() -> None:

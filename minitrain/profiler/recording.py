@@ -14,13 +14,14 @@ from tqdm import tqdm
 
 from minitrain.engine import parallel
 from minitrain.errors import plain
-from minitrain.profiler.analysis.finding import notable
+from minitrain.profiler.analysis.finding import notable, step_name
 from minitrain.profiler.capture.census import Census, compressed_bytes, instances_of
 from minitrain.profiler.capture.ddp_buckets import name_buckets
 from minitrain.profiler.capture.failure import FailureReporter, is_out_of_memory
 from minitrain.profiler.capture.interrupts import uninterrupted
 from minitrain.profiler.capture.monitor import AsyncMemoryMonitor
 from minitrain.profiler.capture.phases import OpenStep, PhaseLog, guarded
+from minitrain.profiler.capture.source import source
 from minitrain.profiler.capture.tracing.ophook import MemTracerOpHook
 from minitrain.profiler.capture.tracing.other_profilers import OtherProfilers
 from minitrain.profiler.capture.unused_gradients import trainable_among, unused_gradients
@@ -35,6 +36,10 @@ from minitrain.profiler.watch import Watch
 from minitrain.sizes import format_size
 
 _SAMPLE_SECONDS = 0.1
+_EARLIER_ERROR = (
+    "An earlier error's traceback may still keep its tensors, which count as retained. Start after "
+    "the except block, or in a notebook, run 1/0 to replace that error, and then gc.collect()."
+)
 
 
 class Recording:
@@ -50,11 +55,13 @@ class Recording:
         resumed: bool,
         savings: list[str] | None,  # None without an engine
     ) -> None:
+        source.cache_clear()  # a notebook's cell has a new number each time that it runs
         self._census, self._meter = census, census.meter
         self._options, self._counts, self._first = options, counts, dict(counts)
         self.mode: str | None = None  # None: read it off the model
         self.latest: Step | None = None
-        self._errors: set[str] = set()
+        self.refusal: str | None = None  # of the open step, in words
+        self._said: set[str] = set()
         self._guesses = 0
         self._tests = self._tests_before = 0  # steps of this evaluation, and of the one before
         resumed_at = counts["train"] if resumed else None
@@ -83,13 +90,15 @@ class Recording:
         sparse = size > 0 and notable(size, sum(self._meter.blocks().values()))
         found = [item for item in found if issubclass(type(item), OtherProfilers.KIND)]
         self._failures = FailureReporter(census, buckets)
+        if self._failures.may_be_held_by_an_error():
+            self._writer.warn(_EARLIER_ERROR)
         self._monitor = AsyncMemoryMonitor(_SAMPLE_SECONDS, self._heartbeat)
         self.phases = PhaseLog(census, self._on_call, self.on_error)
         self._traces = Traces(
             census, ophook, self.phases, self._watch, self._writer, counts, found, sparse
         )
         self._monitor.start()
-        self._meter.watch(options.limit, self._failures.on_refusal)
+        self._meter.watch(options.limit, self._on_refusal)
         self.begin(None)
 
     def _name_buckets(self, objects: list[Any], owned: Container[int]) -> int:
@@ -106,9 +115,21 @@ class Recording:
 
     def _say_once(self, error: Exception) -> None:
         text = f"The profiler hit {type(error).__name__}: {error}"
-        if type(error).__name__ not in self._errors:
-            self._errors.add(type(error).__name__)
+        if type(error).__name__ not in self._said:
+            self._said.add(type(error).__name__)
             self._writer.warn(f"{text}. Training goes on; some figures may be missing.")
+
+    def _on_refusal(self, size: int) -> None:
+        self._failures.on_refusal(size)
+        mode = self._mode_of(self.phases.step)
+        where = f"{self.phases.phase} of {step_name(self._counts[mode], mode)}"
+        self.refusal = f"{format_size(size)} in {where}"
+
+    def note_refusal(self) -> None:
+        """The error was caught, by the program or by a prompt. Only the first is noted."""
+        if self.refusal and "refusal" not in self._said:
+            self._said.add("refusal")
+            self._writer.note(f"There was no memory for {self.refusal}, and the program went on.")
 
     def _heartbeat(self) -> None:
         mode = self.mode or "train"
@@ -203,6 +224,9 @@ class Recording:
             seen.graphs.used_late or None,
         )
         self._writer.step(step)
+        if self.refusal:
+            self.note_refusal()
+            self.refusal = None
         if number == self._first[mode]:
             self._check_devices()
         self._failures.note_step_start(reading)
@@ -257,6 +281,8 @@ class Recording:
                         f"The trace of this step held {format_size(held)}, which may be why "
                         "memory ran out. Try profiler.trace=[]."
                     )
+            if not is_out_of_memory(error):
+                self.note_refusal()
             unused = unused_gradients(self._census, self._trainable)
         except Exception as own:
             self.on_error(own)

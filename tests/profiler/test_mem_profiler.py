@@ -1,9 +1,11 @@
+import contextlib
 import copy
 import gc
 import json
 import pickle
 import subprocess
 import sys
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -753,3 +755,55 @@ def test_a_validation_before_any_training_makes_test_steps_without_a_call_of_the
                 profiler.step()
     steps = [(step["mode"], step["step"]) for step in report(profiler)["steps"]]
     assert steps == [("test", 0), ("test", 1), ("train", 0), ("train", 1)]
+
+
+def test_disable_in_a_finally_records_running_out_of_memory():
+    model = mlp()
+    profiler = MemProfiler(model, limit="1GiB")
+    with pytest.raises(torch.OutOfMemoryError):
+        profiler.enable()
+        try:
+            torch.empty(2**30)
+        finally:
+            profiler.disable()
+    result = report(profiler)
+    assert result["failure"]["requested_bytes"] == 2**32 and result["notes"] == []
+
+
+def test_a_retry_inside_except_is_not_failed_by_the_first_error():
+    model = mlp()
+    try:
+        with MemProfiler(model, limit="1GiB"):
+            torch.empty(2**30)
+    except torch.OutOfMemoryError:
+        profiler = MemProfiler(model, limit="1GiB")
+        with warnings.catch_warnings(record=True), profiler, contextlib.suppress(RuntimeError):
+            torch.empty(2**29)
+    result = report(profiler)
+    assert result["status"] == "finished" and "2.00 GiB in data of step 0" in result["notes"][-1]
+
+
+def test_a_profiler_of_a_model_that_was_made_again_says_so():
+    old, model = mlp(), mlp()
+    optimizer, notes = torch.optim.SGD(model.parameters()), []
+    for given in (old, model):
+        with MemProfiler(given) as profiler:
+            model(torch.ones(64)).sum().backward()
+            optimizer.step()
+            profiler.step()
+        notes.append(report(profiler)["notes"])
+    assert "Another model is training" in notes[0][0] and notes[1] == []
+
+
+def test_a_profiler_that_is_enabled_again_with_a_smaller_batch_has_no_spike(capsys):
+    model = mlp()
+    gc.collect()
+    profiler = MemProfiler(model)
+    for rows, steps in ((2**14, 6), (8, 30)):
+        with profiler:
+            for _ in range(steps):
+                model(torch.ones(rows, 64)).sum().backward()
+                profiler.step()
+    profiler.show()
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "before the run resumed at step 6" in printed and "No findings" in printed

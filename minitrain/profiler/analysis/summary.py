@@ -28,7 +28,8 @@ class Summary:
 
     @property
     def notes(self) -> list[str]:
-        return [*self.rank.notes, *filter(None, [missing_ranks(self.ranks), _no_step(self.rank)])]
+        own = missing_ranks(self.ranks), _no_step(self.rank), _another_model(self.rank)
+        return [*self.rank.notes, *filter(None, own)]
 
 
 @contextmanager
@@ -62,6 +63,20 @@ def _no_step(rank: Rank) -> str | None:
     if rank.steps or rank.status != "finished" or not rank.end or "forward" not in rank.end.phases:
         return None
     return "The model ran, but no step ended. Call profiler.step() at the end of each one."
+
+
+def _another_model(rank: Rank) -> str | None:
+    if not rank.traces or any(
+        b.start and b.module is not None for t in rank.traces for b in t.blocks
+    ):
+        return None
+    phases = {name for step in rank.steps for name in step.phases}
+    if "backward" not in phases or "forward" in phases or "optimizer" in phases:
+        return None
+    return (
+        "Another model is training: the profiler's was never called or updated. If you made the "
+        "model again, make a new profiler too."
+    )
 
 
 def takes_part(rank: Rank, ranks: list[Rank]) -> bool:

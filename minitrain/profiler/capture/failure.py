@@ -1,6 +1,7 @@
 """Describe the error that ended a run: where it happened and, out of memory, what was live."""
 
 import re
+import sys
 import traceback
 from bisect import bisect_right
 from collections import Counter
@@ -12,6 +13,7 @@ from torch import nn
 
 from minitrain.engine import autograd
 from minitrain.engine.nested import tensors_in
+from minitrain.profiler.analysis.finding import notable
 from minitrain.profiler.capture.census import Census, Label
 from minitrain.profiler.capture.ddp_buckets import with_rebuilt_buckets
 from minitrain.profiler.capture.meters import Reading
@@ -42,6 +44,17 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     wording = "can't allocate memory" in str(error) or "CUDA error: out of memory" in str(error)
     direct = isinstance(error, torch.OutOfMemoryError | MemoryError)
     return direct or wording or is_out_of_memory(error.__cause__)
+
+
+def current_errors() -> list[BaseException]:
+    """The one that is being handled, and the last one that a prompt or a notebook showed."""
+    errors = sys.exc_info()[1], getattr(sys, "last_value", None)
+    return [error for error in errors if error is not None]
+
+
+def _stopped_a_step(error: BaseException) -> bool:
+    names = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
+    return is_out_of_memory(error) or not names.isdisjoint(("_wrapped_call_impl", "backward"))
 
 
 def _nearest_parameter(node: Any) -> int | None:
@@ -103,6 +116,12 @@ class FailureReporter:
     def _live_beside(self, roles: dict[int, Label]) -> int:
         blocks = self._census.meter.blocks()
         return sum(size for address, size in blocks.items() if address not in roles)
+
+    def may_be_held_by_an_error(self) -> bool:
+        """Whether much of what was there at the start may be what a failed step had made."""
+        if not any(map(_stopped_a_step, current_errors())):
+            return False
+        return notable(self._first_retained, sum(self._census.meter.blocks().values()))
 
     def note_step_start(self, reading: Reading | None) -> None:
         start = self._step_start
