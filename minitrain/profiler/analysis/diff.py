@@ -1,6 +1,7 @@
 """What changed between two runs, or two traced steps."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from minitrain.errors import UsageError
@@ -74,7 +75,22 @@ def diff_runs(base: Summary, new: Summary) -> dict[str, Any]:
                 f"The {name} run's breakdown is of step {own.peak.trace.step}, which peaks at "
                 f"{format_size(own.peak.bytes)}: its highest step was not traced."
             )
+    if base.status == new.status == "finished":
+        result["notes"] += [*_unlike("base", base, new), *_unlike("new", new, base)]
     return result
+
+
+def _unlike(name: str, own: Summary, other: Summary) -> Iterator[str]:
+    """Where the two peaks are of different kinds of step."""
+    if (
+        own.peak
+        and other.peak
+        and (own.peak.trace.mode, other.peak.trace.mode) == ("test", "train")
+    ):
+        yield f"The {name} run's breakdown is of an evaluation, and the other's of training."
+    steady = [any(s.mode == "train" and s.step for s in run.rank.steps) for run in (own, other)]
+    if steady == [False, True]:
+        yield f"The {name} run has no second train step, which often peaks higher than the first."
 
 
 def gate(changes: dict[str, Any], new_status: str, threshold: str) -> str | None:

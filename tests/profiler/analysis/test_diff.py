@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from minitrain.cli import main
+from minitrain.profiler import MemProfiler
 from minitrain.profiler.analysis.moved import moved_lines
 from minitrain.profiler.run.records import Block, End, Failure, Step, Trace
 from tests.helpers import MIB, loop, report, write
@@ -91,3 +92,23 @@ def test_a_lost_rank_is_named(capsys):
     assert "no readable profile of rank 1" in report("lost")["notes"][0]
     main(["diff", "whole", "lost", "--json"])
     assert "new run, there is no readable profile of rank 1" in capsys.readouterr().out
+
+
+def test_peaks_of_different_kinds_of_step_are_said_to_be_so(capsys):
+    model = torch.nn.Linear(8, 1024)
+    for name, steps, test_rows in (("base", 3, 0), ("tested", 3, 4096), ("short", 1, 0)):
+        with MemProfiler(model, log_dir=name) as profiler:
+            for _ in range(steps):
+                model.train()(torch.ones(8, 8)).sum().backward()
+                profiler.step()
+            with torch.no_grad():
+                for _ in range(2 if test_rows else 0):
+                    model.eval()(torch.ones(test_rows, 8))
+                    profiler.step()
+    for new in ("base", "tested", "short"):
+        main(["diff", "base", new, "--json"])
+        notes = " ".join(json.loads(capsys.readouterr().out)["notes"])
+        assert ("of an evaluation" in notes, "no second" in notes) == (
+            new == "tested",
+            new == "short",
+        )
