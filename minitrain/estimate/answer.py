@@ -173,8 +173,11 @@ def _notes(predictor: Predictor, answer: Answer) -> list[str]:
     workspaces = "cuBLAS's workspaces (tens of MiB), " * (answer.device == "cuda")
     notes.append(
         f"Assumes {answer.device} kernels, in one process. Left out: scratch memory inside "
-        f"kernels, trainer hooks, evaluation, {workspaces}{context}Python and its libraries."
+        f"kernels, loading, trainer hooks, evaluation, {workspaces}{context}Python and its "
+        "libraries."
     )
+    if answer.device == "cpu" and not answer.measured and _loading_may_peak(answer.peak):
+        notes.append("Loading can take twice the batch, and so set the peak. Check with --measure.")
     ops = {block.op for block in answer.peak.trace.blocks if _HIDES_SCRATCH.search(block.op or "")}
     if ops and not answer.measured:
         names = ", ".join(sorted(str(op).removeprefix("aten::") for op in ops))
@@ -188,3 +191,8 @@ def _notes(predictor: Predictor, answer: Answer) -> list[str]:
     if predictor.compiles:
         notes.append("The estimate is of the model without torch.compile. Check with --measure.")
     return notes
+
+
+def _loading_may_peak(peak: Peak) -> bool:
+    """The samples and their stacked copy are live together."""
+    return peak.curve[0] + 2 * peak.categories["inputs"] > 1.02 * peak.bytes

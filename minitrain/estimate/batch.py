@@ -1,6 +1,7 @@
 """A batch of any size, from how a small one grows by a sample. A real one might not fit."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from itertools import cycle, islice
 from typing import Any
@@ -20,8 +21,19 @@ def batch_maker(largest: Largest, collate: Collate) -> Maker:
     count = len(largest.indices)
     samples = largest.batch(count)
     groups = (samples[:size] for size in range(1, count + 1))
-    makers = [_grower(collate(group), collate([*group, samples[0]])) for group in groups]
+    try:
+        pairs = [(collate(group), collate([*group, samples[0]])) for group in groups]
+    except Exception as error:
+        return functools.partial(_refuse, str(error) or type(error).__name__)
+    makers = [_grower(*pair) for pair in pairs]
     return lambda size: makers[min(size, count) - 1](max(0, size - count))
+
+
+def _refuse(cause: str, _size: int) -> Any:
+    raise NeedsValues(
+        f"An estimate grows a batch from one sample, which the collate function refuses: {cause}. "
+        f"{MEASURE}"
+    )
 
 
 def outgrown_at(make: Maker, largest: Largest, collate: Collate) -> int | None:
@@ -55,6 +67,8 @@ def _grower(small: Any, larger: Any) -> Maker:
         return lambda added: kind(
             make(0) for make in (*islice(cycle(first), max(0, rise * added)), *entries)
         )
+    if kind is int is type(larger) and larger > small and not small % (larger - small):
+        return lambda added: small + (larger - small) * added  # a count of samples or tokens
     return _tensor_grower(small, larger)
 
 

@@ -28,6 +28,7 @@ from minitrain.profiler.capture.source import calling_line
 from minitrain.profiler.capture.tracing.events import Events, Op, Use
 
 _MOST_REAL = 2**22  # elements
+_WRITES = ("index_put", "index_add", "index_copy")
 _NEEDS_VALUES = (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -70,6 +71,8 @@ class FakeFloats(FakeTensorMode):
             return self._cast(
                 self.dispatch(func, types, (*halves, *args[2:]), kwargs), args[0].dtype
             )
+        if func.__name__.startswith(_WRITES):
+            _check_dtypes(func, args[0], tensors_in(args)[-1])
         unknown = types or "empty" in func.__name__
         if unknown or not all(map(_is_index, tensors_in((args, kwargs)))):
             result = super().dispatch(func, types, args, kwargs or {})
@@ -87,6 +90,13 @@ class FakeFloats(FakeTensorMode):
 
     def _cast(self, tensor: torch.Tensor, dtype: torch.dtype) -> Any:
         return super().dispatch(torch.ops.aten._to_copy.default, (), (tensor,), {"dtype": dtype})
+
+
+def _check_dtypes(func: Any, target: torch.Tensor, source: torch.Tensor) -> None:
+    """The real kernel does, and under autocast they often differ."""
+    if source.dtype != target.dtype and source.numel() > 1:
+        kinds = f"{dtype_name(source.dtype)} into {dtype_name(target.dtype)}"
+        raise RuntimeError(f"{func.overloadpacket.__name__} cannot write {kinds}")
 
 
 def _left_on_meta(tensor: torch.Tensor) -> bool:

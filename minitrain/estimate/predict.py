@@ -6,7 +6,7 @@ import logging
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -28,13 +28,13 @@ from minitrain.estimate.fake import (
 from minitrain.estimate.sample import find_largest
 from minitrain.estimate.weightless import make_fake, movable_fakes, without_weights
 from minitrain.job import Job
+from minitrain.profiler.analysis.finding import NOTABLE_BYTES, notable
 from minitrain.profiler.analysis.peak import Peak, find_peak
 from minitrain.profiler.capture.census import Census
 from minitrain.profiler.capture.phases import PhaseLog
 from minitrain.profiler.capture.source import is_users, source
 from minitrain.profiler.capture.tracing.ophook import MemTracerOpHook
 from minitrain.profiler.capture.tracing.tracer import Tracer
-from minitrain.profiler.run.records import Trace
 
 _NO_VALUES = f"needs real values, which an estimate does not have. {MEASURE}"
 _NO_KERNEL = f"uses an op that has no fake kernel, so an estimate cannot run it. {MEASURE}"
@@ -54,6 +54,10 @@ class Predictor:
         self.doubts: set[str] = set()  # why real steps may take more
         if size := outgrown_at(self.make_batch, largest, self.job.collate()):
             self.doubts.add(f"A batch of {size} is larger than small ones foretell, as in packing.")
+        if largest.plain_values_vary:
+            self.doubts.add(
+                "Samples differ in text or Python numbers, which may set tensors' sizes."
+            )
         self.largest = dataclasses.replace(largest, samples=[])  # or they would count
         self._peaks: dict[tuple[str, ...], Peak] = {}
         self.block_classes: list[list[str]] = []
@@ -67,7 +71,7 @@ class Predictor:
             quiet = logging.root.manager.disable
             logging.disable(logging.ERROR)  # fake tensors log each error that they raise
             try:
-                self._peaks[extra] = find_peak(self._trace(self._job(extra)))
+                self._peaks[extra] = self._highest(self._job(extra))
             except RuntimeError as error:
                 if not (needs_values(error) or lacks_kernel(error)):
                     raise
@@ -76,7 +80,8 @@ class Predictor:
                 logging.disable(quiet)
         return self._peaks[extra]
 
-    def _trace(self, job: Job) -> Trace:
+    def _highest(self, job: Job) -> Peak:
+        """Of two steps: the first may build a table, and the second has the optimizer's state."""
         model, criterion = without_weights(job.model), without_weights(job.criterion)
         if not isinstance(criterion, nn.Module) or not list(criterion.parameters()):
             criterion = None  # the job builds it on fake tensors, where its constants keep values
@@ -90,21 +95,29 @@ class Predictor:
             engine = job.engine(model, criterion)
             meter = FakeMeter(job.device, mode)
             self._adapt(engine)
-            self._step(engine, job.config.data.batch_size, None)  # makes the optimizer's state
+            census = Census(meter, model, engine.optimizer)
+            first = self._traced_step(engine, census, job.config.data.batch_size, 0)
             if isinstance(engine.optimizer, torch.optim.RAdam):
                 for state in engine.optimizer.state.values():
                     state["step"] += 100  # its first few steps take a cheaper branch
-            census = Census(meter, model, engine.optimizer)
-            phases = PhaseLog(census, lambda _: None, _raise)
-            tracer = Tracer(census, MemTracerOpHook(), lambda _: DispatchRecorder(meter), "data")
-            phases.tracer, drawn = tracer, host_draws()
-            try:
-                self._step(engine, job.config.data.batch_size, phases)
-                self.doubts.update(_doubts(model, mode, host_draws() != drawn))
-                return tracer.finish(1, "train", lambda _: False, comparable=True)
-            finally:
-                tracer.cancel()
-                phases.close()
+            drawn = host_draws()
+            second = self._traced_step(engine, census, job.config.data.batch_size, 1)
+            self.doubts.update(
+                _doubts(model, mode, host_draws() != drawn), _unsettled(first, second)
+            )
+            return max(second, first, key=lambda peak: peak.bytes)
+
+    def _traced_step(self, engine: Engine, census: Census, batch_size: int, step: int) -> Peak:
+        meter = cast(FakeMeter, census.meter)
+        phases = PhaseLog(census, lambda _: None, _raise)
+        tracer = Tracer(census, MemTracerOpHook(), lambda _: DispatchRecorder(meter), "data")
+        phases.tracer = tracer
+        try:
+            self._step(engine, batch_size, phases, step)
+            return find_peak(tracer.finish(step, "train", lambda _: False, comparable=True))
+        finally:
+            tracer.cancel()
+            phases.close()
 
     def _adapt(self, engine: Engine) -> None:
         engine.train()
@@ -116,15 +129,14 @@ class Predictor:
             if engine.device.type == "cuda" and group.get("foreach", False) is None:
                 group["foreach"] = not group.get("fused")
 
-    def _step(self, engine: Engine, batch_size: int, phases: PhaseLog | None) -> None:
+    def _step(self, engine: Engine, batch_size: int, phases: PhaseLog, step: int) -> None:
         samples = batch_size * engine.gradient_accumulation
         samples = min(samples, self.largest.size or samples)
         sizes = [min(batch_size, samples - start) for start in range(0, samples, batch_size)]
         batches = [self.make_batch(size) for size in sizes]
-        if phases is not None:
-            phases.note_batch(batches, "train")
+        phases.note_batch(batches, "train")
         # From the second on, every micro-batch has the same peak.
-        run = [MicroBatch(batch, 1 / len(batches)) for batch in batches[: 2 if phases else 1]]
+        run = [MicroBatch(batch, 1 / len(batches)) for batch in batches[: step + 1]]
         engine._run_group(Group(run, samples, 1))
 
 
@@ -135,6 +147,13 @@ def _doubts(model: nn.Module, mode: FakeFloats, drew: bool) -> Iterator[str]:
         yield "The step draws Python's or NumPy's random numbers, and this is one outcome."
     if any(getattr(module, "sparse", None) is True for module in model.modules()):
         yield "Sparse gradients, and the optimizer's work on them, are left out."
+
+
+def _unsettled(first: Peak, second: Peak) -> Iterator[str]:
+    if second.curve[-1] - second.curve[0] >= NOTABLE_BYTES:
+        yield "The second step keeps more than the first, so later ones may take more."
+    if notable(first.bytes - second.bytes, first.bytes):
+        yield "The first step does more than the second. If that recurs, it may take more."
 
 
 def _raise(error: Exception) -> None:

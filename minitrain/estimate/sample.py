@@ -26,6 +26,7 @@ class Largest:
     size: int | None  # of the data set; None for a stream
     varies: bool
     samples: list[Any]  # of a stream, which may not be read twice
+    plain_values_vary: bool = False  # text or Python numbers, which a model may take sizes from
 
     def repeated(self, count: int, batch_size: int) -> Any:
         """A data set in which each batch has all of them, after copies of the largest."""
@@ -48,20 +49,22 @@ def find_largest(dataset: Any, collate: Collate) -> Largest:
         spread = {n * (size - 1) // (SCANNED - 1) for n in range(SCANNED)}
         samples = ((index, indexed[index]) for index in sorted(spread))  # type: ignore[index]
     sizes: set[int] = set()
+    plain_sizes: set[int] = set()
     # For the bytes, and then for each dimension of each tensor: the highest, and its sample.
-    records: dict[tuple[int, int] | None, tuple[tuple[int, int], int, Any]] = {}
+    records: dict[tuple[int, int] | None, tuple[tuple[int, ...], int, Any]] = {}
     two_longest: dict[int, tuple[int, Any]] = {}
     for index, sample in samples:
         if all(part is None for part in (sample if type(sample) is tuple else [sample])):
             continue  # one that could not be read, which the collate function drops
-        tensors = tensors_in(alone := collate([sample]), in_objects=True)
+        tensors = tensors_in(alone := _alone(collate, sample), in_objects=True)
         sizes.add(own := sum(tensor.nbytes for tensor in tensors))
+        plain_sizes.add(plain := _plain_size(alone))
         two_longest.setdefault(_unpadded_tokens(alone), (index, sample))
         two_longest = {key: two_longest[key] for key in sorted(two_longest)[-2:]}
         lengths = [((n, d), t.shape[d]) for n, t in enumerate(tensors) for d in range(t.dim())]
         for key, length in [(None, own), *lengths]:
-            if key not in records or (length, own) > records[key][0]:
-                records[key] = (length, own), index, sample
+            if key not in records or (length, own, plain) > records[key][0]:
+                records[key] = (length, own, plain), index, sample
     if not sizes:
         raise UsageError("The data set gave no sample: it is empty, or was used up.")
     found = {index: sample for _, index, sample in records.values()}
@@ -71,7 +74,22 @@ def find_largest(dataset: Any, collate: Collate) -> Largest:
     index, shorter = two_longest[min(two_longest)]
     if len(found) == 1 and len(two_longest) == 2 and _pads(collate, [*found.values(), shorter]):
         found[index] = shorter
-    return Largest(dataset, list(found), size, varies, [] if size else list(found.values()))
+    kept = [] if size else list(found.values())
+    return Largest(dataset, list(found), size, varies, kept, len(plain_sizes) > 1)
+
+
+def _alone(collate: Collate, sample: Any) -> Any:
+    try:
+        return collate([sample])
+    except Exception:  # mixup may insist on pairs
+        return collate([sample, sample])
+
+
+def _plain_size(batch: Any) -> int:
+    """The lengths of its texts, and the integers that are in no tensor."""
+    if isinstance(batch, Mapping | list | tuple):
+        return sum(map(_plain_size, batch.values() if isinstance(batch, Mapping) else batch))
+    return len(batch) if isinstance(batch, str | bytes) else batch if type(batch) is int else 0
 
 
 def _unpadded_tokens(batch: Any) -> int:

@@ -50,7 +50,7 @@ def what_if(predictor: Predictor) -> list[WhatIf]:
         try:
             return WhatIf(name, overrides, predictor.peak(*overrides).bytes)
         except Exception as error:  # the model may refuse the change in any way
-            text = str(error).removesuffix(MEASURE).strip()
+            text = str(error).removesuffix(MEASURE).removeprefix("command line: ").strip()
             cause = text.partition("\n")[0][:100] or type(error).__name__
             return WhatIf(name, overrides, None, f"fails: {cause}")
 

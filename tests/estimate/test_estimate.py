@@ -781,3 +781,98 @@ def test_the_shorter_sample_has_a_shorter_input_and_its_own_entry_in_a_list():
     pairs = [(torch.ones(n, 8), torch.ones(m, 2)) for n, m in [(40, 9), (40, 8), (33, 2), (5, 9)]]
     inputs, _ = batch_maker(find_largest(pairs, collate), collate)(4)
     assert inputs["attention_mask"].sum(1).tolist() == inputs["lengths"] == [40, 40, 40, 33]
+
+
+def doubts(result):
+    return " ".join(note for note in result["notes"] if "Check with --measure" in note)
+
+
+class Unsettled(nn.Linear):
+    """Takes 4 MiB at its first call, or 1 MiB more at each."""
+
+    def __init__(self, grows):
+        super().__init__(8, 2)
+        self.grows, self.memory = grows, None
+
+    def forward(self, x):
+        if self.memory is None:
+            self.memory = torch.ones(MIB)[:1].clone()
+        if self.grows:
+            self.memory = torch.cat([self.memory, torch.ones(MIB // 4)])
+        return super().forward(x)
+
+
+@pytest.mark.parametrize(("grows", "words"), [(False, "first step does"), (True, "keeps more")])
+def test_steps_that_differ_are_both_counted_and_doubted(grows, words, capsys):
+    model = f"model={{type: {HERE}.Unsettled, grows: {grows}}}"
+    guess = estimate(capsys, write("c.yaml", TOY), model, "device=cpu", "--no-what-if")
+    assert guess["peak_bytes"] > 4 * MIB and words in doubts(guess)
+
+
+class Reads(nn.Linear):
+    """Makes 1 MiB for each letter of the longest text, and counts on being told the batch size."""
+
+    def __init__(self):
+        super().__init__(1, 1)
+
+    def forward(self, texts, count):
+        letters = torch.ones(MIB // 4, max(map(len, texts)))
+        return super().forward(letters[: len(texts), :1].view(count, 1)).sum()
+
+
+def texts():
+    return ["a", "abc", "abcdefgh", "ab"] * 4
+
+
+def with_count(samples):
+    return {"texts": samples, "count": len(samples)}
+
+
+def test_the_longest_text_is_assumed_and_a_count_grows_with_the_batch(capsys):
+    data = f"data={{train: {HERE}.texts, collate_fn: {HERE}.with_count, batch_size: 8}}"
+    arguments = write("c.yaml", TOY), f"model={{type: {HERE}.Reads}}", "criterion=null", data
+    guess = estimate(capsys, *arguments, "device=cpu", "--no-what-if")
+    assert guess["trace"]["tensors"][0]["bytes"] == 8 * MIB and "differ in text" in doubts(guess)
+
+
+def in_pairs(samples):
+    assert len(samples) % 2 == 0, "mixup needs pairs"
+    return torch.utils.data.default_collate(samples)
+
+
+def test_a_collate_that_refuses_one_sample_can_be_measured(capsys):
+    arguments = write("c.yaml", TOY), f"data.collate_fn={HERE}.in_pairs", "device=cpu"
+    assert main(["estimate", *arguments]) == 2
+    assert "mixup needs pairs" in capsys.readouterr().err
+    assert estimate(capsys, *arguments, "--measure")["measured_bytes"] > 0
+
+
+def wide_rows():
+    return [(torch.ones(2**14), 0)] * 256
+
+
+def test_a_batch_that_outweighs_the_step_is_doubted(capsys):
+    wide = "model.in_features=16384", f"data.train={{type: {HERE}.wide_rows}}", "data.batch_size=64"
+    config = write("c.yaml", TOY), "device=cpu", "--no-what-if"
+    assert "twice the batch" in doubts(estimate(capsys, config[0], *wide, *config[1:]))
+    assert doubts(estimate(capsys, *GPT, *config[1:])) == ""
+
+
+class Writes(nn.Linear):
+    def __init__(self, op):
+        super().__init__(8, 2)
+        self.op = op
+
+    def forward(self, x):
+        rows = torch.arange(len(x))
+        where = [(rows,)] if self.op == "index_put" else [0, rows]
+        return getattr(torch.zeros(len(x), 2), f"{self.op}_")(*where, super().forward(x))
+
+
+@pytest.mark.parametrize("op", ["index_put", "index_add", "index_copy"])
+def test_bf16_is_not_offered_where_the_real_kernel_refuses_it(op, capsys):
+    with pytest.raises(RuntimeError), torch.autocast("cpu"):
+        Writes(op)(torch.ones(4, 8))
+    model = f"model={{type: {HERE}.Writes, op: {op}}}"
+    rows = estimate(capsys, write("c.yaml", TOY), model, "device=cpu")["what_if"]
+    assert rows[0]["peak_bytes"] is None and "engine.precision=bf16" not in rows[-1]["overrides"]
