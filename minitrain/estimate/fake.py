@@ -22,7 +22,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from minitrain.engine import autograd
 from minitrain.engine.gradients import HALF
 from minitrain.engine.nested import map_tensors, tensors_in
-from minitrain.profiler.capture.census import dtype_name, instances_of
+from minitrain.profiler.capture.census import dtype_name
+from minitrain.profiler.capture.heap import instances_of
 from minitrain.profiler.capture.meters import Meter
 from minitrain.profiler.capture.source import calling_line
 from minitrain.profiler.capture.tracing.events import Events, Op, Use

@@ -15,9 +15,10 @@ from tqdm import tqdm
 from minitrain.engine import parallel
 from minitrain.errors import plain
 from minitrain.profiler.analysis.finding import notable, step_name
-from minitrain.profiler.capture.census import Census, compressed_bytes, instances_of
+from minitrain.profiler.capture.census import Census, compressed_bytes
 from minitrain.profiler.capture.ddp_buckets import name_buckets
-from minitrain.profiler.capture.failure import FailureReporter, is_out_of_memory
+from minitrain.profiler.capture.failure import FailureReporter, current_errors, is_out_of_memory
+from minitrain.profiler.capture.heap import instances_of
 from minitrain.profiler.capture.interrupts import uninterrupted
 from minitrain.profiler.capture.monitor import AsyncMemoryMonitor
 from minitrain.profiler.capture.phases import OpenStep, PhaseLog, guarded
@@ -37,8 +38,8 @@ from minitrain.sizes import format_size
 
 _SAMPLE_SECONDS = 0.1
 _EARLIER_ERROR = (
-    "An earlier error's traceback may still keep its tensors, which count as retained. Start after "
-    "the except block, or in a notebook, run 1/0 to replace that error, and then gc.collect()."
+    "An earlier out-of-memory error may still keep its tensors, which count as retained. Start "
+    "after the except block, or in a notebook, run 1/0 to replace it, and then gc.collect()."
 )
 
 
@@ -87,10 +88,11 @@ class Recording:
             buckets = self._name_buckets(found, census.search(found).keys())
         self._trainable = trainable_among(found)
         size = compressed_bytes(found, self._meter.device)
-        sparse = size > 0 and notable(size, sum(self._meter.blocks().values()))
+        sparse = size > 0 and self._is_notable(size)
         found = [item for item in found if issubclass(type(item), OtherProfilers.KIND)]
         self._failures = FailureReporter(census, buckets)
-        if self._failures.may_be_held_by_an_error():
+        ran_out = any(map(is_out_of_memory, current_errors()))
+        if ran_out and self._is_notable(self._failures.first_retained):
             self._writer.warn(_EARLIER_ERROR)
         self._monitor = AsyncMemoryMonitor(_SAMPLE_SECONDS, self._heartbeat)
         self.phases = PhaseLog(census, self._on_call, self.on_error)
@@ -100,6 +102,9 @@ class Recording:
         self._monitor.start()
         self._meter.watch(options.limit, self._on_refusal)
         self.begin(None)
+
+    def _is_notable(self, size: int) -> bool:
+        return notable(size, sum(self._meter.blocks().values()))
 
     def _name_buckets(self, objects: list[Any], owned: Container[int]) -> int:
         try:

@@ -1,6 +1,5 @@
 """Find tensors and tell what they are for, by the address of their storage. Holds none of them."""
 
-import gc
 import posixpath
 import weakref
 from collections.abc import Iterable, Iterator
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from minitrain.engine.gradients import is_shard
 from minitrain.engine.intercept import module_names
 from minitrain.engine.nested import tensors_in
+from minitrain.profiler.capture.heap import instances_of
 from minitrain.profiler.capture.meters import Meter
 from minitrain.profiler.run.records import Block
 
@@ -29,17 +29,6 @@ class Label(NamedTuple):
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def instances_of(*bases: type, young: bool = False) -> list[Any]:
-    """Every live instance, or only the recently made ones, which is a thousand times quicker."""
-    types, pending = set(), list(bases)
-    while pending:
-        types.add(pending[-1])
-        pending += type.__subclasses__(pending.pop())
-    # An instance refers to its class. A list of all objects would write to every page of the heap.
-    objects = gc.get_objects(0) + gc.get_objects(1) if young else gc.get_referrers(*types)
-    return [item for item in objects if type(item) in types]  # isinstance would wake lazy proxies
 
 
 def _parts(tensor: Any) -> Iterable[Tensor]:

@@ -13,7 +13,6 @@ from torch import nn
 
 from minitrain.engine import autograd
 from minitrain.engine.nested import tensors_in
-from minitrain.profiler.analysis.finding import notable
 from minitrain.profiler.capture.census import Census, Label
 from minitrain.profiler.capture.ddp_buckets import with_rebuilt_buckets
 from minitrain.profiler.capture.meters import Reading
@@ -50,11 +49,6 @@ def current_errors() -> list[BaseException]:
     """The one that is being handled, and the last one that a prompt or a notebook showed."""
     errors = sys.exc_info()[1], getattr(sys, "last_value", None)
     return [error for error in errors if error is not None]
-
-
-def _stopped_a_step(error: BaseException) -> bool:
-    names = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
-    return is_out_of_memory(error) or not names.isdisjoint(("_wrapped_call_impl", "backward"))
 
 
 def _nearest_parameter(node: Any) -> int | None:
@@ -110,18 +104,12 @@ class FailureReporter:
         self._refusal: _Refusal | None = None
         self._nodes: dict[tuple[int, int], tuple[str, Place]] = {}  # of a traced step, by position
         self._took_part: set[str | None] = set()  # the modules of that step
-        self._first_retained = self._live_beside(census.roles()) - bucket_bytes
+        self.first_retained = self._live_beside(census.roles()) - bucket_bytes
         self._step_start: _StepStart | None = None
 
     def _live_beside(self, roles: dict[int, Label]) -> int:
         blocks = self._census.meter.blocks()
         return sum(size for address, size in blocks.items() if address not in roles)
-
-    def may_be_held_by_an_error(self) -> bool:
-        """Whether much of what was there at the start may be what a failed step had made."""
-        if not any(map(_stopped_a_step, current_errors())):
-            return False
-        return notable(self._first_retained, sum(self._census.meter.blocks().values()))
 
     def note_step_start(self, reading: Reading | None) -> None:
         start = self._step_start
@@ -227,7 +215,7 @@ class FailureReporter:
         """`sizes` has the bytes of each role now, when gradients and state may have changed."""
         start = self._step_start
         if start is None:
-            return self._first_retained
+            return self.first_retained
         states = [state for own in self._census.optimizer_states() for state in own.values()]
         del states[start.states :]  # made in this step
         # A parameter is the size of the gradient that it had.

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from torch.nn import Parameter
 from torch.optim import Optimizer
 
-from minitrain.profiler.capture.census import Census, instances_of, weights_of
+from minitrain.profiler.capture.census import Census, weights_of
+from minitrain.profiler.capture.heap import instances_of
 
 
 class Writes(NamedTuple):

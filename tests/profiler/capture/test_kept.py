@@ -5,8 +5,10 @@ import copy
 import functools
 import gc
 import random
+import threading
 import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
@@ -14,6 +16,7 @@ import torch
 from torch import nn
 
 from minitrain.profiler import MemProfiler
+from minitrain.profiler.capture import heap
 from minitrain.profiler.run.records import gc_paused
 from tests.helpers import kinds, line_of, loop, mlp, report
 
@@ -1027,3 +1030,21 @@ def test_a_loss_that_is_a_view_is_to_be_kept_as_a_number():
     model, losses = mlp(), []
     (finding,) = loop(model, torch.optim.SGD(model.parameters()), loss_of, steps=12)["findings"]
     assert "the list losses" in finding["message"] and ".item()" in finding["message"]
+
+
+def test_a_tuple_that_another_thread_is_building_is_left_alone():
+    """Any second reference to it makes `tuple()` raise SystemError."""
+    begun, go_on = threading.Event(), threading.Event()
+
+    def parts():
+        yield torch.ones(4)
+        begun.set()
+        go_on.wait()
+
+    with ThreadPoolExecutor() as pool:
+        built = pool.submit(tuple, parts())
+        begun.wait()
+        held = heap.contents([])
+        go_on.set()
+        assert len(built.result()) == 1
+    assert not any(own is built.result()[0] for own in held)

@@ -4,7 +4,6 @@ torch's own `with_stack` has no line for operators such as `a * b`.
 """
 
 import bdb
-import gc
 import sys
 import threading
 import time
@@ -16,6 +15,7 @@ from typing import Any
 from torch._dynamo.callback import callback_handler
 
 from minitrain.engine.intercept import never_compiled
+from minitrain.profiler.capture.heap import listed
 from minitrain.profiler.capture.source import is_users, shares_variables, source, stack, variables
 
 _CHECK_EVERY = 4096
@@ -35,7 +35,7 @@ def _can_follow(frame: FrameType) -> bool:
 
 
 def _paused_frames() -> list[FrameType]:
-    generators = (item for item in gc.get_objects() if type(item) is GeneratorType)
+    generators = listed({GeneratorType}.__contains__)
     return [own.gi_frame for own in generators if own.gi_frame and not own.gi_running]
 
 

@@ -1,7 +1,6 @@
 """Look up the holders of a sample of the tensors that outlived a traced step."""
 
 import functools
-import gc
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -9,7 +8,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from minitrain.engine import autograd
-from minitrain.profiler.capture.census import Census, instances_of
+from minitrain.profiler.capture.census import Census
+from minitrain.profiler.capture.heap import contents, instances_of
 from minitrain.profiler.capture.tracing.cycles import Cycles
 from minitrain.profiler.capture.tracing.graphs import Graph, StepGraphs
 from minitrain.profiler.capture.tracing.holders import Holder, find_holder
@@ -17,7 +17,7 @@ from minitrain.profiler.capture.tracing.referrers import (
     Referrers,
     arrays_over,
     referents,
-    variable_names,
+    running_variables,
 )
 from minitrain.profiler.run.records import Block
 
@@ -52,10 +52,10 @@ def _held_by_python(
 
     Tensors saved in an autograd graph may have a Python object too, but nothing refers to it.
     """
-    objects = gc.get_objects()  # before the lists below exist
+    objects = contents([value for _, value in running_variables()])  # before the lists below exist
     found = {a: own for a, own in census.search().items() if a in addresses or graphs.made(own[0])}
     keys = {id(tensor) for tensors in found.values() for tensor in tensors}
-    held = keys.intersection(map(id, gc.get_referents(*objects))) | keys & variable_names().keys()
+    held = keys.intersection(map(id, objects))
     # `.numpy()` fixes a storage's size, so most programs are spared the search for arrays.
     loose = (t for own in found.values() for t in own if id(t) not in held)
     shared = [id(tensor) for tensor in loose if not tensor.untyped_storage().resizable()]

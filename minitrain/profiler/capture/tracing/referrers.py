@@ -37,17 +37,17 @@ def referents(*objects: Any) -> list[Any]:
     return gc.get_referents(*objects) + [array.base for array in _arrays_in(objects)]
 
 
-def arrays_over(tensors: Iterable[int], heap: list[Any]) -> dict[int, Any]:
+def arrays_over(tensors: Iterable[int], contents: list[Any]) -> dict[int, Any]:
     """By id, the NumPy arrays made from `tensors`, and the tuples and dicts of them.
 
-    The collector lists none of these as referrers, so they are found from the `heap` down.
+    The collector lists none of these as referrers, so they are found from `contents` down.
     """
-    levels = [heap]
+    levels = [_arrays_in(filter(gc.is_tracked, contents))]  # of subclasses, such as masked arrays
     for _ in range(DEPTH - 1):
-        below = itertools.filterfalse(gc.is_tracked, referents(*levels[-1]))
+        below = itertools.filterfalse(gc.is_tracked, contents + referents(*levels[-1]))
         levels.append([*{id(o): o for o in below if type(o) in UNLISTED}.values()])
+        contents = []
     wanted, found = set(tensors), dict[int, Any]()
-    levels[0] = _arrays_in(heap)  # of subclasses, such as masked arrays
     for level in reversed(levels):
         found |= {id(o): o for o in level if not wanted.isdisjoint(map(id, referents(o)))}
         wanted.update(found)
@@ -60,14 +60,14 @@ def _is_running(value: Any, running: set[int]) -> bool:
     return own or id(value) in running
 
 
-def variable_names() -> dict[int, str]:
-    """By id, the values in the user's running functions, which the collector cannot see."""
-    return {
-        id(value): f"{name} in {frame.f_code.co_name}()"
+def running_variables() -> list[tuple[str, Any]]:
+    """The names and values in the user's running functions, which the collector cannot see."""
+    return [
+        (f"{name} in {frame.f_code.co_name}()", value)
         for frame in reversed(list(stack()))
         if is_users(frame.f_code.co_filename) and frame.f_code.co_flags & CO_OPTIMIZED
         for name, value in variables(frame).items()
-    }
+    ]
 
 
 class Referrers:
@@ -81,7 +81,7 @@ class Referrers:
         self.arrays = arrays
         self.objects: dict[int, Any] = tensors
         self.parents: dict[int, list[int]] = {}  # of the objects that were followed
-        self.variables = variable_names()
+        self.variables = {id(value): name for name, value in running_variables()}
         self._running = {id(frame) for frame in stack()}
         level = list(tensors)
         for _ in range(DEPTH):

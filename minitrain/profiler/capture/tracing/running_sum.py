@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from minitrain.engine import autograd
-from minitrain.profiler.capture.census import instances_of
+from minitrain.profiler.capture.heap import instances_of
 from minitrain.profiler.capture.tracing.graphs import StepGraphs
 from minitrain.profiler.capture.tracing.places import Places
 
