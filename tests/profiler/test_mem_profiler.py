@@ -793,17 +793,3 @@ def test_a_profiler_of_a_model_that_was_made_again_says_so():
             profiler.step()
         notes.append(report(profiler)["notes"])
     assert "Another model is training" in notes[0][0] and notes[1] == []
-
-
-def test_a_profiler_that_is_enabled_again_with_a_smaller_batch_has_no_spike(capsys):
-    model = mlp()
-    gc.collect()
-    profiler = MemProfiler(model)
-    for rows, steps in ((2**14, 6), (8, 30)):
-        with profiler:
-            for _ in range(steps):
-                model(torch.ones(rows, 64)).sum().backward()
-                profiler.step()
-    profiler.show()
-    printed = " ".join(capsys.readouterr().out.split())
-    assert "before the run resumed at step 6" in printed and "No findings" in printed

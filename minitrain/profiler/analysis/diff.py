@@ -59,7 +59,7 @@ def diff_runs(base: Summary, new: Summary) -> dict[str, Any]:
         if (since := lower_since_resume(own.rank)) and size == run_peak(own.rank):
             result["notes"].append(
                 f"The {name} run's peak is from before it resumed at step "
-                f"{own.rank.resumed_at}. Since then it is {format_size(since)}."
+                f"{own.rank.start.resumed_at}. Since then it is {format_size(since)}."
             )
         if missing := missing_ranks(own.ranks):
             result["notes"].append(f"In the {name} run, {missing[0].lower()}{missing[1:]}")

@@ -123,13 +123,11 @@ def _upcasts(peak: Peak, copies: list[Block]) -> Iterator[Finding]:
 def _spike(rank: Rank, peaks: list[Peak]) -> list[Finding]:
     train = [step for step in rank.steps if step.mode == "train" and step.peak_bytes]
     found = list(_spike_among([step for step in train if not step.warmup], rank, peaks))
-    if found and rank.resumed_at:  # with other settings, perhaps
+    if found and rank.start.resumed_at:  # with other settings, perhaps
         stretches = itertools.groupby(train, key=lambda step: step.warmup)
-        steady: list[list[Step]] = []
-        for own in (list(steps) for warmup, steps in stretches if not warmup):
-            if steady and len(own) < _LEAST_STEPS:  # too few to be judged by themselves
-                own = steady.pop() + own
-            steady.append(own)
+        steady = [list(steps) for warmup, steps in stretches if not warmup]
+        if len(steady[-1]) < _LEAST_STEPS:  # too few to be judged by themselves
+            steady[-2:] = [[*itertools.chain(*steady[-2:])]]
         found = [finding for steps in steady for finding in _spike_among(steps, rank, peaks)]
     return sorted(found, key=lambda finding: finding.bytes or 0)[-1:]
 

@@ -87,7 +87,7 @@ def run_peak(rank: Rank) -> int | None:
 
 def lower_since_resume(rank: Rank) -> int | None:
     """The peak since the run last resumed, if the earlier one is far higher or over the limit."""
-    if not (cut := rank.resumed_at):
+    if not (cut := rank.start.resumed_at):
         return None
     steps = [step for step in rank.steps if position(step) >= cut]
     if rank.status != "out_of_memory" and all(step.mode != "train" for step in steps):

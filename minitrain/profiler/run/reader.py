@@ -82,8 +82,7 @@ def _read_rank(number: int, path: Path) -> Rank | None:
     notes = [*dict.fromkeys(log.notes), *log.changed_limit(), *damage]
     ends = [phases for _, phases in log.earlier_ends]
     return Rank(
-        *(number, log.start, status, log.steps, traces, log.end, last_seen),
-        *(notes, bool(damage), ends, log.trained_before(max(log.limits))),
+        number, log.start, status, log.steps, traces, log.end, last_seen, notes, bool(damage), ends
     )
 
 
@@ -111,16 +110,12 @@ class _Log:
             except (msgspec.DecodeError, UnicodeError):
                 self._read_other(line)
 
-    def trained_before(self, count: int) -> int:
-        """The train steps that had finished with the first `count` steps."""
-        return count and position(self.steps[count - 1]) + (self.steps[count - 1].mode == "train")
-
     def changed_limit(self) -> Iterator[str]:
         """Every view sets all the steps against the latest limit."""
         for (_, old), (count, new) in itertools.pairwise(self.limits.items()):
             if old != new:
                 was, became = (format_size(limit) if limit else "none" for limit in (old, new))
-                step = self.trained_before(count)
+                step = position(self.steps[count - 1]) + (self.steps[count - 1].mode == "train")
                 yield f"The memory limit changed from {was} to {became} at step {step}."
 
     def _read_other(self, line: bytes) -> None:

@@ -178,12 +178,6 @@ class Rank:
     notes: list[str] = field(default_factory=list)
     incomplete: bool = False
     earlier_ends: list[Phases] = field(default_factory=list)  # of a profiler that was enabled again
-    enabled_at: int = 0  # the train steps before it last was
-
-    @property
-    def resumed_at(self) -> int:
-        """The train step from which settings may differ, or 0."""
-        return self.start.resumed_at or self.enabled_at
 
 
 @functools.lru_cache(maxsize=2**16)

@@ -46,9 +46,9 @@ def verdict(summary: Summary) -> str:
     limit, size = rank.start.limit_bytes, summary.peak_bytes
     if since := lower_since_resume(rank):
         size = since
-        where += f", before the run resumed at step {rank.resumed_at}"
+        where += f", before the run resumed at step {rank.start.resumed_at}"
         where += f". Since then it is {format_size(since)}"
-    if rank.resumed_at and limit and size > limit:
+    if rank.start.resumed_at and limit and size > limit:
         limit = None  # it was set later
     share = f", {size / limit:.0%} of the {format_size(limit)} limit" if limit else ""
     return f"Peak {format_size(summary.peak_bytes)} in {where}{share}."
