@@ -25,7 +25,7 @@ def batch_maker(largest: Largest, collate: Collate) -> Maker:
         pairs = [(collate(group), collate([*group, samples[0]])) for group in groups]
     except Exception as error:
         return functools.partial(_refuse, str(error) or type(error).__name__)
-    makers = [_grower(*pair) for pair in pairs]
+    makers = [_grower(*pair, count=size) for size, pair in enumerate(pairs, 1)]
     return lambda size: makers[min(size, count) - 1](max(0, size - count))
 
 
@@ -52,23 +52,23 @@ def _bytes(batch: Any) -> int:
     return sum(tensor.nbytes for tensor in tensors_in(batch))
 
 
-def _grower(small: Any, larger: Any) -> Maker:
-    """Makes `small` with any number of samples added, of which `larger` has one."""
+def _grower(small: Any, larger: Any, count: int) -> Maker:
+    """Makes `small`, of `count` samples, with any number added. `larger` has one added."""
     kind = type(small)
     if kind is dict and small.keys() == larger.keys():
-        named = {key: _grower(item, larger[key]) for key, item in small.items()}
+        named = {key: _grower(item, larger[key], count) for key, item in small.items()}
         return lambda added: {key: make(added) for key, make in named.items()}
     if kind in (list, tuple) and len(small) == len(larger):
-        parts = list(map(_grower, small, larger))
+        parts = [_grower(*pair, count=count) for pair in zip(small, larger, strict=True)]
         return lambda added: kind(make(added) for make in parts)
     if kind in (list, tuple) and small:  # it has an entry for each sample
-        entries, rise = [_grower(item, item) for item in small], len(larger) - len(small)
+        entries, rise = [_grower(item, item, count) for item in small], len(larger) - len(small)
         first = entries[:rise]  # of the first sample, which is the largest
         return lambda added: kind(
             make(0) for make in (*islice(cycle(first), max(0, rise * added)), *entries)
         )
-    if kind is int is type(larger) and larger > small and not small % (larger - small):
-        return lambda added: small + (larger - small) * added  # a count of samples or tokens
+    if kind is int is type(larger) and (small, larger) == (count, count + 1):
+        return lambda added: count + added
     return _tensor_grower(small, larger)
 
 

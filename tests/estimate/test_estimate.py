@@ -1,4 +1,5 @@
 import gc
+import itertools
 import json
 import random
 import shlex
@@ -876,3 +877,13 @@ def test_bf16_is_not_offered_where_the_real_kernel_refuses_it(op, capsys):
     model = f"model={{type: {HERE}.Writes, op: {op}}}"
     rows = estimate(capsys, write("c.yaml", TOY), model, "device=cpu")["what_if"]
     assert rows[0]["peak_bytes"] is None and "engine.precision=bf16" not in rows[-1]["overrides"]
+
+
+def test_an_integer_that_is_drawn_for_each_batch_does_not_grow_with_it():
+    sizes = itertools.cycle([32, 64])
+
+    def collate(samples):
+        return {"x": torch.stack(samples), "size": next(sizes)}
+
+    for _ in range(2):
+        assert batch_maker(find_largest([torch.ones(2)] * 3, collate), collate)(50)["size"] <= 64
