@@ -165,7 +165,7 @@ class MemProfiler:
             start, findings = recording.start, []
             with contextlib.suppress(ValueError):  # the disk may have failed too
                 summary = self._summary()
-                start, findings = with_savings(summary.rank, failure.mode), summary.findings
+                start, findings = with_savings(summary.rank, failure), summary.findings
             terminal.print_failure(parallel.rank(), failure, start, findings)
 
     def __enter__(self) -> "MemProfiler":

@@ -3,21 +3,26 @@
 from dataclasses import replace
 
 from minitrain.profiler.analysis.peak import total_by
-from minitrain.profiler.run.records import Rank, Start
+from minitrain.profiler.run.records import Failure, Rank, Start
 
 _HALF_SHARE = 1 / 3  # of the activations: autocast keeps norms, residuals and the loss in fp32
 
 
-def with_savings(rank: Rank, mode: str) -> Start:
-    """Its start, with what its steps of this mode show beside what it declared."""
+def with_savings(rank: Rank, failure: Failure) -> Start:
+    """Its start, with what its steps of the failure's mode show beside what it declared."""
+    mode = failure.mode
     blocks = [block for trace in rank.traces if trace.mode == mode for block in trace.blocks]
     kept = total_by((b for b in blocks if b.category == "activations"), lambda b: b.dtype)
     half = kept.get("bfloat16", 0) + kept.get("float16", 0)
-    shapes = [step.batch_shape for step in rank.steps if step.mode == mode]
-    shapes += [block.shape for block in blocks if block.category == "inputs"]
+    steps = [step for step in rank.steps if step.mode == mode]
+    inputs = [block for block in blocks if block.category == "inputs"]
+    shapes = [step.batch_shape for step in steps] + [block.shape for block in inputs]
+    # Without a trace, only the size of the failing step's batch is known.
+    known = max([sum(block.bytes for block in inputs), *(step.batch_bytes or 0 for step in steps)])
+    usual = failure.categories.get("inputs", 0) <= known
     seen = {
         "half": half > _HALF_SHARE * sum(kept.values()),
         "checkpointing": any(block.recomputed for block in blocks),
-        "batch": {shape[0] for shape in shapes if shape} == {1},
+        "batch": usual and {shape[0] for shape in shapes if shape} == {1},
     }
     return replace(rank.start, savings=[*rank.start.savings, *filter(seen.get, seen)])

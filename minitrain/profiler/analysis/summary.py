@@ -66,9 +66,8 @@ def _no_step(rank: Rank) -> str | None:
 
 
 def _another_model(rank: Rank) -> str | None:
-    if not rank.traces or any(
-        b.start and b.module is not None for t in rank.traces for b in t.blocks
-    ):
+    blocks = (b for trace in rank.traces for b in trace.blocks if b.module is not None)
+    if not rank.traces or any(block.start or block.category == "gradients" for block in blocks):
         return None
     phases = {name for step in rank.steps for name in step.phases}
     if "backward" not in phases or "forward" in phases or "optimizer" in phases:

@@ -23,7 +23,7 @@ def print_summary(summary: Summary, name: str) -> None:
     out.line(f"{name}: {summary.status.replace('_', ' ')}, {counts} on {where}", "dim")
     out.line(text.verdict(summary), "bold")
     for number, failure in list(summary.failures.items())[:1]:
-        out.failure(number if several else None, failure, with_savings(rank, failure.mode))
+        out.failure(number if several else None, failure, with_savings(rank, failure))
     if sentence := text.cut_off(summary):
         out.line(sentence, "red")
     out.findings(summary.findings)

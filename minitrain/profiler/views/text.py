@@ -137,7 +137,9 @@ def _fixes(mode: str, start: Start) -> dict[str, str]:
         for name, own in _CHANGES.items()
     }
     less_kept = "".join(f"{words[name]}, " for name in ("checkpointing", "half") if words[name])
-    smaller = f"{words['batch']}, or " * bool(words["batch"]) + "use smaller samples"
+    smaller = f"{words['batch']}, or use smaller samples"
+    if not words["batch"]:
+        smaller = "use smaller samples, or pack fewer into a row"
     state = _LESS_STATE + words["fsdp"]
     fixes = {
         "activations": less_kept + smaller + words["estimate"],

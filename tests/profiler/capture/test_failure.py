@@ -278,6 +278,17 @@ def test_a_plain_loop_is_not_advised_to_do_what_it_does(has, at, capsys):
         }
 
 
+def test_a_smaller_batch_is_advised_if_only_the_earlier_ones_had_one_sample(capsys):
+    model = mlp()
+
+    def run(step):
+        scores = [model(torch.ones(1 if step < 4 else 2**14, 64)) for _ in range(99)]
+        scores[0].sum().backward()
+
+    fails(model, None, run)
+    assert "smaller batches" in " ".join(capsys.readouterr().err.split())
+
+
 def test_a_plain_loops_fused_optimizer_is_not_advised_to_fuse(capsys):
     model = mlp()
     optimizer = torch.optim.Adam(model.parameters(), fused=True)

@@ -86,7 +86,7 @@ class RunData:
 
     def _failure(self) -> dict[str, Any] | None:
         for number, failure in self._whole.failures.items():
-            start = with_savings(next(r for r in self.ranks if r.rank == number), failure.mode)
+            start = with_savings(next(r for r in self.ranks if r.rank == number), failure)
             sentence = text.failure_sentence(
                 number if len(self.ranks) > 1 else None, failure, start.limit_bytes
             )
@@ -142,7 +142,7 @@ def _rank_row(rank: Rank) -> dict[str, Any]:
 def _trace_row(peak: Peak, rank: Rank) -> dict[str, Any]:
     failure, trace = rank.end and rank.end.failure, peak.trace
     return {
-        "stopped_early": bool(failure and (failure.step, failure.mode) == (trace.step, trace.mode)),
+        "stopped_early": bool(failure and (failure.step, failure) == (trace.step, trace.mode)),
         "key": _key(peak),
         "name": step_name(peak.trace.step, peak.trace.mode),
         "step": peak.trace.step,
