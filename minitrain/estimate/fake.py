@@ -157,6 +157,8 @@ class DispatchRecorder(TorchDispatchMode):
     def stop(self) -> None:
         self.__exit__(None, None, None)
 
+    drop = stop
+
     def events(self) -> Events:
         return self._events
 

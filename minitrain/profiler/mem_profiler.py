@@ -7,6 +7,7 @@ import os
 import shutil
 import sys
 import tempfile
+import threading
 import warnings
 import weakref
 from collections.abc import Sequence
@@ -32,10 +33,19 @@ from minitrain.profiler.options import ProfilerOptions
 from minitrain.profiler.recording import Recording
 from minitrain.profiler.run.folder import RunFolder, claim
 from minitrain.profiler.run.reader import position, read_run
+from minitrain.profiler.run.records import End
+from minitrain.profiler.run.writer import RunWriter
+from minitrain.profiler.start import engine_savings, start_record
 from minitrain.profiler.views import terminal
 from minitrain.profiler.views.as_json import summary_json
 from minitrain.profiler.views.event_file import Point
 from minitrain.profiler.views.scalars import MemoryScalars
+
+_TAKEN = (
+    "Nothing is recorded: another thread's MemProfiler is on, and memory is counted for the whole "
+    "process. Give each run a process of its own."
+)
+_SHARED = "Another thread began a run of its own, whose tensors count in this one."
 
 
 class _Region:
@@ -59,6 +69,7 @@ class MemProfiler:
     """
 
     _active: ClassVar["MemProfiler | None"] = None  # the device's peak counter has one owner
+    _changing: ClassVar[Any] = threading.RLock()  # held while that changes
 
     def __init__(
         self,
@@ -78,7 +89,7 @@ class MemProfiler:
         )
         ophooks, self._savings = [], None
         if isinstance(model, Engine):
-            ophooks, self._savings = model.ophooks, _savings_of(model)
+            ophooks, self._savings = model.ophooks, engine_savings(model)
             optimizer, model = model.optimizer, model.model
         if not isinstance(model, nn.Module):
             raise TypeError(f"MemProfiler takes an Engine or a torch.nn.Module, not {model!r}.")
@@ -105,24 +116,33 @@ class MemProfiler:
 
     def enable(self) -> None:
         """Start recording. After `disable`, it goes on with the same run."""
-        if self._recording is not None or not self._options.enabled:
-            return
-        if MemProfiler._active is not None:
-            warnings.warn("Only one MemProfiler can record: the other one stops.", stacklevel=2)
-            MemProfiler._active.disable()
+        if self._recording is None and self._options.enabled:
+            try:
+                with MemProfiler._changing, uninterrupted():
+                    self._enable()
+            except KeyboardInterrupt as error:  # `with` would not call `__exit__`
+                self.disable(error)
+                raise
+
+    def _enable(self) -> None:
+        other = MemProfiler._active
+        running = other._recording if other is not None else None
+        taken = running is not None and running.is_another_threads()
+        if other is not None and not taken:
+            warnings.warn("Only one MemProfiler can record: the other one stops.", stacklevel=3)
+            other.disable()
         model, optimizer = self._subject.take()
         census = Census(meter_for(device_of(model)), model, optimizer)
+        resumed_at = self._counts["train"] if self._resumed else None
+        start = start_record(census, self._savings, self._options.limit, resumed_at)
         folder, self._earlier_errors = self._claim(), set(map(id, current_errors()))
-        try:
-            with uninterrupted():
-                self._recording = Recording(
-                    *(census, self.ophook, self._options, folder),
-                    *(self._counts, self._resumed, self._savings),
-                )
-                MemProfiler._active, self._resumed = self, False
-        except KeyboardInterrupt as error:  # `with` would not call `__exit__`
-            self.disable(error)
-            raise
+        if running is not None and taken:
+            running.note(_SHARED)
+            self._subject.model, writer = None, RunWriter(folder, start)
+            writer.warn(_TAKEN)
+            return writer.close(End("finished", {}))
+        self._recording = Recording(census, self.ophook, self._options, folder, self._counts, start)
+        MemProfiler._active, self._resumed = self, False
 
     def _resume(self, folder: RunFolder, step: int) -> None:
         """Go on with the run in `folder`, from a checkpoint made after `step` steps."""
@@ -148,9 +168,12 @@ class MemProfiler:
             self._folder = claim(log_dir, parallel.rank(), parallel.world_size())
         return self._folder
 
-    @uninterrupted()
     def disable(self, error: BaseException | None = None) -> None:
         """Stop recording. If `error` ended the run, it is recorded with where it happened."""
+        with uninterrupted(), MemProfiler._changing:
+            self._disable(error)
+
+    def _disable(self, error: BaseException | None) -> None:
         recording, self._recording = self._recording, None
         if recording is None:
             return
@@ -166,7 +189,9 @@ class MemProfiler:
             with contextlib.suppress(ValueError):  # the disk may have failed too
                 summary = self._summary()
                 start, findings = with_savings(summary.rank, failure), summary.findings
-            terminal.print_failure(parallel.rank(), failure, start, findings)
+            # The program's own error must go on. On a broken pipe, rich exits.
+            with contextlib.suppress(Exception, SystemExit):
+                terminal.print_failure(parallel.rank(), failure, start, findings)
 
     def __enter__(self) -> "MemProfiler":
         self.enable()
@@ -226,12 +251,6 @@ def recording_profiler(model: nn.Module) -> MemProfiler | None:
     return active if active is not None and active._subject.model is model else None
 
 
-def _savings_of(engine: Engine) -> list[str]:
-    """What a report need not advise."""
-    used = {"checkpointing": engine._recomputes, "half": engine._dtype is not None}
-    return [name for name, on in used.items() if on]
-
-
 def _remove_scratch(path: str, owner: int) -> None:
     if os.getpid() == owner:  # and not a forked worker
         shutil.rmtree(path, ignore_errors=True)
@@ -239,17 +258,18 @@ def _remove_scratch(path: str, owner: int) -> None:
 
 @atexit.register
 def _close_at_exit() -> None:
-    if (profiler := MemProfiler._active) is not None:
+    if (profiler := MemProfiler._active) is not None and (recording := profiler._recording):
         error = getattr(sys, "last_value", None)
         # At a prompt or in a notebook, an error ends nothing, and most are typing mistakes.
-        profiler.disable(
-            None if hasattr(sys, "ps1") or id(error) in profiler._earlier_errors else error
-        )
+        outlived = recording.noted_refusal and not recording.refusal
+        passing = hasattr(sys, "ps1") and (outlived or not is_out_of_memory(error))
+        profiler.disable(None if passing or id(error) in profiler._earlier_errors else error)
 
 
 def _detach_in_child() -> None:
     # A loader's worker forked during a traced step would otherwise record for the rest of its life.
     profiler, MemProfiler._active = MemProfiler._active, None
+    MemProfiler._changing = threading.RLock()  # another thread may have held it
     if profiler is not None and profiler._recording is not None:
         profiler._recording.detach()
         profiler._recording = None

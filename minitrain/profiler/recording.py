@@ -1,13 +1,11 @@
 """One stretch of profiling, from `enable` to `disable`: capture joined to the run folder."""
 
-import os
-import socket
 import sys
+import threading
 import time
 from collections.abc import Container
 from typing import Any
 
-import psutil
 from torch import Tensor, is_grad_enabled
 from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
@@ -53,8 +51,7 @@ class Recording:
         options: ProfilerOptions,
         folder: RunFolder,
         counts: dict[str, int],
-        resumed: bool,
-        savings: list[str] | None,  # None without an engine
+        start: Start,
     ) -> None:
         source.cache_clear()  # a notebook's cell has a new number each time that it runs
         self._census, self._meter = census, census.meter
@@ -62,18 +59,14 @@ class Recording:
         self.mode: str | None = None  # None: read it off the model
         self.latest: Step | None = None
         self.refusal: str | None = None  # of the open step, in words
-        self._said: set[str] = set()
+        self.noted_refusal = False
+        self._errors: set[str] = set()
         self._guesses = 0
         self._tests = self._tests_before = 0  # steps of this evaluation, and of the one before
-        resumed_at = counts["train"] if resumed else None
-        self.start = Start(
-            *(str(self._meter.device), parallel.world_size(), socket.gethostname(), os.getpid()),
-            *(psutil.Process().create_time(), options.limit, resumed_at, self._meter.traceable),
-            savings=[*(savings or ()), *_savings_on_state(census)],
-            has_engine=savings is not None,
-        )
-        self._writer = RunWriter(folder, self.start)
-        self._scalars = MemoryScalars(EventFile(folder, resumed_at).write, options.refreshrate)
+        self.start, self._thread = start, threading.current_thread()
+        self._writer = RunWriter(folder, start)
+        events = EventFile(folder, start.resumed_at)
+        self._scalars = MemoryScalars(events.write, options.refreshrate)
         traces = options.trace if self._meter.traceable else []
         self._watch = Watch(traces, counts["train"], options.warmup)
         if self._meter.missing:
@@ -103,6 +96,12 @@ class Recording:
         self._meter.watch(options.limit, self._on_refusal)
         self.begin(None)
 
+    def is_another_threads(self) -> bool:
+        return self._thread.is_alive() and self._thread is not threading.current_thread()
+
+    def note(self, text: str) -> None:
+        self._writer.note(text)
+
     def _is_notable(self, size: int) -> bool:
         return notable(size, sum(self._meter.blocks().values()))
 
@@ -120,8 +119,8 @@ class Recording:
 
     def _say_once(self, error: Exception) -> None:
         text = f"The profiler hit {type(error).__name__}: {error}"
-        if type(error).__name__ not in self._said:
-            self._said.add(type(error).__name__)
+        if type(error).__name__ not in self._errors:
+            self._errors.add(type(error).__name__)
             self._writer.warn(f"{text}. Training goes on; some figures may be missing.")
 
     def _on_refusal(self, size: int) -> None:
@@ -131,10 +130,10 @@ class Recording:
         self.refusal = f"{format_size(size)} in {where}"
 
     def note_refusal(self) -> None:
-        """The error was caught, by the program or by a prompt. Only the first is noted."""
-        if self.refusal and "refusal" not in self._said:
-            self._said.add("refusal")
-            self._writer.note(f"There was no memory for {self.refusal}, and the program went on.")
+        """For an error that the program or a prompt has caught. Only the first is noted."""
+        if self.refusal and not self.noted_refusal:
+            self.noted_refusal = True
+            self._writer.note(f"There was no memory for {self.refusal}.")
 
     def _heartbeat(self) -> None:
         mode = self.mode or "train"
@@ -199,6 +198,8 @@ class Recording:
         self._trace_if_planned()
 
     def _end_step(self) -> None:
+        if self.phases.tracer is not None:
+            self._traces.give_up_if_foreign()
         seen, reading = self.phases.end_step()
         mode = self._mode_of(seen)
         number, trained = self._counts[mode], self._counts["train"]
@@ -275,6 +276,7 @@ class Recording:
                 seen.trained |= self.phases.was_to_train(seen, self.latest)
                 mode, trace, held = self._mode_of(seen), None, 0
                 failure = Failure(self._counts[mode], mode, phase, type(error).__name__)
+                self._traces.give_up_if_foreign()
                 began = seen.evaluated or seen.trained or is_out_of_memory(error)
                 if (tracer := self.phases.tracer) is not None and began:
                     trace = self._finish_trace(Step(failure.step, mode, {}), seen, comparable=False)
@@ -305,8 +307,3 @@ class Recording:
         """Take everything off torch and the interpreter, and write nothing."""
         self._traces.close()
         self.phases.close()
-
-
-def _savings_on_state(census: Census) -> list[str]:
-    fused = getattr(census.optimizer, "defaults", {}).get("fused")
-    return ["fsdp"] * parallel.is_sharded(census.model) + ["fused"] * bool(fused)

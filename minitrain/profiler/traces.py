@@ -1,7 +1,6 @@
 """Start and finish a recording's traces, and give them up where they are in the program's way."""
 
 import functools
-import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +24,10 @@ from minitrain.profiler.run.writer import RunWriter
 from minitrain.profiler.watch import Watch
 
 _SKIPPED = "A trace was skipped: torch.profiler is in use, and only one can run."
+_SET_UP = (
+    "The first trace leaves out what came before the model's first call, since that was long. "
+    "profiler.trace=[0] has all of it."
+)
 _NO_SHAPES = (
     "This trace has fewer shapes, and may count labels as retained: to record more, it would have "
     "to hold compressed sparse tensors."
@@ -52,8 +55,8 @@ class Traces:
         self._census, self._ophook, self._phases = census, ophook, phases
         self._watch, self._writer, self._counts = watch, writer, counts
         self.on_error = phases.on_error
-        self._began, self._thread = 0.0, 0
-        self._skipped = self._swapped = False
+        self._began = 0.0
+        self._skipped = self._swapped = self._changed_thread = False
         self.waiting = False  # for the model's first call
         self._sparse = sparse
         self._shapes = not sparse  # until recording them has got in the way
@@ -65,7 +68,7 @@ class Traces:
             return
         if self._others.active():
             return self._note_skipped()
-        self._began, self._thread = time.monotonic(), threading.get_ident()
+        self._began = time.monotonic()
         recorder = functools.partial(KinetoRecorder, shapes=self._shapes)
         with uninterrupted():
             self._phases.tracer = Tracer(self._census, self._ophook, recorder, self._phases.phase)
@@ -108,6 +111,15 @@ class Traces:
         self._others.close()
         self._unpatch()
 
+    def give_up_if_foreign(self) -> None:
+        """A trace sees the ops of the thread that started it, and only that one can end it."""
+        if self._phases.tracer is not None and not self._phases.tracer.is_ours():
+            self.cancel()
+            if not self._changed_thread:  # once may be a loop that was handed to its own thread
+                self._changed_thread = True
+                self._watch.postpone(self._counts["train"])
+                self._writer.note("A trace was given up, since its step ended on another thread.")
+
     @guarded
     def _yield_to_other_profiler(self) -> None:
         if self._phases.tracer is not None:
@@ -125,11 +137,11 @@ class Traces:
         if not (self._phases.step.trained or self._phases.step.evaluated):
             self.cancel()
             self.waiting = True
+            self._writer.note(_SET_UP)
 
     @guarded
     def _yield_to_swap(self) -> None:
-        # Only the thread that started torch's profiler can stop it.
-        if self._phases.tracer and self._shapes and self._thread == threading.get_ident():
+        if self._phases.tracer and self._shapes and self._phases.tracer.is_ours():
             self.cancel()
             self._watch.postpone(self._counts["train"])
             self._shapes, self._swapped = not self._swapped, True  # once may be only the set-up

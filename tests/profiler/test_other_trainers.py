@@ -157,3 +157,12 @@ def test_the_logits_that_an_evaluation_has_gathered_are_no_input():
     logits = 8 * 32 * 1000 * 4
     assert result["trace"]["step"] > 1 and result["trace"]["categories"]["inputs"] < logits
     assert result["trace"]["categories"]["retained"] >= result["trace"]["step"] * logits
+
+
+def test_lightning_knows_the_limits_error_for_running_out_of_memory():
+    from lightning.pytorch.utilities.memory import is_oom_error
+
+    profiler = MemProfiler(nn.Identity(), limit="1GiB")
+    with pytest.raises(torch.OutOfMemoryError) as caught, profiler:
+        torch.empty(2**30)
+    assert is_oom_error(caught.value)

@@ -123,8 +123,10 @@ RARE void announce_refusal(int64_t size) {
 RARE void refuse(void* pointer, size_t size) {
   c10::free_cpu(pointer);
   announce_refusal(size);
+  // Lightning's and Accelerate's batch-size finders look for torch's own words.
   TORCH_CHECK_WITH(OutOfMemoryError, false, "CPU out of memory. Tried to allocate ", size,
-                   " bytes with ", mt_counters.live, " live; profiler.limit is ", state.limit, ".");
+                   " bytes with ", mt_counters.live, " live; profiler.limit is ", state.limit,
+                   ". DefaultCPUAllocator: can't allocate memory.");
 }
 
 bool counts(void* pointer) { return state.blocks.count(pointer) || state.adopted.count(pointer); }

@@ -1,5 +1,6 @@
 """Write one rank's records, each as soon as it is known."""
 
+import contextlib
 import dataclasses
 import gzip
 import io
@@ -60,7 +61,8 @@ class RunWriter:
     def warn(self, text: str) -> None:
         """A note that the user should also see now."""
         self.note(text)
-        warnings.warn(text, stacklevel=1)
+        with contextlib.suppress(ValueError):  # stderr is closed
+            warnings.warn(text, stacklevel=1)
 
     def trace(self, trace: Trace, after_steps: int) -> None:
         name = f"trace-{trace.mode}-{trace.step}.json.gz"

@@ -53,7 +53,7 @@ class Printer:
         with self._console.capture() as captured:
             self._console.print(table)
         lines = captured.get().replace(_BREAK, "").splitlines()
-        self._console.file.writelines(f"{line.rstrip()}\n" for line in lines)
+        self._console.file.write("".join(f"{line.rstrip()}\n" for line in lines))
 
     def categories(self, sizes: dict[str, int]) -> None:
         total = sum(sizes.values()) or 1

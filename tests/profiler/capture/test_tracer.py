@@ -584,6 +584,6 @@ def test_a_long_set_up_is_traced_only_on_request(trace, monkeypatch):
         model(torch.ones(512, 64)).sum().backward()
         profiler.step()
     result = report(profiler)
-    assert tracing == (trace != "auto") and result["notes"] == result["trace"]["notes"] == []
+    assert tracing == (trace != "auto") and bool(result["notes"]) != tracing
     assert result["trace"]["peak_bytes"] == result["peak_bytes"]
     assert result["trace"]["categories"]["inputs"] == 512 * 64 * 4

@@ -39,4 +39,7 @@ class Recorder(Protocol):
     """Records from creation."""
 
     def stop(self) -> None: ...
+    def drop(self) -> None:
+        """Stop with no events, whatever has been recorded on other threads since."""
+
     def events(self) -> Events: ...

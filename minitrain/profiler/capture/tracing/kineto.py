@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from torch._C._profiler import RecordScope, _ExtraFields_Allocation, _ExtraFields_TorchOp
+from torch.autograd.profiler import record_function
 
 from minitrain.engine import autograd
 from minitrain.engine.gradients import HALF
 from minitrain.profiler.capture.census import dtype_name
+from minitrain.profiler.capture.heap import instances_of
 from minitrain.profiler.capture.patch import patch
 from minitrain.profiler.capture.tracing.events import Events, Op, Use
 from minitrain.profiler.capture.tracing.other_profilers import OwnProfile
@@ -35,15 +37,33 @@ class KinetoRecorder:
         self._profile = OwnProfile(profile_memory=True, record_shapes=shapes)
         self._profile.__enter__()
         # torch's tree drops a CUDA event that has no parent, such as the free at a `del`.
-        self._root = torch.autograd.profiler.record_function(_ROOT)
+        self._root = record_function(_ROOT)
         self._root.__enter__()
 
     def stop(self) -> None:
         if os.getpid() != self._process and torch.cuda._initialized:
-            _drop_inherited_profile()
-        else:
-            self._profile.__exit__(None, None, None)
+            return self.drop()
+        self._profile.__exit__(None, None, None)
         self._root.__exit__(None, None, None)  # last, since the user's scopes may still be open
+        assert self._profile.kineto_results is not None
+        tree = self._profile.kineto_results.experimental_event_tree()
+        root = next((event for event in tree if event.name == _ROOT), None)
+        if root and any(last.end_time_ns == root.end_time_ns for last in root.children[-1:]):
+            _end_open_scopes()
+
+    def drop(self) -> None:
+        """Stop recording on this thread, and leave Kineto and CUPTI alone.
+
+        Any profile has CUPTI log the calls to CUDA. The usual stop flushes that log, and in a
+        forked child, such as a loader's worker, waits for ever on a thread of the parent's.
+        """
+        bindings: Any = torch._C._autograd
+        if bindings._profiler_enabled():
+            bindings._disable_profiler_legacy(bindings._ProfilerDisableOptions(True, False))
+        torch.autograd.profiler._run_on_profiler_stop()
+        self._root.__exit__(None, None, None)
+        if os.getpid() == self._process:
+            _end_open_scopes()
 
     def events(self) -> Events:
         events = Events(read_uses=lambda op, fields: _inputs(fields, op.node is not None))
@@ -134,16 +154,11 @@ def before_swaps(stop: Callable[[], None]) -> Callable[[], None]:
     return patch(torch._C, "_swap_tensor_impl", wrap)
 
 
-def _drop_inherited_profile() -> None:
-    """Stop recording in a forked child, such as a loader's worker, and leave CUPTI alone.
-
-    Any profile has CUPTI log the calls to CUDA. The usual stop flushes that log, and waits for
-    ever on a thread that only the parent has.
-    """
-    bindings: Any = torch._C._autograd
-    if bindings._profiler_enabled():  # not if another thread forked
-        bindings._disable_profiler_legacy(bindings._ProfilerDisableOptions(True, False))
-    torch.autograd.profiler._run_on_profiler_stop()
+def _end_open_scopes() -> None:
+    """One that ended under a later profile would write into this one's freed events."""
+    for scope in instances_of(record_function):
+        if getattr(scope, "record", None) is not None:
+            record_function.__exit__(scope, None, None, None)  # a second time does nothing
 
 
 def _only_views(event: Any) -> bool:

@@ -4,6 +4,7 @@ torch's own `with_stack` has no line for operators such as `a * b`.
 """
 
 import bdb
+import contextlib
 import sys
 import threading
 import time
@@ -14,6 +15,7 @@ from typing import Any
 
 from torch._dynamo.callback import callback_handler
 
+from minitrain.engine import autograd
 from minitrain.engine.intercept import never_compiled
 from minitrain.profiler.capture.heap import listed
 from minitrain.profiler.capture.source import is_users, shares_variables, source, stack, variables
@@ -66,6 +68,7 @@ class LineLog:
         self._previous: Any = sys.gettrace()
         self._thread = threading.get_ident()
         self._paused: int | None = None
+        self.on_own_thread: Callable[[], None] | None = None  # called there, after a stop elsewhere
         self._on_call, self._on_line = self._call, self._line  # bound once, to compare by identity
         callback_handler.register_start_callback(self._pause)
         callback_handler.register_end_callback(self._resume)
@@ -87,7 +90,7 @@ class LineLog:
             sys.settrace(self._on_call)
 
     def stop(self) -> None:
-        if sys.gettrace() is self._on_call:
+        if sys.gettrace() is self._on_call and threading.get_ident() == self._thread:
             sys.settrace(self._previous)
         else:  # a debugger took over, so nothing is known past the last line that was seen
             self._times.append(self._times[-1] + 1)
@@ -123,7 +126,7 @@ class LineLog:
     @never_compiled
     def _call(self, frame: FrameType, event: str, arg: Any) -> Any:
         if self._stopped:
-            return sys.settrace(None)  # only a followed thread gets here
+            return self._leave_thread()
         ours: Any = None
         if not self._importing:
             filename = frame.f_code.co_filename
@@ -139,6 +142,15 @@ class LineLog:
         theirs = self._previous(frame, event, arg)
         sys.settrace(self._on_call)  # coverage puts itself back whenever it is called
         return _Both(ours, theirs) if ours and theirs else ours or theirs
+
+    def _leave_thread(self) -> None:
+        """Only a thread that did not call `stop` gets here."""
+        if threading.get_ident() != self._thread:
+            sys.settrace(None)
+        elif self.on_own_thread is not None and autograd.running_backward() is None:
+            sys.settrace(self._previous)
+            with contextlib.suppress(Exception):  # it would be raised in the user's code
+                self.on_own_thread()
 
     @never_compiled
     def _until_imported(self, frame: FrameType, event: str, arg: Any) -> None:

@@ -1,6 +1,7 @@
 """Trace one step: every allocation and free, joined to modules, lines and what each tensor is."""
 
 import functools
+import threading
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -45,6 +46,7 @@ class Tracer:
         self._labels: list[tuple[int, dict[int, Label]]] = []
         self._notes: list[str] = []
         self._recording, self._calls = False, 0
+        self._thread, self._ran_elsewhere = threading.get_ident(), False
         self.held_bytes = 0  # what only the trace itself kept alive
         self.on_long_set_up: Callable[[], None] | None = None  # before any module has run
         self.nodes: dict[int, tuple[str, Place]] = {}
@@ -87,6 +89,10 @@ class Tracer:
 
         return followed
 
+    def is_ours(self) -> bool:
+        """Whether this thread started it."""
+        return threading.get_ident() == self._thread
+
     def phase(self, name: str) -> None:
         if self._recording:
             self._phases.append((time.time_ns(), name))
@@ -105,6 +111,7 @@ class Tracer:
 
     def _on_module(self) -> None:
         self._lines.follow_this_thread()
+        self._ran_elsewhere |= not self.is_ours() and autograd.running_backward() is None
         self._calls += 1
         if not self._calls % _CHECK_EVERY:
             self._check_size(self._calls)
@@ -137,7 +144,10 @@ class Tracer:
             self._stamps = self._ophook.stop()
             self._ophooks.remove(self._ophook)
             self._unseen = self._meter.stop_log()
-            self._recorder.stop()
+            if self.is_ours():
+                self._recorder.stop()
+            else:
+                self._lines.on_own_thread = self._recorder.drop
 
     def abandon(self) -> None:
         """Stop, and drop the events now, and not when this object's cycle is collected."""
@@ -179,6 +189,11 @@ class Tracer:
             trace.notes.append(
                 f"Compiled: {', '.join(compiled[:3]) or 'part of the step'}. Totals are "
                 f"exact{where}, but module and line detail is coarser inside compiled code."
+            )
+        if self._ran_elsewhere:
+            trace.notes.append(
+                "The model ran on another thread, whose ops and lines a trace cannot see, so "
+                "categories may be wrong. Call step() on the thread that trains."
             )
         names = {name for _, name in phases}
         if events.compiled and "forward" not in names and {"data", "backward"} <= names:

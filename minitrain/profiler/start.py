@@ -1,0 +1,28 @@
+"""The record that begins a recording: which process it is, and what a report need not advise."""
+
+import os
+import socket
+
+import psutil
+
+from minitrain.engine import Engine, parallel
+from minitrain.profiler.capture.census import Census
+from minitrain.profiler.run.records import Start
+
+
+def engine_savings(engine: Engine) -> list[str]:
+    return ["checkpointing"] * engine._recomputes + ["half"] * (engine._dtype is not None)
+
+
+def start_record(
+    census: Census, savings: list[str] | None, limit: int | None, resumed_at: int | None
+) -> Start:
+    """`savings` are the engine's, or None without one."""
+    fused = getattr(census.optimizer, "defaults", {}).get("fused")
+    on_state = ["fsdp"] * parallel.is_sharded(census.model) + ["fused"] * bool(fused)
+    return Start(
+        *(str(census.meter.device), parallel.world_size(), socket.gethostname(), os.getpid()),
+        *(psutil.Process().create_time(), limit, resumed_at, census.meter.traceable),
+        savings=[*(savings or ()), *on_state],
+        has_engine=savings is not None,
+    )
