@@ -2,18 +2,17 @@
 
 from dataclasses import replace
 
-from minitrain.profiler.analysis.peak import total_by
 from minitrain.profiler.run.records import Failure, Rank, Start
 
-_HALF_SHARE = 1 / 3  # of the activations: autocast keeps norms, residuals and the loss in fp32
+_SHARE = 1 / 3  # of the activations: autocast keeps some in fp32, and checkpointing keeps some
 
 
 def with_savings(rank: Rank, failure: Failure) -> Start:
     """Its start, with what its steps of the failure's mode show beside what it declared."""
     mode = failure.mode
     blocks = [block for trace in rank.traces if trace.mode == mode for block in trace.blocks]
-    kept = total_by((b for b in blocks if b.category == "activations"), lambda b: b.dtype)
-    half = kept.get("bfloat16", 0) + kept.get("float16", 0)
+    activations = [block for block in blocks if block.category == "activations"]
+    enough = _SHARE * sum(block.bytes for block in activations)
     steps = [step for step in rank.steps if step.mode == mode]
     inputs = [block for block in blocks if block.category == "inputs"]
     shapes = [step.batch_shape for step in steps] + [block.shape for block in inputs]
@@ -21,8 +20,8 @@ def with_savings(rank: Rank, failure: Failure) -> Start:
     known = max([sum(block.bytes for block in inputs), *(step.batch_bytes or 0 for step in steps)])
     usual = failure.categories.get("inputs", 0) <= known
     seen = {
-        "half": half > _HALF_SHARE * sum(kept.values()),
-        "checkpointing": any(block.recomputed for block in blocks),
+        "half": sum(b.bytes for b in activations if b.dtype in ("bfloat16", "float16")) > enough,
+        "checkpointing": sum(b.bytes for b in activations if b.recomputed) > enough,
         "batch": usual and {shape[0] for shape in shapes if shape} == {1},
     }
     return replace(rank.start, savings=[*rank.start.savings, *filter(seen.get, seen)])

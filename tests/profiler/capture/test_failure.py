@@ -264,7 +264,7 @@ def test_a_plain_loop_is_not_advised_to_do_what_it_does(has, at, capsys):
                 if has == "checkpoint"
                 else model(inputs)
             )
-            scores = [scores.exp() for _ in range(2**14 if step == at else 4)]
+            scores = [scores.exp() for _ in range(2**14 if step == at else 1)]
         scores[0].sum().backward()
 
     fails(model, None, run, log_dir="run")
