@@ -84,10 +84,11 @@ class Watch:
                 self._plan("cycle", step.mode, step.step + 1)
         trend = self._trends[step.mode]
         trend.add(step)
+        if trend.flat and not (self._announcer.standing and step.mode == "train"):
+            return None
         if step.mode == "train":
             self._announcer.follow(step)
-        settled = trend.flat and not (step.mode == "train" and self._announcer.standing)
-        if settled or (step.step < self._next_look[step.mode] and not trend.released):
+        if step.step < self._next_look[step.mode] and not trend.released:
             return None
         return self._look_for_growth(step)
 

@@ -92,7 +92,7 @@ class LineLog:
     def stop(self) -> None:
         if sys.gettrace() is self._on_call and threading.get_ident() == self._thread:
             sys.settrace(self._previous)
-        else:  # a debugger took over, so nothing is known past the last line that was seen
+        else:  # a debugger or another thread took over: nothing is known past the last line seen
             self._times.append(self._times[-1] + 1)
             self._files.append(None)
         self._stopped = True

@@ -120,11 +120,8 @@ class Tracer:
         reading = self._meter.read(reset_peak=False)
         allocations = reading.allocations - self._first_allocation if reading else 0
         too_large = allocations > MAX_ALLOCATIONS or lines > MAX_LINES
-        if (
-            self.on_long_set_up
-            and not self._calls
-            and (too_large or allocations > MAX_SET_UP_ALLOCATIONS)
-        ):
+        is_long = too_large or allocations > MAX_SET_UP_ALLOCATIONS
+        if is_long and self.on_long_set_up and not self._calls:
             self.on_long_set_up()
         # torch cannot stop inside backward.
         if too_large and self._recording and autograd.running_backward() is None:
