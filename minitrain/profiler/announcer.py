@@ -6,26 +6,12 @@ from minitrain.profiler.run.records import Step
 
 _RISES = 16  # or a cache that is still filling would be announced
 _STEPS = 100
-_QUIET_STEPS = 32
 
 
 class Announcer:
     def __init__(self) -> None:
         self.standing: Finding | None = None  # announced, and not taken back
         self._sources: set[str | None] = set()  # of all that were announced
-        self._low = self._high = self._high_at = self._latest = self._change = 0
-
-    def follow(self, step: Step) -> None:
-        size = step.end_bytes or 0
-        self._change, self._latest = size - self._latest, size
-        self._low = min(self._low or size, size)
-        if size > self._high:
-            self._high, self._high_at = size, step.step
-
-    def _is_swinging(self, step: Step) -> bool:
-        """Whether memory moves near a recent high: a prefetch queue's swings can hide a leak."""
-        near = 2 * self._latest > self._high + self._low
-        return near and self._change != 0 and step.step - self._high_at < _QUIET_STEPS
 
     def announce(self, finding: Finding, timing: Growth, step: Step) -> str | None:
         """The first leak once it has gone on for long, and one from another line once notable."""
@@ -46,7 +32,7 @@ class Announcer:
         return lasting is None or 4 * (lasting.bytes or 0) < (self.standing.bytes or 0)
 
     def take_back(self, step: Step) -> str | None:
-        if self.standing is None or self._is_swinging(step):
+        if self.standing is None:
             return None
         self.standing = None
         return (

@@ -84,11 +84,7 @@ class Watch:
                 self._plan("cycle", step.mode, step.step + 1)
         trend = self._trends[step.mode]
         trend.add(step)
-        if trend.flat and not (self._announcer.standing and step.mode == "train"):
-            return None
-        if step.mode == "train":
-            self._announcer.follow(step)
-        if step.step < self._next_look[step.mode] and not trend.released:
+        if trend.flat or (step.step < self._next_look[step.mode] and not trend.released):
             return None
         return self._look_for_growth(step)
 

@@ -15,7 +15,6 @@ from minitrain.profiler import MemProfiler
 from minitrain.profiler.analysis.findings import find_all
 from minitrain.profiler.analysis.peak import find_peak
 from minitrain.profiler.run.records import Block, End, Failure, Rank, Start, Step, Trace
-from minitrain.profiler.watch import Watch
 from minitrain.trainer import Trainer
 from minitrain.trainer.hooks import BaseHook, MemTraceHook
 from tests.helpers import MIB, kinds, line_of, loop, mlp, python, report
@@ -913,13 +912,3 @@ def test_process_growth_rules_tensors_out_only_if_they_were_counted(tensors):
     (finding,) = find_all(Rank(0, Start("cpu", 1, "", 0, 0), "finished", steps), [])
     words = "it is not tensors" if tensors else "could not count tensors"
     assert (finding.kind, finding.bytes) == ("process_growth", MIB) and words in finding.message
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_a_leak_is_not_taken_back_when_a_prefetch_queue_drains(seed):
-    draws, watch, news = random.Random(seed), Watch([], 0, 0), []
-    for number in range(300):
-        queued = draws.randrange(5) if draws.random() < 0.1 else 5
-        size = MIB + 40_000 * number + 2**16 * queued
-        news.append(watch.finished(Step(number, "train", {}, size, size, 1, number + queued)))
-    assert [text.partition(":")[0] for text in news if text] == ["Leak"]
