@@ -42,8 +42,8 @@ from minitrain.profiler.views.event_file import Point
 from minitrain.profiler.views.scalars import MemoryScalars
 
 _TAKEN = (
-    "Nothing is recorded: another thread's MemProfiler is on, and memory is counted for the whole "
-    "process. Give each run a process of its own."
+    "Steps went unrecorded: another thread's MemProfiler was on, and memory is counted for the "
+    "whole process. Give each run a process of its own."
 )
 _SHARED = "Another thread began a run of its own, whose tensors count in this one."
 

@@ -25,7 +25,7 @@ from minitrain.profiler.watch import Watch
 
 _SKIPPED = "A trace was skipped: torch.profiler is in use, and only one can run."
 _SET_UP = (
-    "The first trace leaves out what came before the model's first call, since that was long. "
+    "Much ran before any call of the model, so the first step is traced only from such a call on. "
     "profiler.trace=[0] has all of it."
 )
 _NO_SHAPES = (

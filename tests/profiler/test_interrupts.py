@@ -1,7 +1,9 @@
+import faulthandler
 import gc
 import random
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -73,3 +75,16 @@ def test_a_second_interrupt_does_not_wait():
             signal.raise_signal(signal.SIGINT)
             reached.append(count)
     assert reached == [1] and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_a_handler_that_was_set_from_c_stays():
+    with open("stack.txt", "w") as file:
+        faulthandler.register(signal.SIGINT, file, chain=True)
+        try:
+            with pytest.raises(KeyboardInterrupt), uninterrupted():
+                signal.raise_signal(signal.SIGINT)
+            with pytest.raises(KeyboardInterrupt):
+                signal.raise_signal(signal.SIGINT)
+        finally:
+            faulthandler.unregister(signal.SIGINT)
+    assert Path("stack.txt").read_text().count("in test_a_handler_that_was_set_from_c_stays") == 2

@@ -64,7 +64,7 @@ def test_of_two_threads_profilers_one_records_and_the_other_says_so():
 
     with pytest.warns(UserWarning, match="another thread's"), ThreadPoolExecutor(2) as pool:
         idle, recorded = sorted(pool.map(trial, range(2)), key=lambda own: len(own["steps"]))
-    assert idle["peak_bytes"] is None and "Nothing is recorded" in idle["notes"][0]
+    assert idle["peak_bytes"] is None and "Steps went unrecorded" in idle["notes"][0]
     assert "whose tensors count in this one" in recorded["notes"][0]
     assert len(recorded["steps"]) == 4 and torch.autograd.backward is backward
 

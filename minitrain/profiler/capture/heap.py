@@ -40,7 +40,11 @@ def contents(variables: list[Any]) -> list[Any]:
     """All that an object refers to. A tuple counts only if an object or a variable has it."""
     others = listed(functools.partial(operator.is_not, tuple))
     found = level = gc.get_referents(variables, *others)
-    while tuples := {id(own): own for own in _having({tuple}.__contains__, level)}:
-        level = gc.get_referents(*filter(gc.is_tracked, tuples.values()))
+    seen: set[int] = set()
+    while level:
+        tuples = _having({tuple}.__contains__, [*filter(gc.is_tracked, level)])
+        new = {id(own): own for own in tuples if id(own) not in seen}
+        seen.update(new)
+        level = gc.get_referents(*new.values())
         found += level
     return found

@@ -1,9 +1,19 @@
 """Put off Ctrl-C while the profiler changes the state of torch and the interpreter."""
 
+import ctypes
+import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+
+def _handle_with(handler: Callable[..., object]) -> None:
+    """Leave the process's C handler as it is: a library may have put its own before Python's."""
+    sigaction, action = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(256)
+    sigaction(signal.SIGINT, None, action)
+    signal.signal(signal.SIGINT, handler)
+    sigaction(signal.SIGINT, action, None)
 
 
 @contextmanager
@@ -12,7 +22,7 @@ def uninterrupted() -> Iterator[None]:
 
     The interrupt is raised as the block ends, or at once if a second one comes.
     """
-    raises = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    raises = os.name == "posix" and signal.getsignal(signal.SIGINT) is signal.default_int_handler
     if not raises or threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -24,10 +34,10 @@ def uninterrupted() -> Iterator[None]:
             raise KeyboardInterrupt
         pending = True
 
-    signal.signal(signal.SIGINT, put_off)
+    _handle_with(put_off)
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-    if pending:
-        raise KeyboardInterrupt
+        _handle_with(signal.default_int_handler)
+        if pending:
+            raise KeyboardInterrupt

@@ -62,8 +62,6 @@ class KinetoRecorder:
             bindings._disable_profiler_legacy(bindings._ProfilerDisableOptions(True, False))
         torch.autograd.profiler._run_on_profiler_stop()
         self._root.__exit__(None, None, None)
-        if os.getpid() == self._process:
-            _end_open_scopes()
 
     def events(self) -> Events:
         events = Events(read_uses=lambda op, fields: _inputs(fields, op.node is not None))
