@@ -587,3 +587,13 @@ def test_a_long_set_up_is_traced_only_on_request(trace, monkeypatch):
     assert tracing == (trace != "auto") and bool(result["notes"]) != tracing
     assert result["trace"]["peak_bytes"] == result["peak_bytes"]
     assert result["trace"]["categories"]["inputs"] == 512 * 64 * 4
+
+
+def test_a_trace_that_is_cut_short_between_lines_leaves_variables_alone(monkeypatch):
+    monkeypatch.setattr(tracer, "MAX_LINES", 100)
+    with MemProfiler(nn.Identity(), trace=[0]) as profiler:
+        total = 0
+        for number in range(5000):
+            total += number
+        profiler.step()
+    assert total == 4999 * 2500 and "cut short" in report(profiler)["trace"]["notes"][0]

@@ -63,7 +63,7 @@ class LineLog:
         self._files: list[str | None] = [None]
         self._lines: list[int] = [0]
         self._callers: list[int] = []
-        self._check = check
+        self._check, self._checking = check, 0  # the id of the frame whose event calls it
         self._importing = self._stopped = False
         self._previous: Any = sys.gettrace()
         self._thread = threading.get_ident()
@@ -100,13 +100,18 @@ class LineLog:
             ours = frame.f_trace is self._on_line
             if ours or isinstance(frame.f_trace, _Both):
                 frame.f_trace = getattr(frame.f_trace, "theirs", None)
-                if sys.version_info < (3, 11):
-                    variables(frame)  # Python 3.10 cached them for each event
-        for frame in _paused_frames() if sys.version_info < (3, 11) else ():
-            variables(frame)
+        self.forget_variables()
         if self._pause in callback_handler.start_callbacks:  # torch.compiler.reset clears them
             callback_handler.remove_start_callback(self._pause)
             callback_handler.remove_end_callback(self._resume)
+
+    def forget_variables(self) -> None:
+        """Python 3.10 caches them for each event, and after it, takes them from that cache."""
+        if sys.version_info < (3, 11):
+            running = [frame for frame in stack() if is_users(frame.f_code.co_filename)]
+            for frame in (*running, *_paused_frames()):
+                if id(frame) != self._checking:
+                    variables(frame)
 
     def at(self, when: int) -> str | None:
         index = bisect_right(self._times, when) - 1
@@ -170,4 +175,6 @@ class LineLog:
             return
         self._times.append(time.time_ns())
         if not len(self._times) % _CHECK_EVERY:
+            self._checking = id(frame)
             self._check(len(self._times))
+            self._checking = 0

@@ -158,6 +158,8 @@ class Tracer:
         whole = self._recording
         self._note(self._census.roles)
         self.cancel()
+        if not whole:
+            self._lines.forget_variables()
         events = self._recorder.events()
         events.memory += [(*event, None, None) for event in self._unseen]
         places = Places(events.ops, self._stamps, self._lines.at, self._graph_passes)
