@@ -157,7 +157,7 @@ class DispatchRecorder(TorchDispatchMode):
     def stop(self) -> None:
         self.__exit__(None, None, None)
 
-    drop = stop
+    stop_late = stop
 
     def events(self) -> Events:
         return self._events

@@ -42,7 +42,7 @@ class KinetoRecorder:
 
     def stop(self) -> None:
         if os.getpid() != self._process and torch.cuda._initialized:
-            return self.drop()
+            return self._drop()
         self._profile.__exit__(None, None, None)
         self._root.__exit__(None, None, None)  # last, since the user's scopes may still be open
         assert self._profile.kineto_results is not None
@@ -51,7 +51,15 @@ class KinetoRecorder:
         if root and any(last.end_time_ns == root.end_time_ns for last in root.children[-1:]):
             _end_open_scopes()
 
-    def drop(self) -> None:
+    def stop_late(self) -> None:
+        """Another thread's profile may have taken Kineto since, and the usual stop would crash."""
+        with OwnProfile.changing:
+            if OwnProfile.latest == id(self._profile):
+                self.stop()
+            else:
+                self._drop()
+
+    def _drop(self) -> None:
         """Stop recording on this thread, and leave Kineto and CUPTI alone.
 
         Any profile has CUPTI log the calls to CUDA. The usual stop flushes that log, and in a

@@ -1,9 +1,10 @@
 """torch runs one profiler at a time, and the user's own comes first."""
 
 import functools
+import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.autograd import profiler
@@ -13,6 +14,9 @@ from minitrain.profiler.capture.patch import patch
 
 class OwnProfile(profiler.profile):
     """A profile of minitrain's, to be told from the user's."""
+
+    latest: ClassVar[int] = 0  # the id of the profile, of any kind, that Kineto now serves
+    changing: ClassVar[Any] = threading.RLock()
 
 
 class OtherProfilers:
@@ -30,7 +34,10 @@ class OtherProfilers:
                     before_start()
                     if isinstance(other, profiler.profile):
                         self._known.add(other)
-                return original(other, *args, **kwargs)
+                with OwnProfile.changing:
+                    result = original(other, *args, **kwargs)
+                    OwnProfile.latest = id(other)
+                return result
 
             return start
 

@@ -144,7 +144,7 @@ class Tracer:
             if self.is_ours():
                 self._recorder.stop()
             else:
-                self._lines.on_own_thread = self._recorder.drop
+                self._lines.on_own_thread = self._recorder.stop_late
 
     def abandon(self) -> None:
         """Stop, and drop the events now, and not when this object's cycle is collected."""
