@@ -127,8 +127,8 @@ class MemProfiler:
     def _enable(self) -> None:
         other = MemProfiler._active
         running = other._recording if other is not None else None
-        taken = running is not None and running.is_another_threads()
-        if other is not None and not taken:
+        foreign = running if running is not None and running.is_another_threads() else None
+        if other is not None and foreign is None:
             warnings.warn("Only one MemProfiler can record: the other one stops.", stacklevel=3)
             other.disable()
         model, optimizer = self._subject.take()
@@ -136,8 +136,8 @@ class MemProfiler:
         resumed_at = self._counts["train"] if self._resumed else None
         start = start_record(census, self._savings, self._options.limit, resumed_at)
         folder, self._earlier_errors = self._claim(), set(map(id, current_errors()))
-        if running is not None and taken:
-            running.note(_SHARED)
+        if foreign is not None:
+            foreign.note(_SHARED)
             self._subject.model, writer = None, RunWriter(folder, start)
             writer.warn(_TAKEN)
             return writer.close(End("finished", {}))

@@ -194,12 +194,11 @@ class Recording:
         else:
             # The collector waits for speed, and so that a cycle is still there to be named.
             with uninterrupted(), gc_paused():
+                self._traces.give_up_if_foreign()
                 self._end_step()
         self._trace_if_planned()
 
     def _end_step(self) -> None:
-        if self.phases.tracer is not None:
-            self._traces.give_up_if_foreign()
         seen, reading = self.phases.end_step()
         mode = self._mode_of(seen)
         number, trained = self._counts[mode], self._counts["train"]

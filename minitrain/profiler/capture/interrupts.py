@@ -1,16 +1,19 @@
 """Put off Ctrl-C while the profiler changes the state of torch and the interpreter."""
 
 import ctypes
+import functools
 import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+_libc = functools.cache(lambda: ctypes.CDLL(None))  # on first use, since Windows has none
+
 
 def _handle_with(handler: Callable[..., object]) -> None:
     """Leave the process's C handler as it is: a library may have put its own before Python's."""
-    sigaction, action = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(256)
+    sigaction, action = _libc().sigaction, ctypes.create_string_buffer(256)
     sigaction(signal.SIGINT, None, action)
     signal.signal(signal.SIGINT, handler)
     sigaction(signal.SIGINT, action, None)

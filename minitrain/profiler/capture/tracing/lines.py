@@ -84,13 +84,17 @@ class LineLog:
                 frame.f_trace = _Both(self._on_line, theirs) if theirs else self._on_line
         sys.settrace(self._on_call)
 
+    def is_ours(self) -> bool:
+        """Whether this thread started it."""
+        return threading.get_ident() == self._thread
+
     def follow_this_thread(self) -> None:
         """CUDA runs backward, and so recomputation, on a thread of its own while ours waits."""
-        if sys.gettrace() is None and threading.get_ident() != self._thread:
+        if sys.gettrace() is None and not self.is_ours():
             sys.settrace(self._on_call)
 
     def stop(self) -> None:
-        if sys.gettrace() is self._on_call and threading.get_ident() == self._thread:
+        if sys.gettrace() is self._on_call and self.is_ours():
             sys.settrace(self._previous)
         else:  # a debugger or another thread took over: nothing is known past the last line seen
             self._times.append(self._times[-1] + 1)
@@ -142,7 +146,7 @@ class LineLog:
                 self._importing, ours = True, self._until_imported
             elif filename == _PDB:
                 return sys.settrace(self._previous)
-        if self._previous is None or threading.get_ident() != self._thread:
+        if self._previous is None or not self.is_ours():
             return ours
         theirs = self._previous(frame, event, arg)
         sys.settrace(self._on_call)  # coverage puts itself back whenever it is called
@@ -150,7 +154,7 @@ class LineLog:
 
     def _leave_thread(self) -> None:
         """Only a thread that did not call `stop` gets here."""
-        if threading.get_ident() != self._thread:
+        if not self.is_ours():
             sys.settrace(None)
         elif self.on_own_thread is not None and autograd.running_backward() is None:
             sys.settrace(self._previous)

@@ -43,10 +43,11 @@ def arrays_over(tensors: Iterable[int], contents: list[Any]) -> dict[int, Any]:
     The collector lists none of these as referrers, so they are found from `contents` down.
     """
     levels = [_arrays_in(filter(gc.is_tracked, contents))]  # of subclasses, such as masked arrays
+    below: Iterable[Any] = itertools.chain(contents, referents(*levels[0]))
     for _ in range(DEPTH - 1):
-        below = itertools.filterfalse(gc.is_tracked, contents + referents(*levels[-1]))
-        levels.append([*{id(o): o for o in below if type(o) in UNLISTED}.values()])
-        contents = []
+        untracked = itertools.filterfalse(gc.is_tracked, below)
+        levels.append([*{id(o): o for o in untracked if type(o) in UNLISTED}.values()])
+        below = referents(*levels[-1])
     wanted, found = set(tensors), dict[int, Any]()
     for level in reversed(levels):
         found |= {id(o): o for o in level if not wanted.isdisjoint(map(id, referents(o)))}

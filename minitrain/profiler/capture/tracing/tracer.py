@@ -1,7 +1,6 @@
 """Trace one step: every allocation and free, joined to modules, lines and what each tensor is."""
 
 import functools
-import threading
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -46,7 +45,7 @@ class Tracer:
         self._labels: list[tuple[int, dict[int, Label]]] = []
         self._notes: list[str] = []
         self._recording, self._calls = False, 0
-        self._thread, self._ran_elsewhere = threading.get_ident(), False
+        self._ran_elsewhere = False
         self.held_bytes = 0  # what only the trace itself kept alive
         self.on_long_set_up: Callable[[], None] | None = None  # before any module has run
         self.nodes: dict[int, tuple[str, Place]] = {}
@@ -90,8 +89,7 @@ class Tracer:
         return followed
 
     def is_ours(self) -> bool:
-        """Whether this thread started it."""
-        return threading.get_ident() == self._thread
+        return self._lines.is_ours()
 
     def phase(self, name: str) -> None:
         if self._recording:
