@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from minitrain.errors import encodable
+from minitrain.errors import as_typed, encodable
 
 _PACKAGE = Path(__file__).parents[2]
 _ZOO = f"{_PACKAGE / 'zoo'}{os.sep}"
@@ -56,7 +56,9 @@ def _short(filename: str) -> str:
         return cell
     if _INSTALLED in filename:
         return filename.rpartition(_INSTALLED)[2]
-    return filename.removeprefix(f"{_PACKAGE.parent if _ZOO in filename else os.getcwd()}{os.sep}")
+    if _ZOO in filename:
+        return filename.removeprefix(f"{_PACKAGE.parent}{os.sep}")
+    return as_typed(filename)
 
 
 @functools.cache

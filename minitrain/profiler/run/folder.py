@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from minitrain.errors import UsageError
+from minitrain.errors import UsageError, as_typed
 from minitrain.profiler.run.records import FORMAT
 
 MARKER = "run.json"
@@ -30,8 +30,7 @@ class RunFolder:
 
     @property
     def shown(self) -> str:
-        """The path as the user would type it."""
-        return str(self.path).removeprefix(os.getcwd() + os.sep)
+        return as_typed(str(self.path))
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:

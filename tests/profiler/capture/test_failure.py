@@ -469,3 +469,16 @@ def test_a_wrapper_that_cannot_tell_its_buckets_still_trains(device):
         wrapper(torch.ones(64, device=device)).sum().backward()
         profiler.step()
     assert report(profiler)["status"] == "finished"
+
+
+def test_a_deleted_working_folder_hides_nothing(tmp_path, monkeypatch, device, capsys):
+    model, folder = mlp().to(device), tmp_path / "scratch"
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    profiler = MemProfiler(model, log_dir=tmp_path / "run", limit="1GiB")
+    with pytest.raises(torch.OutOfMemoryError), profiler:
+        folder.rmdir()
+        torch.empty(2**31, dtype=torch.uint8, device=device)
+    profiler.show()
+    assert report(profiler)["failure"]["source"].startswith(__file__)
+    assert "out of memory" in " ".join(capsys.readouterr().out.split())
