@@ -98,6 +98,7 @@ def _lasts(growth: TensorGrowth, rank: Rank, steps: list[Step]) -> bool:
 
 _LEAK_ADVICE = {
     "sparse": "Its sparse state gains rows at each step: use SparseAdam, or SGD without momentum.",
+    "gradient": "It gains rows at each backward: call zero_grad() on it, or freeze its weight.",
     "weights": "The model gains weights as it trains: make its layers once, or bound their size.",
     "hook": "A tensor's hook refers back to that tensor, so neither is ever freed: remove the hook "
     "after backward, or let it use a .detach().",

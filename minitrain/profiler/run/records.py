@@ -108,7 +108,7 @@ class Kept:
     holder: str | None = None  # such as "the list KeepOutputs.seen"
     entries: int | None = None  # if the holder is a container
     bounded: bool = False  # the holder has a maximum length
-    how: str | None = None  # view, graph, cycle, hook, sparse or weights
+    how: str | None = None  # view, graph, cycle, hook, sparse, gradient or weights
     via: str | None = None  # the line that made the tensor whose graph holds the rest
     unsure: bool = False  # it may only replace a tensor of another size, and another is sure
 

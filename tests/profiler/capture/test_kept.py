@@ -396,6 +396,31 @@ def test_sparse_momentum_grows_without_end(momentum):
     assert all("SparseAdam" in finding["message"] for finding in result["findings"])
 
 
+@pytest.mark.parametrize("zeroed", ["never", "first", "last", "every fourth step"])
+def test_a_sparse_gradient_is_blamed_only_if_it_is_never_zeroed(zeroed):
+    model, history = nn.ModuleDict({"table": nn.Embedding(1000, 64, sparse=True)}), []
+    optimizer = torch.optim.SGD(model.parameters())
+    with MemProfiler(model, optimizer) as profiler:
+        for step in range(40):
+            if zeroed == "first":
+                optimizer.zero_grad()
+            model["table"](torch.randint(1000, (512,))).sum().backward()
+            if zeroed != "every fourth step" or step % 4 == 3:
+                optimizer.step()
+                if zeroed in ("last", "every fourth step"):
+                    optimizer.zero_grad()
+            if zeroed != "never":
+                history.append(torch.ones(64, 64))
+            profiler.step()
+    (finding,) = (own for own in report(profiler)["findings"] if own["kind"] == "leak")
+    if zeroed == "never":
+        assert finding["bytes"] == 512 * (ROW + 8)  # with each row's index
+        assert "the sparse gradient of table" in finding["message"]
+        assert "zero_grad()" in finding["message"]
+    else:
+        assert finding["bytes"] == 64 * ROW and "the list history" in finding["message"]
+
+
 class Growing(nn.Module):
     def __init__(self):
         super().__init__()

@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import math
 from collections import Counter
 
 from minitrain.engine.nested import tensors_in
@@ -91,6 +92,24 @@ def _added_weights(census: Census, before: dict[int, Block], live: dict[int, Blo
     made = _kept([block for block in new if block.start], "the model's parameters", how="weights")
     net = dataclasses.replace(made, bytes=gain, blocks=max(0, len(new) - len(old)))
     return [net] if made.blocks and gain > 0 else []
+
+
+def piled_gradients(blocks: list[Block]) -> list[Kept]:
+    """What sparse gradients gained by a sum. One that is zeroed goes before the next is made."""
+    gradients = [block for block in blocks if block.category == "gradients"]
+    new = [block for block in gradients if block.start and block.end is None]
+    first = min((block.start for block in new), default=math.inf)
+    old = [block for block in gradients if not block.start and (block.end or 0) > first]
+    modules = {block.module for block in old}
+    new = [block for block in new if block.module in modules]
+    gain = sum(block.bytes for block in new) - sum(block.bytes for block in old)
+    if gain <= 0:
+        return []
+    module = max(new, key=lambda block: block.bytes).module
+    holder = f"the sparse gradient of {module}" if module else "a sparse gradient"
+    # Accumulation adds to them too, so they are suspects only where nothing else explains a leak.
+    made = _kept(new, holder, how="gradient", unsure=True)
+    return [dataclasses.replace(made, bytes=gain, blocks=0)]
 
 
 def _forerunners(survivors: dict[int, Block], older: dict[int, Block]) -> dict[int, int]:

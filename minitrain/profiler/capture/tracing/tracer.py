@@ -15,7 +15,7 @@ from minitrain.profiler.capture.interrupts import uninterrupted
 from minitrain.profiler.capture.patch import patch
 from minitrain.profiler.capture.tracing.events import Events, Recorder
 from minitrain.profiler.capture.tracing.graphs import StepGraphs
-from minitrain.profiler.capture.tracing.kept import find_kept
+from minitrain.profiler.capture.tracing.kept import find_kept, piled_gradients
 from minitrain.profiler.capture.tracing.lines import LineLog
 from minitrain.profiler.capture.tracing.ophook import MemTracerOpHook
 from minitrain.profiler.capture.tracing.places import Place, Places
@@ -179,7 +179,7 @@ class Tracer:
                 kept = find_kept(
                     self._census, survivors, freed, self._before, lasting, graphs, comparable
                 )
-                trace.kept.extend(kept)
+                trace.kept.extend(kept + piled_gradients(blocks))
         compiled = [name or "the model" for m, name in self._census.names.items() if is_compiled(m)]
         if compiled or events.compiled:
             where = " outside CUDA graphs" * (self._meter.device.type == "cuda")
