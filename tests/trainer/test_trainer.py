@@ -446,3 +446,26 @@ def test_test_data_that_was_used_up_gets_a_warning_and_no_old_figures():
 def test_predict_says_that_it_needs_tensors(data):
     with pytest.raises(ValueError, match="Make tensors first"):
         trainer_of().predict(data)
+
+
+def score(scores, labels, *more, **options):
+    """The accuracy of a model that gives back its input, under a criterion of the user's."""
+    model = nn.PReLU(init=1)
+    engine = Engine(model, torch.optim.SGD(model.parameters()), lambda output, _: output.sum())
+    metrics = Trainer(engine).evaluate([*more, (scores, labels)], [AccuracyHook(**options)])
+    return metrics["accuracy"]
+
+
+def test_accuracy_with_as_many_tokens_as_classes_is_right_or_warns():
+    labels = torch.tensor([[1, 2, 3, 0]])
+    scores = functional.one_hot(labels).float()
+    assert score(scores, labels, class_dim=-1) == 1
+    assert score(scores, labels, (scores[:, :3], labels[:, :3])) == 1
+    with pytest.warns(UserWarning, match="class_dim=-1"):
+        assert score(scores.mT, labels) == 1
+
+
+def test_accuracy_can_be_told_that_the_criterion_shifts():
+    labels = torch.tensor([[1, 2, 3, 0, 2]])
+    scores = functional.one_hot(torch.tensor([[2, 3, 0, 1, 1]])).float()
+    assert score(scores, labels, shift=True) == 3 / 4

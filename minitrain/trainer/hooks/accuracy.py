@@ -21,12 +21,26 @@ if TYPE_CHECKING:
 
 @HOOKS.register_module
 class AccuracyHook(BaseHook):
-    """`accuracy`: the share of the epoch's labels, on all ranks, whose class scored highest."""
+    """`accuracy`: the share of the epoch's labels, on all ranks, whose class scored highest.
+
+    With `shift`, each position's scores are for the next label. `class_dim` is the scores'
+    dimension of classes. Both are worked out from the model and the shapes, unless given.
+    """
 
     priority = 0
+    _shift: bool | None = None
+    _class_dim: int | None = None
+    _seen_dim: int | None = None  # of the latest batch whose shapes left no doubt
 
-    def __init__(self, priority: float | None = None) -> None:
+    def __init__(
+        self,
+        priority: float | None = None,
+        *,
+        shift: bool | None = None,
+        class_dim: int | None = None,
+    ) -> None:
         super().__init__(priority)
+        self._shift, self._class_dim = shift, class_dim
         self._totals = {"train": [0.0, 0.0], "test": [0.0, 0.0]}  # right and all, over all ranks
         self._new = {"train": [0, 0], "test": [0, 0]}  # on this rank, and not yet added to those
 
@@ -51,22 +65,39 @@ class AccuracyHook(BaseHook):
             raise UsageError(
                 "AccuracyHook needs a score for each class, and class numbers as labels."
             )
-        # torch's losses put the classes second, and sequence models put them last.
         criterion = trainer.engine.criterion
-        second = (scores.shape[0], *scores.shape[2:]) == label.shape
-        last = scores.shape[:-1] == label.shape and (criterion is None or not second)
-        if scores.shape[-1 if last else 1] == 1:  # a logit or a probability: there is no telling
+        dim = self._classes(scores, label, criterion)
+        if scores.shape[dim] == 1:  # a logit or a probability: there is no telling
             return warnings.warn("No accuracy: it needs a score for each class.", stacklevel=1)
-        guess = scores.argmax(-1 if last else 1)
-        model = unwrap(trainer.engine.model)
-        # A user's wrapper may pass on a causal model's own output.
-        makers = model.modules() if "CausalLMOutput" in type(output).__name__ else [model]
-        if criterion is None and any(map(shifts_labels, makers)):
+        guess, shift = scores.argmax(dim), self._shift
+        if shift is None and criterion is None:
+            model = unwrap(trainer.engine.model)
+            # A user's wrapper may pass on a causal model's own output.
+            makers = model.modules() if "CausalLMOutput" in type(output).__name__ else [model]
+            shift = any(map(shifts_labels, makers))
+        if shift:
             guess, label = guess[..., :-1], label[..., 1:]
         counted = label != loss_option(criterion, "ignore_index", IGNORED)
         new = self._new[trainer.states["mode"]]
         new[0] += int(((guess == label) & counted).count_nonzero())
         new[1] += int(counted.count_nonzero())
+
+    def _classes(self, scores: Tensor, label: Tensor, criterion: Any) -> int:
+        """torch's losses put the classes second, and sequence models put them last."""
+        if self._class_dim is not None:
+            return self._class_dim
+        last = scores.shape[:-1] == label.shape
+        if not last or (scores.shape[0], *scores.shape[2:]) != label.shape or scores.dim() < 3:
+            self._seen_dim = -1 if last else 1
+        elif self._seen_dim is None and criterion is not None:
+            loss = getattr(criterion, "func", criterion)
+            if not getattr(loss, "__module__", "").startswith("torch."):
+                warnings.warn(
+                    f"Accuracy takes the classes to be second in scores of {list(scores.shape)}. "
+                    "If they are last, give AccuracyHook class_dim=-1.",
+                    stacklevel=1,
+                )
+        return self._seen_dim or (-1 if criterion is None else 1)
 
     def after_train_iter(self, trainer: Trainer, output: Any, label: Any, loss: Tensor) -> None:
         self._publish(trainer, "train")
