@@ -11,7 +11,7 @@ from minitrain.errors import UsageError
 from minitrain.trainer.hooks.lr_scheduler import GROUP_SETTINGS, LRSchedulerHook
 
 # What torch's schedulers write into a parameter group.
-_SCHEDULED = ("lr", "initial_lr", "momentum", "betas", *GROUP_SETTINGS)
+SCHEDULED = ("lr", "initial_lr", "momentum", "betas", *GROUP_SETTINGS)
 _STATE_OF: dict[type, dict[str, str]] = {
     Adam: {"amsgrad": "max_exp_avg_sq"},
     AdamW: {"amsgrad": "max_exp_avg_sq"},
@@ -57,7 +57,7 @@ def carry_over(
     for saved, own in _groups(rest, optimizer):
         changed = next(in_groups, in_defaults)  # an older checkpoint, or a group added later
         if rest.get("schedule_setup") or "initial_lr" in saved:
-            changed = changed - (set(_SCHEDULED) - in_defaults)  # the schedule may have moved them
+            changed = changed - (set(SCHEDULED) - in_defaults)  # the schedule may have moved them
         for name in (changed & own.keys()) - set(new_schedule):
             if name == "lr" and "initial_lr" in saved:
                 warnings.warn("The new lr is ignored: the saved schedule sets it.", stacklevel=1)
@@ -106,7 +106,7 @@ def _replace_schedule(
                 f"counts from the run's start. {error}"
             ) from None
     for saved, own in _groups(rest, optimizer):
-        for key in _SCHEDULED:
+        for key in SCHEDULED:
             saved.pop(key, None)
-        saved |= {key: own[key] for key in _SCHEDULED if key in own}
-    return _SCHEDULED
+        saved |= {key: own[key] for key in SCHEDULED if key in own}
+    return SCHEDULED

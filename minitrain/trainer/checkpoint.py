@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import os
 import sys
 import warnings
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
 from minitrain.engine import parallel
 from minitrain.errors import UsageError
 from minitrain.profiler.run.folder import RunFolder, resolve_run
 from minitrain.trainer import checkpoint_files as files
 from minitrain.trainer import tensor_state
-from minitrain.trainer.changed_settings import carry_over, check_state, group_setup, schedule_setup
+from minitrain.trainer.changed_settings import (
+    SCHEDULED,
+    carry_over,
+    check_state,
+    group_setup,
+    schedule_setup,
+)
 from minitrain.trainer.engine_parts import part_states, restore_parts
 from minitrain.trainer.plain_state import RULE, is_plain
 from minitrain.trainer.position import Position
@@ -73,7 +83,7 @@ def save(trainer: Trainer, run: Path, keep: int) -> None:
 
 
 def restore(trainer: Trainer, resume: str | os.PathLike[str]) -> dict[str, Any]:
-    """Load the run's newest checkpoint in place. Returns the states for `restore_hooks`."""
+    """Load the run's newest checkpoint in place. Returns the states for `restoring_hooks`."""
     run, rank, engine = resolve_run(resume), parallel.rank(), trainer.engine
     trainer._folder, trainer._resumed = trainer._folder or RunFolder(run, rank), True
     path = next(reversed(files.saved(run)), None)
@@ -102,10 +112,23 @@ def restore(trainer: Trainer, resume: str | os.PathLike[str]) -> dict[str, Any]:
     return rest["hooks"]
 
 
-def restore_hooks(trainer: Trainer, states: dict[str, Any]) -> None:
+def _schedulers(hook: Any) -> set[LRScheduler]:
+    return {own for own in vars(hook).values() if isinstance(own, LRScheduler)}
+
+
+@contextlib.contextmanager
+def restoring_hooks(trainer: Trainer, states: dict[str, Any]) -> Iterator[None]:
+    """Load their states once the block has attached them."""
+    before = {own for hook in trainer.hooks for own in _schedulers(hook)}
+    groups = getattr(trainer.engine.optimizer, "param_groups", ()) if states else ()
+    loaded = [copy.deepcopy({k: group[k] for k in SCHEDULED if k in group}) for group in groups]
+    yield
     for name, hook in _hooks_with_state(trainer).items():
         if name in states:
             hook.load_state_dict(states[name])
+            if _schedulers(hook) - before:  # making one has put the rates back to their start
+                for group, settings in zip(groups, loaded, strict=False):
+                    group.update(settings)
 
 
 def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -291,8 +291,8 @@ class Trainer:
             hook_states = {} if resume is None else checkpoint.restore(self, resume)
             if self._folder is None and isinstance(self._log_dir, str | os.PathLike):
                 self._folder = claim(self._log_dir, parallel.rank(), parallel.world_size())
-            self._dispatcher.call("after_hook_is_attached", self)
-            checkpoint.restore_hooks(self, hook_states)
+            with checkpoint.restoring_hooks(self, hook_states):
+                self._dispatcher.call("after_hook_is_attached", self)
             del hook_states
             yield
         except BaseException as raised:

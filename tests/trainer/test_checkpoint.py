@@ -669,3 +669,26 @@ def test_a_tilde_is_the_home_folder_for_a_checkpoint_and_a_report(monkeypatch, t
     monkeypatch.setenv("HOME", str(tmp_path))
     same_weights(load_weights("~/run/checkpoints/step-000001"), model)
     assert profiler.to_file("~/report.json") == tmp_path / "report.json"
+
+
+class OwnSchedule(BaseHook):
+    def after_hook_is_attached(self, trainer):
+        optimizer = trainer.engine.optimizer
+        self.scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 0.01, total_iters=6)
+
+    def after_train_iter(self, trainer, *_):
+        self.scheduler.step()
+
+    def state_dict(self):
+        return self.scheduler.state_dict()
+
+    def load_state_dict(self, state):
+        self.scheduler.load_state_dict(state)
+
+
+def test_a_scheduler_that_a_hook_makes_resumes_at_its_rate():
+    own = ["lr_scheduler=null", f"trainer.hooks=[CheckpointHook, {__name__}.OwnSchedule]"]
+    train(*own, "log_dir=whole", "trainer.max_steps=9")
+    train(*own, "log_dir=parts", "trainer.max_steps=4")
+    train(*own, "--resume", "parts", "trainer.max_steps=9")
+    same_weights(load_weights("whole"), load_weights("parts"))
