@@ -24,6 +24,10 @@ from minitrain.errors import UsageError
 _PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+def defaults_of(optimizer: object) -> dict[str, Any]:
+    return dict(getattr(optimizer, "defaults", None) or {})  # a wrapper of several may have none
+
+
 def device_of(model: nn.Module) -> torch.device:
     return next((p.device for _, p in model.named_parameters()), torch.device("cpu"))
 

@@ -14,6 +14,7 @@ from torch import nn
 from minitrain.config import load_config
 from minitrain.engine import Engine
 from minitrain.engine.blocks import block_classes
+from minitrain.engine.engine import defaults_of
 from minitrain.engine.group import Group, MicroBatch
 from minitrain.engine.rerun import host_draws
 from minitrain.estimate.batch import batch_maker, outgrown_at
@@ -122,7 +123,7 @@ class Predictor:
     def _adapt(self, engine: Engine) -> None:
         engine.train()
         engine.scaler = torch.amp.GradScaler(enabled=False)  # it reads values, and works in place
-        self.optimizer_options = self.optimizer_options or dict(engine.optimizer.defaults)
+        self.optimizer_options = self.optimizer_options or defaults_of(engine.optimizer)
         self.block_classes = block_classes(engine.model)
         for group in engine.optimizer.param_groups:
             # torch picks foreach on CUDA, but only for tensors that are real.

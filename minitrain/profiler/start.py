@@ -6,6 +6,7 @@ import socket
 import psutil
 
 from minitrain.engine import Engine, parallel
+from minitrain.engine.engine import defaults_of
 from minitrain.profiler.capture.census import Census
 from minitrain.profiler.run.records import Start
 
@@ -18,7 +19,7 @@ def start_record(
     census: Census, savings: list[str] | None, limit: int | None, resumed_at: int | None
 ) -> Start:
     """`savings` are the engine's, or None without one."""
-    fused = getattr(census.optimizer, "defaults", {}).get("fused")
+    fused = defaults_of(census.optimizer).get("fused")
     on_state = ["fsdp"] * parallel.is_sharded(census.model) + ["fused"] * bool(fused)
     return Start(
         *(str(census.meter.device), parallel.world_size(), socket.gethostname(), os.getpid()),

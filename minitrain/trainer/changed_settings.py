@@ -7,6 +7,7 @@ from typing import Any
 from torch.optim import Adam, AdamW, Optimizer, RMSprop
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from minitrain.engine.engine import defaults_of
 from minitrain.errors import UsageError
 from minitrain.trainer.hooks.lr_scheduler import GROUP_SETTINGS, LRSchedulerHook
 
@@ -44,7 +45,8 @@ def _changed(old: dict[str, str], new: dict[str, str]) -> set[str]:
 
 def _groups(rest: dict[str, Any], optimizer: Optimizer) -> Iterator[tuple[Any, Any]]:
     """Each as it was saved, and as it is now. A wrapper may save them in a form of its own."""
-    return zip(rest["optimizer"].get("param_groups", ()), optimizer.param_groups, strict=False)
+    saved = rest["optimizer"] if isinstance(rest["optimizer"], dict) else {}
+    return zip(saved.get("param_groups", ()), optimizer.param_groups, strict=False)
 
 
 def carry_over(
@@ -52,7 +54,7 @@ def carry_over(
 ) -> None:
     """Edit `rest`, a checkpoint's state, before it is loaded."""
     new_schedule = _replace_schedule(optimizer, hooks, rest, step)
-    in_defaults = _changed(_as_text(rest["optimizer_setup"][1]), _as_text(optimizer.defaults))
+    in_defaults = _changed(_as_text(rest["optimizer_setup"][1]), _as_text(defaults_of(optimizer)))
     in_groups = map(_changed, rest.get("group_setup", ()), group_setup(optimizer))
     for saved, own in _groups(rest, optimizer):
         changed = next(in_groups, in_defaults)  # an older checkpoint, or a group added later

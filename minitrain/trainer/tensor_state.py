@@ -1,6 +1,7 @@
 """The model's and the optimizer's state: dense tensors, which any ranks can load, and the rest."""
 
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from minitrain.engine import Engine
+from minitrain.engine.engine import defaults_of
 from minitrain.engine.gradients import local
 from minitrain.engine.intercept import unwrap
 from minitrain.errors import UsageError
@@ -30,10 +32,12 @@ def _optimizer_kind(engine: Engine) -> str:
     return f"{type(engine.optimizer).__name__} with groups of {sizes} parameters"
 
 
-def _optimizer_state(engine: Engine) -> tuple[dict[str, Any], dict[str, Any]]:
+def _optimizer_state(engine: Engine) -> tuple[dict[str, Any], Any]:
     # Not torch's get_state_dict: it makes an optimizer step to fill in state that is missing.
-    whole, tensors = dict(engine.optimizer.state_dict()), dict[str, Any]()
-    if "state" not in whole:  # a wrapper of several optimizers has a form of its own
+    whole, tensors = engine.optimizer.state_dict(), dict[str, Any]()
+    if not isinstance(whole, Mapping):  # a wrapper of several optimizers has a form of its own
+        return tensors, whole
+    if "state" not in (whole := dict(whole)):
         return tensors, whole
     whole["state"], count = dict(whole["state"]), len(engine._parameters())
     for index, state in whole["state"].items():
@@ -51,7 +55,7 @@ def gather(engine: Engine) -> tuple[dict[str, Any], dict[str, Any]]:
     """The tensors under their checkpoint keys, and the entries for a rank's own file."""
     weights, model = _split("model", unwrap(engine.model).state_dict())
     tensors, optimizer = _optimizer_state(engine)
-    setup = _optimizer_kind(engine), engine.optimizer.defaults
+    setup = _optimizer_kind(engine), defaults_of(engine.optimizer)
     return weights | tensors, {"model": model, "optimizer": optimizer, "optimizer_setup": setup}
 
 

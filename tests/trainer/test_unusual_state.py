@@ -128,6 +128,22 @@ class Both(torch.optim.Optimizer):
             own.load_state_dict(saved)
 
 
+class Listed(Both):
+    def __init__(self, weights):
+        super().__init__(weights)
+        del self.defaults
+
+    def zero_grad(self):
+        for own in self.inner:
+            own.zero_grad()
+
+    def state_dict(self):
+        return super().state_dict()["inner"]
+
+    def load_state_dict(self, state):
+        super().load_state_dict({"inner": state})
+
+
 class WarmsUp(LRScheduler):
     def __init__(self, optimizer):
         self.after = StepLR(optimizer, 2, 0.5)
@@ -166,6 +182,7 @@ def fit(run, steps, build=Plain, optimize=None, schedule=None, **options):
         {"optimize": Slows},
         {"optimize": CountsInState},
         {"optimize": Both},
+        {"optimize": Listed},
         {"schedule": WarmsUp},
     ],
     ids=lambda parts: next(iter(parts.values())).__name__,
