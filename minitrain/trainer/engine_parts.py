@@ -1,4 +1,4 @@
-"""What a checkpoint keeps of the criterion and the schedule."""
+"""What a checkpoint keeps of the criterion, the schedule and the ophooks."""
 
 import warnings
 from typing import Any
@@ -11,10 +11,11 @@ from minitrain.trainer.plain_state import is_plain
 
 
 def _parts(engine: Engine) -> dict[str, Any]:
-    parts = {"criterion": engine.criterion, "schedule": engine.schedule}
+    parts: list[tuple[str, Any]] = [("criterion", engine.criterion), ("schedule", engine.schedule)]
+    parts += [("ophook", hook) for hook in engine.ophooks]
     return {
         f"{role} {type(part).__name__}": part
-        for role, part in parts.items()
+        for role, part in parts
         if hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
     }
 

@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
 
 from minitrain.cli import main
-from minitrain.engine import Engine, NonPipelineSchedule
+from minitrain.engine import BaseOpHook, Engine, NonPipelineSchedule
 from minitrain.profiler import MemProfiler
 from minitrain.trainer import Trainer, load_weights
 from minitrain.trainer.hooks import BaseHook, CheckpointHook, LRSchedulerHook, MemTraceHook
@@ -692,3 +692,24 @@ def test_a_scheduler_that_a_hook_makes_resumes_at_its_rate():
     train(*own, "log_dir=parts", "trainer.max_steps=4")
     train(*own, "--resume", "parts", "trainer.max_steps=9")
     same_weights(load_weights("whole"), load_weights("parts"))
+
+
+class Counter(BaseOpHook):
+    updates = 0
+
+    def post_iter(self):
+        self.updates += 1
+        Path("updates").write_text(str(self.updates))
+
+    def state_dict(self):
+        return {"updates": self.updates}
+
+    def load_state_dict(self, state):
+        self.updates = state["updates"]
+
+
+def test_an_ophooks_state_is_saved():
+    own = f"engine.ophooks=[{__name__}.Counter]"
+    train(own, "log_dir=run", "trainer.max_steps=4")
+    train(own, "--resume", "run", "trainer.max_steps=9")
+    assert Path("updates").read_text() == "9"
