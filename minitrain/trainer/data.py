@@ -97,6 +97,7 @@ class Loader:
         self.stride = batch_size * parallel.world_size()
         self._epoch = -1  # a test loader's stays so
         self._batches: _Batches | None = None
+        self._set_epoch = getattr(dataset, "set_epoch", None) if shuffle else None
         options: dict[str, Any] = {"num_workers": num_workers, "pin_memory": pin_memory}
         options |= {"generator": self._generator, "worker_init_fn": _start_worker}
         options["multiprocessing_context"] = _start_method() if num_workers else None
@@ -132,4 +133,6 @@ class Loader:
         self._epoch = epoch
         if self._batches is not None:
             self._batches.epoch, self._batches.skip = epoch, samples
+        elif self._set_epoch is not None:
+            self._set_epoch(epoch)
         return self._batches is not None

@@ -80,6 +80,19 @@ class Drawn(Stream):
             yield self.points[left.pop(torch.randint(len(left), ()))]
 
 
+class ByEpoch(Stream):
+    """Shuffles as Hugging Face's streams do."""
+
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        order = numpy.random.default_rng(self.epoch).permutation(len(self.points))
+        return (self.points[index] for index in order)
+
+
 class Masked(nn.Module):
     """A mean over the labels that count, which is 0/0 when none does."""
 

@@ -713,3 +713,13 @@ def test_an_ophooks_state_is_saved():
     train(own, "log_dir=run", "trainer.max_steps=4")
     train(own, "--resume", "run", "trainer.max_steps=9")
     assert Path("updates").read_text() == "9"
+
+
+@pytest.mark.parametrize(("shuffle", "epochs"), [("true", [0, 1, 2]), ("false", [0, 0, 0])])
+def test_a_stream_is_told_each_epoch_and_a_resumed_one_too(shuffle, epochs, monkeypatch):
+    monkeypatch.setenv("LEDGER_LOOKS", "1")
+    own = ["data.train={type: tests.trainer.parts.ByEpoch, size: 16}", f"data.shuffle={shuffle}"]
+    train(*own, "log_dir=run", "trainer.max_steps=3")
+    train(*own, "--resume", "run", "trainer.max_steps=6")
+    orders = [numpy.random.default_rng(epoch).permutation(16).tolist() for epoch in epochs]
+    assert ledger("run")["seen"]["train"] == {"1": orders[1][8:], "2": orders[2]}
