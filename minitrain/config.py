@@ -46,6 +46,7 @@ class DataConfig(_Section):
     shuffle: bool = True
     drop_last: bool = False
     collate_fn: str | dict[str, Any] | None = None
+    test_collate_fn: str | dict[str, Any] | None = None
     num_workers: Annotated[int, Field(ge=0), _Number] = 0
     pin_memory: bool = False
 
@@ -121,7 +122,8 @@ def differences(old: Any, new: Any, key: Key = ()) -> list[str]:
 
 def _explain(document: Document, error: Any) -> UsageError:
     key = error["loc"]
-    if key[:2] == ("data", "collate_fn"):  # pydantic adds the type of the union that it tried
+    # pydantic adds the type of the union that it tried.
+    if key[:2] in (("data", "collate_fn"), ("data", "test_collate_fn")):
         return document.error(key[:2], "should be a dotted path, or a mapping with a type.")
     if error["type"] == "extra_forbidden":
         homes = [(*at, key[-1]) for at, own in _SECTIONS.items() if key[-1] in own.model_fields]

@@ -1,5 +1,6 @@
 """From a config to objects."""
 
+import contextlib
 import os
 import warnings
 from collections.abc import Callable, Sized
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from minitrain.builder import Builder, is_loss_function
 from minitrain.config import Config
@@ -27,10 +28,23 @@ _COMPONENTS: dict[Key, tuple[Registry | None, type, tuple[str, ...]]] = {
     ("data", "train"): (DATASETS, object, ()),
     ("data", "test"): (DATASETS, object, ()),
     ("data", "collate_fn"): (None, Callable, ()),  # type: ignore[dict-item]
+    ("data", "test_collate_fn"): (None, Callable, ()),  # type: ignore[dict-item]
     ("engine", "schedule"): (SCHEDULES, BaseSchedule, ()),
     ("engine", "ophooks"): (OPHOOKS, BaseOpHook, ()),
     ("trainer", "hooks"): (HOOKS, BaseHook, ("priority", "optimizer")),
 }
+
+
+def _length(dataset: Any) -> int | None:
+    with contextlib.suppress(TypeError):  # which a chain of streams raises too
+        return len(dataset)
+    return None
+
+
+def _has_splits(dataset: Any) -> bool:
+    if isinstance(dataset, dict) and not isinstance(dataset, Dataset):
+        return "train" in dataset and 0 not in dataset
+    return type(dataset) in (tuple, list) and isinstance(dataset[0], Dataset)
 
 
 class Job:
@@ -126,8 +140,12 @@ class Job:
             raise self.document.error(
                 ("data", split), f"is a {type(dataset).__name__}, not a data set."
             )
-        if hasattr(dataset, "__len__") and not len(dataset):
+        if _length(dataset) == 0:
             raise self.document.error(("data", split), "is empty.")
+        if self.config.data.collate_fn is None and _has_splits(dataset):
+            raise self.document.error(
+                ("data", split), "holds several data sets. Have it return one, by an argument."
+            )
         return dataset
 
     def loader(self, split: str) -> Loader | None:
@@ -144,13 +162,14 @@ class Job:
             shuffle=data.shuffle and split == "train",
             drop_last=data.drop_last and split == "train",
             seed=self.config.seed,
-            collate=self.collate(),
+            collate=self.collate(split),
             num_workers=data.num_workers,
             pin_memory=data.pin_memory and self.device.type == "cuda",
         )
 
-    def collate(self) -> Callable[[list[Any]], Any]:
-        return self._one("data", "collate_fn") or default_collate
+    def collate(self, split: str = "train") -> Callable[[list[Any]], Any]:
+        own = self._one("data", "test_collate_fn") if split == "test" else None
+        return own or self._one("data", "collate_fn") or default_collate
 
     def hooks(self, engine: Engine) -> list[BaseHook]:
         hooks, section = [], ("trainer", "hooks")

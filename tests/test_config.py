@@ -10,7 +10,8 @@ from minitrain.cli import main
 from minitrain.config import load_config
 from minitrain.registry import HOOKS, Registry
 from minitrain.trainer import load_weights
-from tests.helpers import TOY, python, report, same_weights, train_steps, write
+from tests.helpers import TOY, blobs, python, report, same_weights, train_steps, write
+from tests.trainer.parts import CONFIG, ledger
 
 PARTIAL_LOSS = functools.partial(nn.functional.cross_entropy, ignore_index=-1)
 MERGED = "optimizer:\n  <<: {type: AdamW, lr: 0.5}\n  lr: 0.001\n"
@@ -19,6 +20,10 @@ LLAMA = """{type: transformers.LlamaModel,
 BOMB = "a0: &a0 [x, x]\n" + "".join(
     f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(30)
 )
+
+
+def splits(named=False):
+    return {"train": blobs(), "test": blobs()} if named else (blobs(), blobs())
 
 
 def settings(text, *overrides):
@@ -104,6 +109,8 @@ def test_an_override_leaves_an_aliased_section_alone():
         (TOY, ["data.train.type=tests.helpers.blob"], ["blobs?"]),
         (TOY, ["data.train={type: TextDataset, path: gone.txt}"], ["gone.txt"]),
         (TOY, ["data.train.size=0"], ["data.train is empty"]),
+        (TOY, [f"data.train={__name__}.splits"], ["data.train holds several"]),
+        (TOY, [f"data.train={{type: {__name__}.splits, named: true}}"], ["holds several"]),
         (TOY, ["data.train={type: itertools.count}"], ["data.train", "IterableDataset"]),
         (TOY, ["trainer.hooks=[{type: AcuracyHook}]"], ["AccuracyHook?"]),
         (TOY, ["trainer.hooks=[{type: ReLU}]"], ["must be a BaseHook"]),
@@ -307,3 +314,25 @@ def test_loader_workers_share_the_data_set_and_need_no_copy():
     data = ["data.train=tests.helpers.unpicklable_blobs", "data.num_workers=1"]
     assert main(["train", write("c.yaml", TOY), *data]) == 0
     assert len(train_steps(report("runs/c"))) == 4
+
+
+def test_a_chain_of_streams_trains():
+    stream = "{type: tests.trainer.parts.Stream, size: 16}"
+    chain = f"data.train={{type: torch.utils.data.ChainDataset, datasets: [{stream}, {stream}]}}"
+    assert main(["train", write("c.yaml", TOY), chain, "trainer.max_steps=null"]) == 0
+    assert len(train_steps(report("runs/c"))) == 32 / 8 / 2
+
+
+def flip_labels(samples):
+    points, labels = torch.utils.data.default_collate(samples)
+    return points, 1 - labels
+
+
+def test_the_test_data_can_have_a_collate_function_of_its_own():
+    train = ["train", write("c.yaml", CONFIG), f"data.collate_fn={__name__}.flip_labels"]
+    train += ["data.train={type: tests.helpers.blobs}", "data.test=tests.helpers.blobs"]
+    train += ["trainer.hooks=[AccuracyHook, tests.trainer.parts.Ledger]"]
+    main([*train, "log_dir=same"])
+    main([*train, "log_dir=own", "data.test_collate_fn=torch.utils.data.default_collate"])
+    same, own = (ledger(run)["metrics"]["test"]["accuracy"] for run in ("same", "own"))
+    assert same > 0.8 and own == 1 - same

@@ -35,7 +35,7 @@ class _FirstSteps(Job):
         dataset = super().dataset(split)
         if dataset is None or split not in self.repeats:
             return dataset
-        self.kept: Largest = find_largest(dataset, self.collate())
+        self.kept: Largest = find_largest(dataset, self.collate(split))
         size = self.config.data.batch_size
         if split == "test":
             return self.kept.repeated(min(size, self.kept.size or size), size)
