@@ -5,6 +5,7 @@ import re
 import traceback
 import warnings
 from collections.abc import Callable, Mapping
+from inspect import Parameter
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ _REFUSALS = (
     *(TypeError, ValueError, LookupError, ArithmeticError),
     *(OSError, AssertionError, ImportError, RuntimeError),
 )
+_FIRST = {torch.optim.Optimizer: "params", torch.optim.lr_scheduler.LRScheduler: "optimizer"}
 _NUMBER = r"[-+]?[\d.]+([eE][-+]?\d+)?"
 # Python's spellings, which YAML reads as text, and what to write for each.
 _SPELLINGS = {
@@ -37,7 +39,7 @@ _SPELLINGS = {
 }
 
 
-def _parameters(factory: Callable[..., Any]) -> Mapping[str, inspect.Parameter] | None:
+def _parameters(factory: Callable[..., Any]) -> Mapping[str, Parameter] | None:
     try:
         return inspect.signature(factory).parameters
     except (TypeError, ValueError):  # written in C
@@ -53,11 +55,23 @@ def _slips(spec: dict[str, Any], spellings: dict[str, str]) -> dict[str, str]:
     }
 
 
-def is_loss_function(factory: Callable[..., Any]) -> bool:
-    """It asks for an output and a label, where a factory that is given nothing asks for nothing."""
+def loss_arguments(factory: Callable[..., Any], spec: dict[str, Any]) -> tuple[str, ...]:
+    """A loss function's output and label, which `spec` leaves open. A factory has none left."""
     parameters = (_parameters(factory) or {}).values()
-    required = [p for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
-    return inspect.isfunction(getattr(factory, "func", factory)) and len(required) == 2
+    own = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+    unset = [p for p in own if p.default is p.empty and p.name not in spec]
+    function = inspect.isfunction(getattr(factory, "func", factory)) and "args" not in spec
+    return tuple(p.name for p in unset) if function and len(unset) == 2 and unset == own[:2] else ()
+
+
+def _wanted(factory: Callable[..., Any], positional: list[Any]) -> list[str]:
+    """The names that it takes. A subclass's `*args` and `**kwargs` stand for its parent's first."""
+    parameters = _parameters(factory) or {}
+    kinds = [p.kind for p in parameters.values()]
+    hands_on = kinds and (kinds[0], kinds[-1]) == (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+    if hands_on and isinstance(factory, type) and not positional:
+        return [*parameters, *(name for kind, name in _FIRST.items() if issubclass(factory, kind))]
+    return [*parameters]
 
 
 class Builder:
@@ -85,7 +99,10 @@ class Builder:
             raise self._document.error(key, f": {name} is not known.{hint}")
         for depth, part in enumerate(rest, 1):
             path = ".".join([first, *rest[:depth]])
-            inner = getattr(found, part, None) or import_module(path)
+            inner = getattr(found, part, None)
+            # A package may export a function under the name of the module that it is from.
+            if inner is None or (depth < len(rest) and not hasattr(inner, rest[depth])):
+                inner = import_module(path) or inner
             if inner is None:
                 raise self._document.error(
                     key, f": {path} is not known.{did_you_mean(part, dir(found))}"
@@ -135,12 +152,15 @@ class Builder:
             if not open_ended and name not in (*named, *given, "type", "args"):
                 takes = ", ".join(own for own in named if own not in given) or "none"
                 hint = did_you_mean(str(name), named) or f" It takes: {takes}."
+                if (*key, name) == ("lr_scheduler", "by_epoch"):
+                    hint = " Give both to LRSchedulerHook, in trainer.hooks."
                 raise self._document.error(
                     (*key, name), f"is not an argument of {spec['type']}.{hint}"
                 )
         positional = len(spec["args"]) if isinstance(spec.get("args"), list) else 0
+        positional += bool(named) and named[0] in given
         for name in named[positional:]:
-            if parameters[name].default is inspect.Parameter.empty and name not in (*spec, *given):
+            if parameters[name].default is Parameter.empty and name not in (*spec, *given):
                 raise self._document.error((*key, name), f"is required by {spec['type']}.")
 
     def build(self, value: Any, key: Key, registry: Registry | None = None, **given: Any) -> Any:
@@ -160,7 +180,9 @@ class Builder:
         args = parameters.get("args")
         by_name = args is not None and args.kind is not args.VAR_POSITIONAL
         positional = [] if by_name else kwargs.pop("args", [])
-        kwargs = {name: item for name, item in given.items() if name in parameters} | kwargs
+        kwargs = {n: given[n] for n in _wanted(factory, positional) if n in given} | kwargs
+        if positional and (first := next(iter(parameters), None)) in given:
+            positional = [kwargs.pop(first), *positional]
         try:
             built = factory(*positional, **kwargs)
         except Exception as error:
@@ -172,6 +194,11 @@ class Builder:
                 raise
             reason = str(cause).strip().partition("\n")[0]
             slips = _slips(value, _SPELLINGS | {_NUMBER: "a number with no quotes"})
+            if "Tensor" in reason:
+                tensor = "is a list: for a tensor, write {type: torch.tensor, data: [1.0, 2.0]}"
+                slips |= {
+                    n: tensor for n, own in value.items() if n != "args" and type(own) is list
+                }
             reason += "".join(f". {name} {slip}" for name, slip in slips.items())
             raise self._document.error(key, f": {value['type']} refused: {reason}") from error
         for name, slip in _slips(value, _SPELLINGS).items():

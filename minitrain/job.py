@@ -4,13 +4,14 @@ import contextlib
 import os
 import warnings
 from collections.abc import Callable, Sized
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
-from minitrain.builder import Builder, is_loss_function
+from minitrain.builder import Builder, loss_arguments
 from minitrain.config import Config
 from minitrain.engine import BaseOpHook, BaseSchedule, Engine, parallel
 from minitrain.registry import DATASETS, HOOKS, MODELS, OPHOOKS, SCHEDULES, Registry
@@ -57,7 +58,7 @@ class Job:
             for key, spec in self._specs(section):
                 if isinstance(spec, dict) and "type" not in spec:
                     raise document.error((*key, "type"), "is required.")
-                self._builder.check(spec, key, registry, given)
+                self._builder.check(spec, key, registry, given + self._loss_arguments(key, spec))
         cuda = torch.cuda.is_available()
         if config.device == "cuda" and not cuda:
             raise document.error(("device",), "is cuda, but torch finds no CUDA device. Use auto.")
@@ -71,15 +72,21 @@ class Job:
             value = getattr(value, str(name))
         if isinstance(value, list):
             return [((*section, index), spec) for index, spec in enumerate(value)]
-        bare = section == ("criterion",) and list(value or ()) == ["type"]
-        if bare and is_loss_function(self._builder.resolve(value["type"], (*section, "type"))):
-            value = value["type"]
         return [] if value is None else [(section, value)]
+
+    def _loss_arguments(self, key: Key, spec: Any) -> tuple[str, ...]:
+        if key != ("criterion",):
+            return ()
+        return loss_arguments(self._builder.resolve(spec["type"], (*key, "type")), spec)
 
     def _make(self, section: Key, key: Key, spec: Any, **given: Any) -> Any:
         registry, kind, _ = _COMPONENTS[section]
         if isinstance(spec, str):  # a function to use as it is
             return self._builder.resolve(spec, key)
+        if self._loss_arguments(key, spec):
+            function = self._builder.resolve(spec["type"], (*key, "type"))
+            options = self._builder.build({n: spec[n] for n in spec if n != "type"}, key)
+            return partial(function, **options) if options else function
         built = self._builder.build(spec, key, registry, **given)
         if not isinstance(built, kind):
             found = type(built).__name__

@@ -14,6 +14,7 @@ from tests.helpers import TOY, blobs, python, report, same_weights, train_steps,
 from tests.trainer.parts import CONFIG, ledger
 
 PARTIAL_LOSS = functools.partial(nn.functional.cross_entropy, ignore_index=-1)
+ENTROPY = "torch.nn.functional.cross_entropy"
 MERGED = "optimizer:\n  <<: {type: AdamW, lr: 0.5}\n  lr: 0.001\n"
 LLAMA = """{type: transformers.LlamaModel,
     config: {type: transformers.LlamaConfig, hidden_size: 16, num_attention_heads: 3}}"""
@@ -120,6 +121,9 @@ def test_an_override_leaves_an_aliased_section_alone():
         (TOY, ["log_dir=off"], ["log_dir should be a folder", "put ./ before it"]),
         (TOY, ["--fast"], ["--fast"]),
         (TOY, ["optimizer.betas=(0.9, 0.99)"], ["AdamW refused", "write a list as"]),
+        (TOY, ["criterion.weight=[1, 2]"], ["weight is a list", "type: torch.tensor"]),
+        (TOY, ["lr_scheduler={type: StepLR, step_size: 1, by_epoch: yes}"], ["LRSchedulerHook"]),
+        (TOY, [f"criterion={{type: {ENTROPY}, label_smothing: 0.1}}"], ["label_smoothing?"]),
         (TOY, ["optimizer.lr='0.1'"], ["AdamW refused", "no quotes"]),
         (TOY, ["model={type: GPT, heads: 0}"], ["GPT refused"]),
         (TOY, [f"model={LLAMA}"], ["model.config", "attention heads (3)"]),
@@ -336,3 +340,36 @@ def test_the_test_data_can_have_a_collate_function_of_its_own():
     main([*train, "log_dir=own", "data.test_collate_fn=torch.utils.data.default_collate"])
     same, own = (ledger(run)["metrics"]["test"]["accuracy"] for run in ("same", "own"))
     assert same > 0.8 and own == 1 - same
+
+
+class Handing(torch.optim.AdamW):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+
+
+class HandingSteps(torch.optim.lr_scheduler.StepLR):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        f"criterion={{type: {ENTROPY}, label_smoothing: 0.3}}",
+        f"optimizer.type={__name__}.Handing",
+        f"lr_scheduler.type={__name__}.HandingSteps",
+        "lr_scheduler={type: StepLR, args: [3, 0.8]}",
+    ],
+)
+def test_another_spelling_of_a_part_trains_alike(other):
+    train = ["train", write("c.yaml", CONFIG), "criterion.label_smoothing=0.3"]
+    assert main([*train, "log_dir=usual"]) == main([*train, other, "log_dir=other"]) == 0
+    same_weights(load_weights("usual"), load_weights("other"))
+
+
+def test_a_module_is_found_behind_a_function_of_its_name():
+    Path("shadowing").mkdir()
+    write("shadowing/__init__.py", "from .net import net")
+    write("shadowing/net.py", "from torch.nn import Linear as Net\ndef net(): ...")
+    own = ["imports=[shadowing]", "model.type=shadowing.net.Net"]
+    assert main(["train", write("c.yaml", TOY), *own]) == 0
