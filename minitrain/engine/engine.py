@@ -216,6 +216,8 @@ class Engine:
                 parallel.gradient_sync(self._runner, index == len(group.micro_batches)),
             ):
                 result = self.schedule.forward_backward_step(self, self._to_device(micro.batch))
+            if result is None or type(result) is Tensor:
+                raise UsageError("forward_backward_step must return (output, label, loss).")
             result = (result[0], result[1], result[2].detach())
             if micro.share:
                 part = result[2] if micro.share == 1 else result[2].float() * micro.share

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from minitrain.engine.nested import map_tensors
+from minitrain.errors import warn_of_unknown_events
 from minitrain.trainer.hooks import BaseHook
 
 _BUILT_IN = "other"  # the phase of minitrain's own hooks
@@ -24,6 +25,7 @@ class Dispatcher:
         for hook in given:
             if not isinstance(hook, BaseHook):
                 raise TypeError(f"A hook is an instance of a BaseHook subclass, not {hook!r}.")
+            warn_of_unknown_events(hook, BaseHook, ("before_", "after_", "between_", "on_"))
         given += [kind() for kind in always if not any(isinstance(hook, kind) for hook in given)]
         self.hooks = sorted(given, key=lambda hook: hook.priority)
         self.region: Callable[[str], contextlib.AbstractContextManager[Any]]

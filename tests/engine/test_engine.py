@@ -505,3 +505,14 @@ def test_a_recomputation_that_cannot_repeat_forward_gets_a_warning(block, cause)
     engine = Engine(model, sgd(model), nn.MSELoss(), activation_checkpointing=[block.__name__])
     with pytest.warns(UserWarning, match=f"{block.__name__} {cause}"):
         engine.step((torch.randn(4, 8, requires_grad=True), torch.randn(4, 8)))
+
+
+def test_a_schedule_that_returns_only_its_loss_is_told_so():
+    class Short(NonPipelineSchedule):
+        def forward_backward_step(self, engine, batch):
+            return super().forward_backward_step(engine, batch)[2]
+
+    model = nn.Linear(2, 2)
+    engine = Engine(model, torch.optim.SGD(model.parameters()), nn.MSELoss(), schedule=Short())
+    with pytest.raises(ValueError, match=r"must return \(output, label, loss\)"):
+        engine.step(iter([(torch.ones(1, 2), torch.ones(1, 2))]))

@@ -270,3 +270,12 @@ def test_the_fused_path_of_a_transformer_layer_stays_on():
     with torch.no_grad():
         model(torch.randn(2, 3, 16))
     assert log.calls("fwd") == {model: 1}
+
+
+def test_a_misnamed_event_gets_a_warning():
+    class Ported(BaseOpHook):
+        def pre_forward_exec(self, module, *args): ...
+
+    model = nn.Linear(2, 2)
+    with pytest.warns(UserWarning, match="Did you mean pre_fwd_exec"):
+        Engine(model, torch.optim.SGD(model.parameters()), ophooks=[Ported()])

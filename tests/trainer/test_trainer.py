@@ -469,3 +469,17 @@ def test_accuracy_can_be_told_that_the_criterion_shifts():
     labels = torch.tensor([[1, 2, 3, 0, 2]])
     scores = functional.one_hot(torch.tensor([[2, 3, 0, 1, 1]])).float()
     assert score(scores, labels, shift=True) == 3 / 4
+
+
+def test_a_misnamed_event_gets_a_warning_and_a_helper_gets_none():
+    class Ported(BaseHook):
+        def after_train(self, trainer):
+            self.after_everything()
+
+        def after_everything(self): ...
+        def before_train_iters(self, trainer): ...
+
+    with pytest.warns(UserWarning) as caught:
+        trainer_of().fit([blobs()[:]], hooks=[Ported(), AccuracyHook()], display_progress=True)
+    (text,) = (str(warning.message) for warning in caught)
+    assert "Ported.before_train_iters" in text and "Did you mean before_train_iter?" in text
