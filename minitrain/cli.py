@@ -58,7 +58,11 @@ def _parser() -> argparse.ArgumentParser:
 
     estimate = command(_estimate, "predict the peak without allocating it", config=True)
     estimate.add_argument("--fit", metavar="SIZE", help="find the largest batch that fits in SIZE")
-    estimate.add_argument("--measure", action="store_true", help="check it with a few real steps")
+    estimate.add_argument(
+        "--measure",
+        action="store_true",
+        help="check it with a few real steps, which run your hooks",
+    )
     estimate.add_argument("--no-what-if", action="store_true", help="skip the table of savings")
 
     export = command(_export, "write a checkpoint's weights as a plain state_dict")

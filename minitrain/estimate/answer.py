@@ -12,6 +12,7 @@ from minitrain.estimate.predict import Predictor
 from minitrain.estimate.sample import SCANNED
 from minitrain.estimate.search import largest_fitting
 from minitrain.estimate.what_if import WhatIf, what_if
+from minitrain.profiler.analysis.finding import notable
 from minitrain.profiler.analysis.peak import Peak
 from minitrain.profiler.analysis.summary import Summary
 from minitrain.profiler.run.records import Failure
@@ -165,6 +166,12 @@ def _notes(predictor: Predictor, answer: Answer) -> list[str]:
             "Measured on the largest samples, and on the run's own first steps. Where memory "
             "depends on a batch's values or on chance, a later step can take more."
         )
+        estimated = answer.estimated_bytes or 0
+        if notable(estimated - (answer.measured_bytes or 0), estimated):
+            notes.append(
+                "The real steps took less than the estimate. If a hook freezes weights only at "
+                "first, go by the estimate."
+            )
     else:
         notes += [f"{doubt} Check with --measure." for doubt in sorted(predictor.doubts)]
     context = "the CUDA context and the allocator's slack, " * (answer.device == "cuda")

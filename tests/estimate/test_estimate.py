@@ -22,6 +22,7 @@ from minitrain.estimate.search import largest_fitting
 from minitrain.estimate.weightless import make_fake, without_weights
 from minitrain.profiler import MemProfiler
 from minitrain.sizes import format_size
+from minitrain.trainer.hooks import BaseHook
 from tests.helpers import MIB, ROOT, TOY, line_of, needs_torchscript, python, report, write
 
 HERE = "tests.estimate.test_estimate"
@@ -887,3 +888,17 @@ def test_an_integer_that_is_drawn_for_each_batch_does_not_grow_with_it():
 
     for _ in range(2):
         assert batch_maker(find_largest([torch.ones(2)] * 3, collate), collate)(50)["size"] <= 64
+
+
+class FrozenAtFirst(BaseHook):
+    def before_train_iter(self, trainer):
+        trainer.engine.model[0].requires_grad_(trainer.states["step"] > 100)
+
+
+def test_a_measured_peak_far_below_the_estimate_has_a_note(capsys):
+    layers = "[{type: Linear, args: [8, 65536]}, {type: Linear, args: [65536, 2]}]"
+    own = [f"model={{type: Sequential, args: {layers}}}", "data.batch_size=1", "device=cpu"]
+    own += [f"trainer.hooks=[{HERE}.FrozenAtFirst]", "--measure", "--no-what-if"]
+    found = estimate(capsys, write("c.yaml", TOY), *own)
+    assert found["measured_bytes"] < 0.7 * found["estimated_bytes"]
+    assert any("go by the estimate" in note for note in found["notes"])
