@@ -7,7 +7,7 @@ LAYERS = [
     ("cli", "__main__"),
     ("estimate",),
     ("launch",),
-    ("job",),
+    ("job", "resume"),
     ("builder", "imports", "config", "yaml_file"),
     ("trainer", "zoo"),
     ("profiler",),

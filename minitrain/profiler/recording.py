@@ -102,6 +102,10 @@ class Recording:
     def note(self, text: str) -> None:
         self._writer.note(text)
 
+    @guarded
+    def flush(self) -> None:
+        self._scalars.flush()
+
     def _is_notable(self, size: int) -> bool:
         return notable(size, sum(self._meter.blocks().values()))
 

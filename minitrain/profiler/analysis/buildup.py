@@ -7,7 +7,7 @@ from dataclasses import replace
 from minitrain.profiler.analysis.finding import NOTABLE_BYTES, Finding, notable, step_name
 from minitrain.profiler.analysis.growth import tensor_growths
 from minitrain.profiler.analysis.leaks import leak
-from minitrain.profiler.analysis.peak import run_peak
+from minitrain.profiler.analysis.peak import run_peak, steps_since_resume
 from minitrain.profiler.analysis.suspects import best_evidence
 from minitrain.profiler.run.records import Rank, Step
 from minitrain.sizes import format_size
@@ -17,8 +17,10 @@ _RELEASED = 3 / 4  # of the rise, so that the largest holder is one that lets go
 
 
 def find_buildup(rank: Rank) -> Iterator[Finding]:
-    # Since the latest warm-up, or the start of a resumed process would pass for a release.
-    own = itertools.takewhile(lambda s: not (s.warmup and s.mode == "train"), reversed(rank.steps))
+    # Since the latest warm-up, or starting again would pass for a release.
+    own = itertools.takewhile(
+        lambda s: not (s.warmup and s.mode == "train"), reversed(steps_since_resume(rank))
+    )
     steps = [step for step in own if step.end_bytes is not None and not step.warmup][::-1]
     peak = run_peak(rank) or 0
     least = max(NOTABLE_BYTES, _SHARE * peak)

@@ -17,25 +17,45 @@ from minitrain.profiler.analysis.finding import (
 )
 from minitrain.profiler.analysis.garbage import find_cycle, traced_cycle
 from minitrain.profiler.analysis.growth import tensor_growths
+from minitrain.profiler.analysis.peak import steps_since_resume
 from minitrain.profiler.analysis.process import process_finding, process_growth, sum_advice
 from minitrain.profiler.analysis.series import TensorGrowth
 from minitrain.profiler.analysis.suspects import best_evidence, confirms, is_proof
+from minitrain.profiler.run.reader import position
 from minitrain.profiler.run.records import Kept, Rank, Step, Trace
 from minitrain.sizes import format_size
 
+_LEAST_STEPS = 8  # since a resume, to show that growth has stopped
 
-def steady_steps(steps: Sequence[Step], mode: str) -> list[Step]:
-    """The steps since the latest warm-up: a resumed process starts its memory afresh."""
-    own = reversed([step for step in steps if step.mode == mode])
+
+def steady_steps(rank: Rank, mode: str) -> list[Step]:
+    """This process's steps since its latest warm-up."""
+    own = reversed([step for step in steps_since_resume(rank) if step.mode == mode])
     return list(itertools.takewhile(lambda step: not step.warmup, own))[::-1]
 
 
-def find_growth(rank: Rank) -> Iterator[Finding]:
-    train = steady_steps(rank.steps, "train")
+def find_growth(rank: Rank) -> list[Finding]:
+    found, cut = list(_growth(rank)), rank.start.resumed_at
+    if found or not cut or len(steady_steps(rank, "train")) >= _LEAST_STEPS:
+        return found
+    earlier = replace(
+        rank,
+        start=replace(rank.start, resumed_at=None),
+        status="cut_off",
+        steps=[step for step in rank.steps if position(step) < cut],
+        traces=[trace for trace in rank.traces if trace.mode == "train" and trace.step < cut],
+        end=None,
+    )
+    doubt = f" That was before the resume at step {cut}; too few steps have run since to tell."
+    return [replace(own, message=own.message + doubt) for own in _growth(earlier)]
+
+
+def _growth(rank: Rank) -> Iterator[Finding]:
+    train = steady_steps(rank, "train")
     mode, leaked = "train", None
     growing, culprits = _confirmed(rank, train, mode)
     if growing is None and rank.steps and (mode := rank.steps[-1].mode) == "test":
-        growing, culprits = _confirmed(rank, steady_steps(rank.steps, mode), mode)
+        growing, culprits = _confirmed(rank, steady_steps(rank, mode), mode)
     cycle = traced_cycle(rank.traces)
     in_garbage = cycle and any(step.collected_bytes for step in train)
     if growing and (is_proof(culprits) or not in_garbage):
@@ -74,6 +94,7 @@ def _confirmed(rank: Rank, steps: list[Step], mode: str) -> tuple[TensorGrowth |
 def _since_restart(rank: Rank) -> list[Trace]:
     """A resumed process starts its collections empty, and may run other code."""
     warm = {step.mode: step.step for step in rank.steps if step.warmup}
+    warm["train"] = max(warm.get("train", 0), rank.start.resumed_at or 0)
     return [trace for trace in rank.traces if trace.step >= warm.get(trace.mode, 0)]
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from minitrain.profiler.analysis.finding import notable
 from minitrain.profiler.run.reader import position
-from minitrain.profiler.run.records import CATEGORIES, Block, Rank, Trace
+from minitrain.profiler.run.records import CATEGORIES, Block, Rank, Step, Trace
 
 ROOT = "(model)"
 NO_MODULE = "(no module)"
@@ -85,11 +85,17 @@ def run_peak(rank: Rank) -> int | None:
     return max(peaks, default=None)
 
 
+def steps_since_resume(rank: Rank) -> list[Step]:
+    """A resumed process starts its memory afresh."""
+    cut = rank.start.resumed_at
+    return [step for step in rank.steps if position(step) >= cut] if cut else rank.steps
+
+
 def lower_since_resume(rank: Rank) -> int | None:
     """The peak since the run last resumed, if the earlier one is far higher or over the limit."""
-    if not (cut := rank.start.resumed_at):
+    if not rank.start.resumed_at:
         return None
-    steps = [step for step in rank.steps if position(step) >= cut]
+    steps = steps_since_resume(rank)
     if rank.status != "out_of_memory" and all(step.mode != "train" for step in steps):
         return None
     whole, since = run_peak(rank) or 0, run_peak(replace(rank, steps=steps, earlier_ends=[])) or 0

@@ -38,6 +38,12 @@ def _replace(path: Path, content: bytes) -> None:
     draft.replace(path)
 
 
+def add_note(folder: RunFolder, text: str) -> None:
+    """To a profile that nothing is writing. A killed process may have left half a line."""
+    with folder.writing(), (folder.rank_path / STEPS).open("a") as file:
+        file.write(f"\n{_encode({'note': text})}\n")
+
+
 class RunWriter:
     def __init__(self, folder: RunFolder, start: Start) -> None:
         self._folder = folder

@@ -32,7 +32,8 @@ class EventFile:
             events = [Event(wall_time=time.time(), file_version="brain.Event:2")]
             if resumed_at is not None:  # TensorBoard drops the points from this step on
                 restart = SessionLog(status=SessionLog.START)
-                events.append(Event(wall_time=time.time(), step=resumed_at, session_log=restart))
+                # Twice, since its Python loader takes the first for the run's own start.
+                events += [Event(wall_time=time.time(), step=resumed_at, session_log=restart)] * 2
             self._append([event.SerializeToString() for event in events])
 
     def write(self, points: Iterable[Point]) -> None:

@@ -4,6 +4,7 @@ import re
 
 from minitrain.profiler.analysis.finding import OWN_PHASES, notable, step_name
 from minitrain.profiler.analysis.findings import peak_phase
+from minitrain.profiler.analysis.leaks import steady_steps
 from minitrain.profiler.analysis.peak import lower_since_resume, module_label
 from minitrain.profiler.analysis.summary import Summary, takes_part
 from minitrain.profiler.run.records import Failure, Start, Step
@@ -84,7 +85,7 @@ def cut_off(summary: Summary) -> str | None:
     if beat and beat.process_bytes:
         where += f", with the process at {format_size(beat.process_bytes)}"
     text = f"{who} was cut off, with no last record (killed, perhaps). Last seen {where}."
-    recent = [step for step in rank.steps if step.mode == "train" and not step.warmup][-100:]
+    recent = steady_steps(rank, "train")[-100:]
     if len(recent) > 1:
         trends = [
             f"{name} went from {format_size(first)} to {format_size(final)}"

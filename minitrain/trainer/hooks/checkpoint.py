@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import sys
 import threading
@@ -12,6 +13,8 @@ from minitrain.errors import UsageError
 from minitrain.registry import HOOKS
 from minitrain.trainer import checkpoint
 from minitrain.trainer.hooks.base import BaseHook
+from minitrain.trainer.hooks.mem_trace import MemTraceHook
+from minitrain.trainer.hooks.tensorboard import TensorBoardHook
 
 if TYPE_CHECKING:
     from minitrain.trainer.trainer import Trainer
@@ -33,12 +36,13 @@ class CheckpointHook(BaseHook):
         self.every, self.keep = every, int(keep)
         self._signal = self._saved_step = 0
         self._unchecked = True
+        self._unfinished = False  # training has gone on, and no step was known to be its last
         self._handlers: dict[int, Any] = {}
 
     def before_train(self, trainer: Trainer) -> None:
         if trainer._folder is None:
             raise UsageError("CheckpointHook needs a run folder: give the Trainer a log_dir.")
-        self._signal, self._saved_step = 0, trainer.states["step"]
+        self._signal, self._saved_step, self._unfinished = 0, trainer.states["step"], False
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 self._handlers[number] = signal.signal(number, self._on_signal)
@@ -53,6 +57,9 @@ class CheckpointHook(BaseHook):
         step = trainer.states["step"]
         last = step == trainer.states["total_steps"] or trainer.should_stop
         due = last or not step % self.every
+        self._unfinished = not last
+        if self._unchecked and trainer._folder and not os.access(trainer._folder.path, os.W_OK):
+            raise UsageError(f"Cannot save checkpoints in {trainer._folder.shown}. Resume a copy.")
         if self._unchecked and not due:
             with trainer._dispatcher.region("CheckpointHook"):
                 checkpoint.check_hooks(trainer)
@@ -60,6 +67,8 @@ class CheckpointHook(BaseHook):
         self._save_or_stop(trainer, due)
 
     def after_train(self, trainer: Trainer) -> None:
+        if self._unfinished:
+            self._saved_step = -1  # an early stop may have set other weights since this step's save
         self._save_or_stop(trainer, due=True)  # a signal may have come in the last evaluation
         self._restore_handlers()
 
@@ -84,5 +93,8 @@ class CheckpointHook(BaseHook):
     def _save(self, trainer: Trainer) -> None:
         if trainer.states["step"] != self._saved_step and trainer._folder is not None:
             with trainer._dispatcher.region("CheckpointHook"):
+                for hook in trainer.hooks:  # after a kill, a resume would not chart these steps
+                    if isinstance(hook, TensorBoardHook | MemTraceHook):
+                        hook._flush()
                 checkpoint.save(trainer, trainer._folder.path, self.keep)
             self._saved_step = trainer.states["step"]

@@ -48,6 +48,10 @@ class MemTraceHook(BaseHook):
         if trainer._folder is not None and trainer._folder is self.profiler._folder:
             trainer._recorded = self.profiler._counts
 
+    def _flush(self) -> None:
+        if self.profiler is not None and self.profiler._recording is not None:
+            self.profiler._recording.flush()
+
     # The trainer calls these five itself: a step's record has to enclose every hook's priority.
 
     def set_mode(self, mode: str | None) -> None:

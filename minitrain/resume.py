@@ -1,0 +1,80 @@
+"""What `--resume` does beside loading a checkpoint: choose the run, guard it, and keep a record."""
+
+import contextlib
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from minitrain.config import Config, differences, load_config
+from minitrain.errors import UsageError, plain
+from minitrain.profiler.run.folder import RunFolder, rank_folders, resolve_run
+from minitrain.profiler.run.writer import add_note
+from minitrain.trainer import Trainer, checkpoint_files
+from minitrain.trainer.hooks import BaseHook
+
+_LATER_CONFIG = "config-from-step-{}.yaml"
+
+
+def run_to_resume(path: str, config: Config) -> Path:
+    run = resolve_run(path)
+    try:
+        first, _ = load_config(run / "config.yaml")
+    except UsageError:  # a run made from Python has no config
+        return run
+    # Starting again at step 0 voids a run's profile, which must not happen on a guess.
+    guessed = run != Path(os.path.expanduser(path)) and not checkpoint_files.saved(run)
+    if guessed and first.model != config.model:
+        raise UsageError(
+            f"The newest run in {path} is {run}, which has another model and no checkpoint. "
+            "Give --resume the run's own folder."
+        )
+    asked = config.log_dir != first.log_dir and config.log_dir
+    if asked and Path(asked).expanduser().resolve() != run.resolve():
+        warnings.warn(
+            f"log_dir is not used: the run goes on in {run}, and its new checkpoints replace the "
+            "older ones. To branch from it, copy that folder and resume the copy.",
+            stacklevel=1,
+        )
+    if changes := differences(first, config.model_copy(update={"log_dir": first.log_dir})):
+        print(plain(f"Changed since the run began: {', '.join(changes)}."), file=sys.stderr)
+    return run
+
+
+@contextlib.contextmanager
+def only_job_in(run: Path) -> Iterator[None]:
+    """A POSIX lock: it ends with the process, and neither a worker nor a copy of the run has it."""
+    with contextlib.ExitStack() as stack:
+        try:
+            os.lockf(stack.enter_context((run / ".lock").open("a")).fileno(), os.F_TLOCK, 0)
+        except BlockingIOError:
+            raise UsageError(
+                f"Another job is still training in {run}. Stop it first, or resume a copy."
+            ) from None
+        except (OSError, AttributeError):
+            pass  # the folder is read-only, or the system has no such locks
+        yield
+
+
+class ResumeRecord(BaseHook):
+    """Once the checkpoint has loaded, writes down what the run's profile would not show."""
+
+    def __init__(self, folder: RunFolder, config_text: str, profiled: bool) -> None:
+        self._folder, self._config_text, self._profiled = folder, config_text, profiled
+
+    def before_train(self, trainer: Trainer) -> None:
+        folder, step = self._folder, trainer.states["step"]
+        if not self._profiled and folder.rank in rank_folders(folder.path):
+            add_note(
+                folder,
+                f"The run was resumed at step {step} with the profiler off. This report, and its "
+                "status, leave out what it did then.",
+            )
+        if folder.rank == 0:
+            later = sorted(folder.path.glob(_LATER_CONFIG.format("*")))
+            latest = later[-1] if later else folder.path / "config.yaml"
+            with folder.writing():
+                if not latest.exists() or latest.read_bytes() != self._config_text.encode():
+                    name = _LATER_CONFIG.format(f"{step:06}")
+                    (folder.path / name).write_text(self._config_text)
