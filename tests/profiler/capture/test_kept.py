@@ -18,7 +18,7 @@ from torch import nn
 from minitrain.profiler import MemProfiler
 from minitrain.profiler.capture import heap
 from minitrain.profiler.run.records import gc_paused
-from tests.helpers import kinds, line_of, loop, mlp, report
+from tests.helpers import kinds, line_of, loop, mlp, python, report
 
 ROW = 64 * 4  # bytes
 
@@ -1073,3 +1073,28 @@ def test_a_tuple_that_another_thread_is_building_is_left_alone():
         go_on.set()
         assert len(built.result()) == 1
     assert not any(own is built.result()[0] for own in held)
+
+
+WITH_WORKER = """
+import gc, psutil, torch
+from minitrain.profiler import MemProfiler
+
+records = [{"boxes": [float(number)], "file": f"{number:0200}"} for number in range(400_000)]
+gc.disable()  # a full collection writes to them too
+model, losses = torch.nn.Linear(4, 1), []
+batches = iter(torch.utils.data.DataLoader(torch.ones(64, 4), num_workers=1))
+with MemProfiler(model, trace=[8], log_dir="run") as profiler:
+    for step in range(12):
+        loss = model(next(batches)).sum()
+        loss.backward()
+        losses.append(loss.detach())
+        profiler.step()
+        if step in (7, 8):
+            print(psutil.Process().memory_full_info().uss)
+"""
+
+
+def test_the_search_for_a_holder_copies_no_data_set_that_a_worker_shares():
+    before, after = map(int, python("-c", WITH_WORKER).stdout.split())
+    assert after - before < 400_000 * 100  # a record takes over 500 bytes
+    assert "the list losses" in report("run")["findings"][0]["message"]

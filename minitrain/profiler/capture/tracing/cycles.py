@@ -1,6 +1,7 @@
 """Tell what only a reference cycle keeps: as the garbage collector would, but freeing nothing."""
 
 import gc
+import itertools
 import sys
 import types
 from collections import Counter, defaultdict
@@ -79,7 +80,7 @@ def _with_contents(known: dict[int, Any]) -> tuple[dict[int, Any], dict[int, lis
             continue  # they lead to everything
         if budget < 0 and key not in known:
             break
-        inside = referents(item)
+        inside = referents(item if key in known else _part_of(item))
         first = inside[:_MOST_OF_ONE]
         budget -= len(first)
         for child in first if len(order) < _MOST_OBJECTS else ():
@@ -90,6 +91,15 @@ def _with_contents(known: dict[int, Any]) -> tuple[dict[int, Any], dict[int, lis
             own for own in map(id, inside if key in known else first) if own in objects
         ]
     return objects, children
+
+
+def _part_of(item: Any) -> Any:
+    """To touch all of a data set would copy every page of it that a forked worker shares."""
+    if type(item) in (list, tuple):
+        return item[-_MOST_OF_ONE:]
+    if type(item) is dict and len(item) > _MOST_OF_ONE:
+        return [*itertools.islice(item.values(), _MOST_OF_ONE)]
+    return item
 
 
 def _reached(
