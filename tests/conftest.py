@@ -1,5 +1,6 @@
 import gc
 import os
+import subprocess
 
 import pytest
 
@@ -45,3 +46,10 @@ def _earlier_files_objects_frozen():
     """Libraries and their caches hold a million, which every collection and census would walk."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture
+def on_a_disk():
+    """Where files are kept in memory, the system cannot take their pages back."""
+    if b"tmpfs" in subprocess.check_output(["stat", "-f", "."]):
+        pytest.skip("the temporary folder is in memory")

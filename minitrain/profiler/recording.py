@@ -231,6 +231,7 @@ class Recording:
             trained if mode == "test" else None,
             seen.graphs.largest_unused(),
             seen.graphs.used_late or None,
+            *self._monitor._parts(),
         )
         self._writer.step(step)
         if self.refusal:

@@ -7,11 +7,12 @@ import lightning
 import pytest
 import torch
 from torch import nn
+from torchmetrics.classification import MulticlassAUROC
 
 from examples.with_hf_trainer import EndSteps, make_trainer
 from examples.with_lightning import Classifier, ProfileMemory, loader
 from minitrain.profiler import MemProfiler
-from tests.helpers import MIB, ROOT, kinds, line_of, mlp, nbytes, report, same_weights
+from tests.helpers import MIB, ROOT, kinds, line_of, loop, mlp, nbytes, report, same_weights
 
 
 def fit(module, *callbacks, batches=10, **settings):
@@ -166,3 +167,15 @@ def test_lightning_knows_the_limits_error_for_running_out_of_memory():
     with pytest.raises(torch.OutOfMemoryError) as caught, profiler:
         torch.empty(2**30)
     assert is_oom_error(caught.value)
+
+
+def test_a_metric_that_is_never_reset_is_told_so():
+    model, metric = nn.Linear(8, 4), MulticlassAUROC(4)
+
+    def loss_of(model):
+        scores = model(torch.randn(32, 8))
+        metric.update(scores.detach(), torch.randint(4, (32,)))
+        return scores.sum()
+
+    (finding,) = loop(model, torch.optim.SGD(model.parameters()), loss_of, steps=12)["findings"]
+    assert "MulticlassAUROC.preds" in finding["message"] and "reset()" in finding["message"]

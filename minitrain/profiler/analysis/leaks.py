@@ -18,7 +18,13 @@ from minitrain.profiler.analysis.finding import (
 from minitrain.profiler.analysis.garbage import find_cycle, traced_cycle
 from minitrain.profiler.analysis.growth import tensor_growths
 from minitrain.profiler.analysis.peak import steps_since_resume
-from minitrain.profiler.analysis.process import process_finding, process_growth, sum_advice
+from minitrain.profiler.analysis.process import (
+    ProcessGrowth,
+    growth_before_death,
+    process_finding,
+    process_growth,
+    sum_advice,
+)
 from minitrain.profiler.analysis.series import TensorGrowth
 from minitrain.profiler.analysis.suspects import best_evidence, confirms, is_proof
 from minitrain.profiler.run.reader import position
@@ -62,17 +68,36 @@ def _growth(rank: Rank) -> Iterator[Finding]:
         traced = {trace.step for trace in rank.traces if trace.mode == mode}
         leaked = leak(growing, mode, culprits, traced)
     yield from find_cycle(cycle, train, leaks=leaked is not None)
-    process = process_growth(train, rank.start.device == "cpu")
+    process = _of_process(rank, train)
     total = next(filter(None, (trace.running_sum for trace in _since_restart(rank))), None)
-    if leaked and process:  # a small tensor that stays can pin a large piece of the heap
-        extra = f" Beside that, the process grows by {format_size(process[1])} a step."
+    apart = process and (process.in_workers or process.first.mode != mode)
+    if leaked and process and not apart:  # a small tensor that stays can pin much of the heap
+        extra = f" Beside that, the process grows by {format_size(process.rate)} a step."
         if total and all(item.how != "graph" for item in culprits):
             extra += f" {sum_advice(total)}"
+        extra += (
+            " If that outlasts the leak, look for NumPy arrays or Python objects that are kept."
+        )
         leaked = replace(leaked, message=leaked.message + extra)
     if leaked:
         yield leaked
-    elif process and not cycle:
-        yield process_finding(*process, train[-1].end_bytes is not None, total)
+    if process and (apart or not (leaked or (cycle and process.rate < 2 * cycle.bytes))):
+        yield process_finding(process, total if process.first.mode == "train" else None)
+
+
+def last_stretch(rank: Rank) -> list[Step]:
+    """The steady steps of training, or of the evaluation that the run was in at its end."""
+    tests = steady_steps(rank, "test") if rank.steps and rank.steps[-1].mode == "test" else []
+    tests = [step for step in tests if step.after_steps == rank.steps[-1].after_steps]
+    return tests if len(tests) > 1 else steady_steps(rank, "train")
+
+
+def _of_process(rank: Rank, train: list[Step]) -> ProcessGrowth | None:
+    inside = rank.start.device == "cpu"
+    found = process_growth(train, inside)
+    if found or rank.status in ("running", "finished"):
+        return found
+    return growth_before_death(last_stretch(rank), inside)
 
 
 def _confirmed(rank: Rank, steps: list[Step], mode: str) -> tuple[TensorGrowth | None, list[Kept]]:
@@ -136,6 +161,8 @@ def _advice(culprit: Kept, kept: Sequence[Kept]) -> str:
             "It keeps each step's autograd graph: give it .item() or a .detach(), or update it "
             "under torch.no_grad()."
         )
+    if (culprit.source or "").startswith("torchmetrics"):
+        return "A metric keeps what it is given until its reset(): call that after each compute()."
     graphs = [item for item in kept if item.how == "graph" and item.entries and not item.bounded]
     if culprit.holder is None and graphs:  # even a used graph keeps its leaves and their gradients
         return f"It may be held through {graphs[0].holder}. {_LEAK_ADVICE['graph']}"

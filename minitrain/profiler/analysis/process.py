@@ -3,24 +3,52 @@
 import itertools
 import statistics
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from minitrain.profiler.analysis.finding import Finding, at
+from minitrain.profiler.analysis.finding import Finding, at, notable, step_name
 from minitrain.profiler.run.records import Step
 from minitrain.sizes import format_size
 
 _WINDOWS = 5
 _LEAST_PROCESS_GROWTH = 16 * 2**20
+_IN_WORKERS = (
+    "mostly in its children, such as the loader's workers. Look for a cache in the data set. A "
+    "forked worker also copies each Python object that it reads, so keep a large index in NumPy "
+    "arrays or tensors."
+)
 
 
-def process_growth(steps: Sequence[Step], tensors_inside: bool) -> tuple[int, float] | None:
-    """The first step and the bytes a step by which the process grows, apart from its tensors."""
+class ProcessGrowth(NamedTuple):
+    first: Step
+    rate: float  # bytes a step
+    in_workers: bool
+
+
+def growth_before_death(steps: Sequence[Step], tensors_inside: bool) -> ProcessGrowth | None:
+    """It may have begun late. Over fewer steps, it must be a notable part of the process."""
+    count = len(steps)
+    while (count := count // 2) >= 2 * _WINDOWS:
+        found = process_growth(steps, tensors_inside, count)
+        if found and notable(found.rate * count, steps[-1].process_bytes or 0):
+            return found
+    return None
+
+
+def process_growth(
+    steps: Sequence[Step], tensors_inside: bool, last: int | None = None
+) -> ProcessGrowth | None:
+    """Apart from its tensors, and from mapped files, whose pages the system can take back."""
     known = [s for s in steps if s.process_bytes is not None]
-    known = known[len(known) // 4 :]  # early growth is the heap settling, and traces
+    # Early growth is the heap settling, and traces.
+    known = known[-last:] if last else known[len(known) // 4 :]
     width = len(known) // _WINDOWS
     if width < 2:
         return None
     known = known[-width * _WINDOWS :]
-    sizes = [(s.process_bytes or 0) - tensors_inside * (s.end_bytes or 0) for s in known]
+    sizes = [
+        (s.process_bytes or 0) - (s.mapped_bytes or 0) - tensors_inside * (s.end_bytes or 0)
+        for s in known
+    ]
     floors = [min(sizes[start : start + width]) for start in range(0, len(sizes), width)]
     rises = [after - before for before, after in itertools.pairwise(floors)]
     typical = statistics.median(rises)
@@ -37,23 +65,32 @@ def process_growth(steps: Sequence[Step], tensors_inside: bool) -> tuple[int, fl
         mean = statistics.mean(repeats) if 10 * new < len(repeats) else 0
         if len(repeats) < _WINDOWS or max(mean, statistics.median(repeats)) < typical / width / 3:
             return None
-    return known[0].step, typical / width
-
-
-def process_finding(since: int, rate: float, counted: bool, total: str | None) -> Finding:
-    tensors = ", and it is not tensors"
-    if not counted:
-        tensors = ". This run could not count tensors, so look first for ones that are kept"
-    return Finding(
-        "process_growth",
-        round(rate),
-        total,
-        f"Process growth: {format_size(rate)} a step since step {since} or before"
-        f"{tensors}. {sum_advice(total)} "
-        f"{'If it still grows,' if total else 'Otherwise'} look for NumPy arrays or Python objects "
-        "that are kept each step, in hooks and the data set; tracemalloc or memray will name the "
-        "line.",
+    first_workers, last_workers = (
+        min(s.worker_bytes or 0 for s in own) for own in (known[:width], known[-width:])
     )
+    in_workers = 2 * (last_workers - first_workers) > floors[-1] - floors[0]
+    return ProcessGrowth(known[0], typical / width, in_workers)
+
+
+def process_finding(growth: ProcessGrowth, total: str | None) -> Finding:
+    first, rate, in_workers = growth
+    message = f"Process growth: {format_size(rate)} a step since "
+    message += f"{step_name(first.step, first.mode)} or before"
+    if in_workers:
+        return Finding("process_growth", round(rate), None, f"{message}, {_IN_WORKERS}")
+    if first.end_bytes is None:
+        message += ". This run could not count tensors, so look first for ones that are kept. "
+    else:
+        message += ", and it is not tensors. "
+    if first.mode == "train":
+        message += f"{sum_advice(total)} {'If it still grows,' if total else 'Otherwise'} look"
+    else:
+        message += "Look"
+    message += (
+        " for NumPy arrays or Python objects that are kept each step, in hooks and the data set; "
+        "tracemalloc or memray will name the line."
+    )
+    return Finding("process_growth", round(rate), total, message)
 
 
 def sum_advice(source: str | None) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import os
+import re
 import sys
 import threading
 import time
@@ -12,6 +13,7 @@ from collections.abc import Callable
 import psutil
 
 _HISTORY = 10_000  # samples and peaks that are kept
+_MAPPED_STEP = 2**20  # of shared pages, after which the files among them are read again
 _REST_FACTOR = 200  # measuring workers is slow, so it gets at most 1/200 of a core
 
 
@@ -23,6 +25,22 @@ def _has_children() -> bool:
     except ChildProcessError:
         return False
     return True
+
+
+def _proc_sizes(path: str, *names: str) -> list[int]:
+    """From one of Linux's tables in kB. One that it lacks is 0."""
+    with open(path, "rb") as file:
+        table = dict(re.findall(rb"(\w+):\s+(\d+) kB", file.read()))
+    return [int(table.get(name.encode(), 0)) * 1024 for name in names]
+
+
+def _private_bytes(child: psutil.Process) -> tuple[int, int]:
+    """All of them, and those that only mirror a file."""
+    with contextlib.suppress(OSError):
+        rollup = f"/proc/{child.pid}/smaps_rollup"
+        clean, dirty = _proc_sizes(rollup, "Private_Clean", "Private_Dirty")
+        return clean + dirty, clean
+    return child.memory_full_info().uss, 0
 
 
 class AsyncMemoryMonitor:
@@ -43,6 +61,7 @@ class AsyncMemoryMonitor:
         self._stop = threading.Event()
         self._text = b""  # of the latest reading, which seldom changes from step to step
         self._resident = self._children_bytes = self._peak = self._recent_peak = 0
+        self._shared = self._mapped = self._children_mapped = 0
         self._samples: deque[tuple[float, int]] = deque(maxlen=_HISTORY)
 
     def start(self) -> None:
@@ -80,11 +99,22 @@ class AsyncMemoryMonitor:
         samples = self._samples.copy()
         return {"time_stamps": [t for t, _ in samples], "mem_stats": [b for _, b in samples]}
 
+    def _parts(self) -> tuple[int | None, int | None]:
+        """Of the latest sample: the pages of mapped files, and the children's other bytes."""
+        mapped = self._children_mapped
+        return self._mapped + mapped or None, max(0, self._children_bytes - mapped) or None
+
     def _sample(self) -> None:
         if self._statm is None:
             self._resident = self._process.memory_info().rss
         elif (text := os.pread(self._statm, 128, 0)) != self._text:
-            self._text, self._resident = text, int(text.split()[1]) * mmap.PAGESIZE
+            pages = text.split()
+            self._text, self._resident = text, int(pages[1]) * mmap.PAGESIZE
+            shared = int(pages[2]) * mmap.PAGESIZE
+            if abs(shared - self._shared) >= _MAPPED_STEP:
+                with contextlib.suppress(OSError):  # the program may have run out of open files
+                    (self._mapped,) = _proc_sizes("/proc/self/status", "RssFile")
+                    self._shared = shared
         size = self.latest = self._resident + self._children_bytes
         if size > self._peak:
             self._peak = size
@@ -93,18 +123,19 @@ class AsyncMemoryMonitor:
         self._samples.append((time.time(), size))
 
     def _measure_children(self) -> None:
-        total = 0
+        total = mapped = 0
         for child in self._process.children(recursive=True) if _has_children() else ():
             with contextlib.suppress(psutil.Error):
-                total += child.memory_full_info().uss
-        self._children_bytes = total
+                private, clean = _private_bytes(child)
+                total, mapped = total + private, mapped + clean
+        self._children_bytes, self._children_mapped = total, mapped
 
     def _run(self) -> None:
         born = children_due = second_due = time.monotonic()
         while not self._stop.wait(self.interval):
             now = time.monotonic()
             if not _has_children():
-                self._children_bytes, born = 0, now
+                self._children_bytes, self._children_mapped, born = 0, 0, now
             elif now >= children_due:
                 began = time.thread_time()
                 self._measure_children()

@@ -69,6 +69,9 @@ class Step(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     after_steps: int | None = None  # of a test step: how many train steps came before it
     eval_graph: EvalGraph | None = None
     used_graphs: list[int] | None = None  # how many steps back is each `eval_graph` that it used
+    # Parts of the process at the step's end: pages of mapped files, and what else workers hold.
+    mapped_bytes: int | None = None
+    worker_bytes: int | None = None
 
 
 class Block(NamedTuple):

@@ -4,7 +4,7 @@ import re
 
 from minitrain.profiler.analysis.finding import OWN_PHASES, notable, step_name
 from minitrain.profiler.analysis.findings import peak_phase
-from minitrain.profiler.analysis.leaks import steady_steps
+from minitrain.profiler.analysis.leaks import last_stretch
 from minitrain.profiler.analysis.peak import lower_since_resume, module_label
 from minitrain.profiler.analysis.summary import Summary, takes_part
 from minitrain.profiler.run.records import Failure, Start, Step
@@ -82,10 +82,13 @@ def cut_off(summary: Summary) -> str | None:
     where = f"after {step_name(last.step, last.mode)}" if last else "before its first step ended"
     if beat and (last is None or (beat.mode == last.mode and beat.step > last.step)):
         where += f", in {beat.phase} of {step_name(beat.step, beat.mode)}"
-    if beat and beat.process_bytes:
-        where += f", with the process at {format_size(beat.process_bytes)}"
+    # The heartbeat may be a second older than the last step.
+    stale = beat and any(s.mode == beat.mode and s.step >= beat.step for s in reversed(rank.steps))
+    newest = last if stale else beat
+    if newest and newest.process_bytes:
+        where += f", with the process at {format_size(newest.process_bytes)}"
     text = f"{who} was cut off, with no last record (killed, perhaps). Last seen {where}."
-    recent = steady_steps(rank, "train")[-100:]
+    recent = last_stretch(rank)[-100:]
     if len(recent) > 1:
         trends = [
             f"{name} went from {format_size(first)} to {format_size(final)}"
@@ -95,7 +98,8 @@ def cut_off(summary: Summary) -> str | None:
             )
             if first is not None
         ]
-        text += f" Trend over its last {len(recent)} steps: {', and '.join(trends)}."
+        steps = f"{len(recent)} {'test ' * (recent[0].mode == 'test')}steps"
+        text += f" Trend over its last {steps}: {', and '.join(trends)}."
     return text
 
 

@@ -1,9 +1,11 @@
 import mmap
+import os
 import subprocess
 import sys
 import time
 
 import psutil
+import pytest
 
 from minitrain.profiler import AsyncMemoryMonitor
 from tests.helpers import MIB
@@ -33,3 +35,22 @@ def test_child_processes_are_included():
         peak = monitor.finish()
         child.communicate(b"\n")
     assert peak > psutil.Process().memory_info().rss + 190 * MIB
+
+
+@pytest.mark.usefixtures("on_a_disk")
+def test_a_childs_own_memory_is_told_from_a_file_that_it_maps():
+    with open("file", "wb") as file:
+        file.write(b"x" * 100 * MIB)
+        file.flush()
+        os.fsync(file.fileno())  # until then, its pages cannot be taken back
+    code = "import mmap; file = open('file', 'r+b'); pages = mmap.mmap(file.fileno(), 0)"
+    code += "; kept = pages[:] + pages[:]; print(flush=True); input()"
+    monitor, pipe = AsyncMemoryMonitor(), subprocess.PIPE
+    monitor.start()
+    before = [size or 0 for size in monitor._parts()]
+    with subprocess.Popen([sys.executable, "-c", code], stdin=pipe, stdout=pipe) as child:
+        child.stdout.readline()
+        monitor.finish()
+        child.communicate(b"\n")
+    gained = [after - size for after, size in zip(monitor._parts(), before, strict=True)]
+    assert gained == pytest.approx([100 * MIB, 200 * MIB], abs=20 * MIB)

@@ -1,0 +1,66 @@
+"""Growth of the process, apart from its tensors."""
+
+import json
+
+import pytest
+
+from minitrain.profiler.analysis.summary import summarize
+from minitrain.profiler.run.records import Heartbeat, Kept, Rank, Start, Step, Trace
+from minitrain.profiler.views.text import cut_off
+from tests.helpers import MIB, python
+
+MAPS = """
+import json, numpy, torch
+from tests.helpers import loop, mlp
+
+numpy.ones((100, 2**18), "float32").tofile("rows")
+model, rows = mlp(), iter(numpy.memmap("rows", "float32", "r").reshape(100, -1))
+loss_of = lambda model: model(torch.full([64], next(rows).sum())).sum()
+result = loop(model, torch.optim.SGD(model.parameters(), 0), loss_of, 100, trace=[])
+sizes = [step["process_bytes"] for step in result["steps"]]
+print(json.dumps([sizes[-1] - sizes[0], result["findings"]]))
+"""
+
+
+@pytest.mark.usefixtures("on_a_disk")
+def test_reading_through_a_mapped_file_is_no_growth():
+    paged, findings = json.loads(python("-c", MAPS).stdout)
+    assert paged > 90 * MIB and findings == []
+
+
+def run(steps, status="cut_off", **more):
+    return summarize([Rank(0, Start("cpu", 1, "", 0, 0), status, steps, **more)])
+
+
+def step(number, mib, mode="train", **more):
+    return Step(number, mode, {}, MIB, MIB, mib * MIB, 1, **more)
+
+
+@pytest.mark.parametrize(("status", "rates"), [("cut_off", [2 * MIB]), ("finished", [])])
+def test_growth_that_began_late_is_found_if_the_run_died(status, rates):
+    steps = [step(n, 400 + 2 * max(0, n - 3000)) for n in range(3500)]
+    assert [finding.bytes for finding in run(steps, status).findings] == rates
+
+
+def test_a_run_that_is_killed_in_an_evaluation_is_judged_by_that():
+    steps = [step(n, 400) for n in range(50)]
+    steps += [step(n, 400 + n, "test", after_steps=50) for n in range(600)]
+    summary = run(steps, last_seen=Heartbeat(500, "test", "forward", 900 * MIB))
+    (finding,) = summary.findings
+    assert finding.bytes == MIB and "since test step" in finding.message
+    assert "with the process at 999.0 MiB" in cut_off(summary)
+    assert "100 test steps" in cut_off(summary) and "900.0 MiB to 999.0 MiB" in cut_off(summary)
+
+
+@pytest.mark.parametrize(("cycle", "more"), [(MIB // 8, ["process_growth"]), (MIB, [])])
+def test_a_cycle_explains_only_growth_of_its_own_size(cycle, more):
+    traces = [Trace(2, "train", [], [(0, "data")], [], [Kept(None, cycle, 1, how="cycle")])]
+    findings = run([step(n, 400 + n) for n in range(100)], "finished", traces=traces).findings
+    assert [finding.kind for finding in findings] == ["reference_cycle", *more]
+
+
+@pytest.mark.parametrize("share", [0, 1])
+def test_growth_in_workers_is_placed_there(share):
+    steps = [step(n, 400 + n, worker_bytes=(50 + share * n) * MIB) for n in range(100)]
+    (finding,) = run(steps, "finished").findings
+    assert finding.bytes == MIB and ("the loader's workers" in finding.message) == share
