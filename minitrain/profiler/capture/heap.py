@@ -6,9 +6,19 @@
 import functools
 import gc
 import operator
+import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, compress
 from typing import Any
+
+from torch import Tensor
+
+from minitrain.engine import autograd
+
+_SAMPLE = 64  # tensors whose referrers are checked; a pass takes longer with each
+_TUPLES = 3  # levels of them around a tensor
+_is_no_tuple = functools.partial(operator.is_not, tuple)
 
 
 def _having(test: Callable[[type], bool], objects: list[Any]) -> Iterator[Any]:
@@ -36,9 +46,35 @@ def instances_of(*bases: type, young: bool = False) -> list[Any]:
     return list(_having(types.__contains__, gc.get_referrers(*types)))
 
 
+def plainly_held(tensors: dict[int, list[Tensor]], variables: list[Any]) -> set[int] | None:
+    """The ids of those that anything else refers to. None if only `contents` can tell what does.
+
+    That is so behind a NumPy array or C++ code. But `contents` writes to every object, which
+    copies all that a forked worker shares, while this only reads them.
+    """
+    level: tuple[Any, ...] = (*chain(*tensors.values()),)
+    ours = Counter(map(id, level * 2))
+    ours.update({id(tensor) for tensor in level if autograd.is_shared(tensor)})
+    counts = zip(map(id, level), [*map(sys.getrefcount, level)], strict=True)
+    held = {key for key, count in counts if count - 1 > ours[key]}  # the iterator has one too
+    level = (*[tensor for tensor in level if id(tensor) in held][:: 1 + len(held) // _SAMPLE],)
+    lists = set(map(id, tensors.values()))
+    for _ in range(_TUPLES):
+        parents = [p for p in gc.get_referrers(*level) if p is not level and id(p) not in lists]
+        seen = set(map(id, gc.get_referents(variables, *_having(_is_no_tuple, parents))))
+        rest = set(map(id, level)) - seen
+        if not rest:
+            return held
+        level = (*(p for p in parents if type(p) is tuple and not rest.isdisjoint(map(id, p))),)
+        if not rest.issubset(map(id, chain(*level))):
+            break
+        del parents
+    return None
+
+
 def contents(variables: list[Any]) -> list[Any]:
     """All that an object refers to. A tuple counts only if an object or a variable has it."""
-    others = listed(functools.partial(operator.is_not, tuple))
+    others = listed(_is_no_tuple)
     found = level = gc.get_referents(variables, *others)
     seen: set[int] = set()
     while level:

@@ -1098,3 +1098,13 @@ def test_the_search_for_a_holder_copies_no_data_set_that_a_worker_shares():
     before, after = map(int, python("-c", WITH_WORKER).stdout.split())
     assert after - before < 400_000 * 100  # a record takes over 500 bytes
     assert "the list losses" in report("run")["findings"][0]["message"]
+
+
+def test_the_list_of_losses_is_named_under_saved_tensor_hooks():
+    model, losses = mlp(), []
+    with MemProfiler(model) as profiler:
+        for _ in range(12):
+            with torch.autograd.graph.save_on_cpu():
+                losses.append(model(torch.ones(256, 64)).square().sum())
+            profiler.step()
+    assert "held by the list losses" in report(profiler)["findings"][0]["message"]

@@ -5,19 +5,20 @@ torch's own `with_stack` has no line for operators such as `a * b`.
 
 import bdb
 import contextlib
+import gc
 import sys
 import threading
 import time
 from bisect import bisect_right
 from collections.abc import Callable
-from types import FrameType, GeneratorType
+from inspect import CO_GENERATOR
+from types import FrameType
 from typing import Any
 
 from torch._dynamo.callback import callback_handler
 
 from minitrain.engine import autograd
 from minitrain.engine.intercept import never_compiled
-from minitrain.profiler.capture.heap import listed
 from minitrain.profiler.capture.source import is_users, shares_variables, source, stack, variables
 
 _CHECK_EVERY = 4096
@@ -36,9 +37,13 @@ def _can_follow(frame: FrameType) -> bool:
     return sys.version_info >= (3, 11) or not shares_variables(frame.f_code)
 
 
-def _paused_frames() -> list[FrameType]:
-    generators = listed({GeneratorType}.__contains__)
-    return [own.gi_frame for own in generators if own.gi_frame and not own.gi_running]
+def _paused_frames(trace: Any) -> list[FrameType]:
+    """Of the generators that have this trace function."""
+    found = gc.get_referrers(trace)
+    if shared := [own for own in found if type(own) is _Both]:
+        found += gc.get_referrers(*shared)
+    frames = (own for own in found if type(own) is FrameType)
+    return [own for own in frames if own.f_code.co_flags & CO_GENERATOR and own.f_back is None]
 
 
 class _Both:
@@ -113,7 +118,7 @@ class LineLog:
         """Python 3.10 caches them for each event, and after it, takes them from that cache."""
         if sys.version_info < (3, 11):
             running = [frame for frame in stack() if is_users(frame.f_code.co_filename)]
-            for frame in (*running, *_paused_frames()):
+            for frame in (*running, *_paused_frames(self._on_line)):
                 if id(frame) != self._checking:
                     variables(frame)
 

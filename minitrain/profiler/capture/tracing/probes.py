@@ -2,7 +2,6 @@
 
 import functools
 import sys
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,13 +9,15 @@ from torch import Tensor, nn
 
 from minitrain.engine import autograd
 from minitrain.profiler.capture.census import Census
-from minitrain.profiler.capture.heap import instances_of
+from minitrain.profiler.capture.heap import contents, instances_of, plainly_held
 from minitrain.profiler.capture.tracing.cycles import Cycles
 from minitrain.profiler.capture.tracing.graphs import Graph, StepGraphs
 from minitrain.profiler.capture.tracing.holders import Holder, find_holder
 from minitrain.profiler.capture.tracing.referrers import (
     Referrers,
     arrays_over,
+    referents,
+    running_variables,
 )
 from minitrain.profiler.run.records import Block
 
@@ -46,20 +47,32 @@ def line_of(block: Block) -> tuple[str | None, str | None, int]:
 
 def _held_by_python(
     census: Census, addresses: set[int], graphs: StepGraphs
-) -> tuple[dict[int, list[Tensor]], set[int]]:
-    """By address; with the ids of those that cover their storage.
+) -> tuple[dict[int, list[Tensor]], dict[int, Any], set[int]]:
+    """By address; with the arrays over them, and the ids of those that cover their storage.
 
     Tensors saved in an autograd graph may have a Python object too, but nothing refers to it.
     """
-    found = {a: own for a, own in census.search().items() if a in addresses or graphs.made(own[0])}
-    tensors = [tensor for own in found.values() for tensor in own]
-    ours = Counter(map(id, tensors * 2))
-    ours.update({id(tensor) for tensor in tensors if autograd.is_shared(tensor)})
-    counts = zip(map(id, tensors), [*map(sys.getrefcount, tensors)], strict=True)
-    held = {key for key, count in counts if count - 1 > ours[key]}  # the iterator has one too
+
+    def search() -> dict[int, list[Tensor]]:
+        return {
+            a: own for a, own in census.search().items() if a in addresses or graphs.made(own[0])
+        }
+
+    variables, arrays = [value for _, value in running_variables()], {}
+    held = plainly_held(found := search(), variables)
+    if held is None:
+        del found  # or its lists would be taken for holders
+        objects, found = contents(variables), search()
+        keys = {id(tensor) for tensors in found.values() for tensor in tensors}
+        held = keys.intersection(map(id, objects))
+        # `.numpy()` fixes a storage's size, so most programs are spared the search for arrays.
+        loose = (t for own in found.values() for t in own if id(t) not in held)
+        shared = [id(tensor) for tensor in loose if not tensor.untyped_storage().resizable()]
+        arrays = arrays_over(shared, objects) if shared else {}
+        held |= keys.intersection(map(id, referents(*arrays.values())))
     found = {address: [t for t in own if id(t) in held] for address, own in found.items()}
     covered = {id(t) for own in found.values() if _cover_their_storage(own) for t in own[:3]}
-    return {address: own[:3] for address, own in found.items() if own}, covered
+    return {address: own[:3] for address, own in found.items() if own}, arrays, covered
 
 
 def _is_small_view(tensor: Tensor) -> bool:
@@ -130,7 +143,7 @@ def probe(
 
     `older` has the address of each survivor's forerunner, if it has one.
     """
-    found, covered = _held_by_python(census, {*survivors, *older.values()}, graphs)
+    found, arrays, covered = _held_by_python(census, {*survivors, *older.values()}, graphs)
     chosen, stand_ins = _sample(survivors, found)
     twins = {a: found[b][0] for a in chosen if (b := older.get(a, 0)) in found}
     # A `total += loss` has an old storage and a new graph.
@@ -142,7 +155,7 @@ def probe(
     sought |= {id(model): model for model in models.values()}
     twin_keys, model_keys = ({key: id(item) for key, item in d.items()} for d in (twins, models))
     del found, twins, models  # or they would be named as the holders
-    referrers = Referrers(sought, arrays_over(sought))
+    referrers = Referrers(sought, arrays)
     cycles = Cycles(referrers)
 
     def is_old(item: Tensor | nn.Module) -> bool:

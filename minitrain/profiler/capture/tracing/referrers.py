@@ -11,7 +11,6 @@ from typing import Any
 import numpy
 from torch import Tensor, nn
 
-from minitrain.profiler.capture.heap import contents
 from minitrain.profiler.capture.source import is_users, stack, variables
 
 DEPTH = 6  # each level is one pass over the heap
@@ -38,33 +37,18 @@ def referents(*objects: Any) -> list[Any]:
     return gc.get_referents(*objects) + [array.base for array in _arrays_in(objects)]
 
 
-def _behind_arrays(sought: dict[int, Any], variables: list[Any]) -> set[int]:
-    """Of the tensors that `.numpy()` may have made, those with no referrer that can be seen."""
-    tensors = (own for own in sought.values() if isinstance(own, Tensor))
-    fixed = (*(own for own in tensors if not own.untyped_storage().resizable()),)
-    if not fixed:
-        return set()
-    parents = [own for own in gc.get_referrers(*fixed) if own is not fixed and own is not sought]
-    return {*map(id, fixed)}.difference(map(id, gc.get_referents(variables, *parents)))
+def arrays_over(tensors: Iterable[int], contents: list[Any]) -> dict[int, Any]:
+    """By id, the NumPy arrays made from `tensors`, and the tuples and dicts of them.
 
-
-def arrays_over(sought: dict[int, Any]) -> dict[int, Any]:
-    """By id, the NumPy arrays made from those tensors, and the tuples and dicts of them.
-
-    The collector lists none of these as referrers, so they are found from all objects down. That
-    writes to each, and so copies every page of them that is shared with a forked worker.
+    The collector lists none of these as referrers, so they are found from `contents` down.
     """
-    variables = [value for _, value in running_variables()]
-    if not (wanted := _behind_arrays(sought, variables)):
-        return {}
-    objects = contents(variables)
-    levels = [_arrays_in(filter(gc.is_tracked, objects))]  # of subclasses, such as masked arrays
-    below: Iterable[Any] = itertools.chain(objects, referents(*levels[0]))
+    levels = [_arrays_in(filter(gc.is_tracked, contents))]  # of subclasses, such as masked arrays
+    below: Iterable[Any] = itertools.chain(contents, referents(*levels[0]))
     for _ in range(DEPTH - 1):
         untracked = itertools.filterfalse(gc.is_tracked, below)
         levels.append([*{id(o): o for o in untracked if type(o) in UNLISTED}.values()])
         below = referents(*levels[-1])
-    found: dict[int, Any] = {}
+    wanted, found = set(tensors), dict[int, Any]()
     for level in reversed(levels):
         found |= {id(o): o for o in level if not wanted.isdisjoint(map(id, referents(o)))}
         wanted.update(found)
