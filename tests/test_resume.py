@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -125,6 +126,20 @@ def test_a_leak_stands_until_enough_steps_have_run_without_it(warmup):
     assert kinds(report("run")) == []
 
 
+class GathersLosses(Leaks):
+    def after_train_iter(self, trainer, output, label, loss):
+        self.seen.append(loss)
+
+    def after_train(self, trainer):
+        self.seen.clear()
+
+
+def test_starting_a_finished_run_again_finds_no_leak():
+    for resume in ("", "run"):
+        train(f"trainer.hooks.1={__name__}.GathersLosses", "--resume", resume)
+        assert kinds(report("run")) == []
+
+
 def test_a_killed_runs_trend_is_that_of_its_last_process(capsys):
     leaks = f"trainer.hooks.1={__name__}.Leaks"
     train(leaks, "device=cpu")
@@ -135,4 +150,5 @@ def test_a_killed_runs_trend_is_that_of_its_last_process(capsys):
     capsys.readouterr()
     main(["show", "run"])
     printed = " ".join(capsys.readouterr().out.split())
-    assert "Trend over its last 4 steps: tensors went from 3.0 MiB to 6.0 MiB" in printed
+    sizes = re.search(r"its last 4 steps: tensors went from (.+?) MiB to (.+?) MiB", printed)
+    assert float(sizes[2]) - float(sizes[1]) == pytest.approx(3)

@@ -17,7 +17,7 @@ from minitrain.profiler.analysis.finding import (
 )
 from minitrain.profiler.analysis.garbage import find_cycle, traced_cycle
 from minitrain.profiler.analysis.growth import tensor_growths
-from minitrain.profiler.analysis.peak import steps_since_resume
+from minitrain.profiler.analysis.peak import run_peak, steps_since_resume
 from minitrain.profiler.analysis.process import (
     ProcessGrowth,
     growth_before_death,
@@ -27,7 +27,6 @@ from minitrain.profiler.analysis.process import (
 )
 from minitrain.profiler.analysis.series import TensorGrowth
 from minitrain.profiler.analysis.suspects import best_evidence, confirms, is_proof
-from minitrain.profiler.run.reader import position
 from minitrain.profiler.run.records import Kept, Rank, Step, Trace
 from minitrain.sizes import format_size
 
@@ -44,16 +43,17 @@ def find_growth(rank: Rank) -> list[Finding]:
     found, cut = list(_growth(rank)), rank.start.resumed_at
     if found or not cut or len(steady_steps(rank, "train")) >= _LEAST_STEPS:
         return found
-    earlier = replace(
-        rank,
-        start=replace(rank.start, resumed_at=None),
-        status="cut_off",
-        steps=[step for step in rank.steps if position(step) < cut],
-        traces=[trace for trace in rank.traces if trace.mode == "train" and trace.step < cut],
-        end=None,
-    )
+    steps = [step for step in rank.steps if step.mode == "train" and step.step < cut]
+    traces = [trace for trace in rank.traces if trace.mode == "train" and trace.step < cut]
+    earlier = Rank(rank.rank, replace(rank.start, resumed_at=None), "finished", steps, traces)
+    # How that process ended is not known, and only that tells a small leak from a hook's list.
+    length, peak = len(steady_steps(earlier, "train")), run_peak(earlier) or 0
     doubt = f" That was before the resume at step {cut}; too few steps have run since to tell."
-    return [replace(own, message=own.message + doubt) for own in _growth(earlier)]
+    return [
+        replace(own, message=own.message + doubt)
+        for own in _growth(earlier)
+        if notable((own.bytes or 0) * length / 2, peak)
+    ]
 
 
 def _growth(rank: Rank) -> Iterator[Finding]:
@@ -70,7 +70,7 @@ def _growth(rank: Rank) -> Iterator[Finding]:
     yield from find_cycle(cycle, train, leaks=leaked is not None)
     process = _of_process(rank, train)
     total = next(filter(None, (trace.running_sum for trace in _since_restart(rank))), None)
-    apart = process and (process.in_workers or process.first.mode != mode)
+    apart = process and (process.in_workers or (leaked and process.first.mode != mode))
     if leaked and process and not apart:  # a small tensor that stays can pin much of the heap
         extra = f" Beside that, the process grows by {format_size(process.rate)} a step."
         if total and all(item.how != "graph" for item in culprits):

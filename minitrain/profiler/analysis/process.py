@@ -2,7 +2,7 @@
 
 import itertools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from minitrain.profiler.analysis.finding import Finding, at, notable, step_name
@@ -27,10 +27,11 @@ class ProcessGrowth(NamedTuple):
 def growth_before_death(steps: Sequence[Step], tensors_inside: bool) -> ProcessGrowth | None:
     """It may have begun late. Over fewer steps, it must be a notable part of the process."""
     count = len(steps)
-    while (count := count // 2) >= 2 * _WINDOWS:
+    while count >= 2 * _WINDOWS:
         found = process_growth(steps, tensors_inside, count)
         if found and notable(found.rate * count, steps[-1].process_bytes or 0):
             return found
+        count //= 2
     return None
 
 
@@ -56,6 +57,10 @@ def process_growth(
     swing = tensors_inside * max((s.peak_bytes or 0) - (s.end_bytes or 0) for s in known)
     if min(rises) < typical / 3 or typical * _WINDOWS < max(_LEAST_PROCESS_GROWTH, swing / 2):
         return None
+    # A mapped page that is written to only moves from the one share to the other.
+    first_mapped, last_mapped = _floors(known, width, lambda step: step.mapped_bytes)
+    if 2 * (first_mapped - last_mapped) > floors[-1] - floors[0]:
+        return None
     # Kernels cache a plan for each new shape, so growth must also show at shapes seen before.
     first = {str(step.batch_shape): step.step for step in reversed(steps)}
     pairs = zip(known[1:], itertools.pairwise(sizes), strict=True)
@@ -65,11 +70,14 @@ def process_growth(
         mean = statistics.mean(repeats) if 10 * new < len(repeats) else 0
         if len(repeats) < _WINDOWS or max(mean, statistics.median(repeats)) < typical / width / 3:
             return None
-    first_workers, last_workers = (
-        min(s.worker_bytes or 0 for s in own) for own in (known[:width], known[-width:])
-    )
+    first_workers, last_workers = _floors(known, width, lambda step: step.worker_bytes)
     in_workers = 2 * (last_workers - first_workers) > floors[-1] - floors[0]
     return ProcessGrowth(known[0], typical / width, in_workers)
+
+
+def _floors(steps: list[Step], width: int, size: Callable[[Step], int | None]) -> list[int]:
+    """In the first window and the last."""
+    return [min(size(step) or 0 for step in own) for own in (steps[:width], steps[-width:])]
 
 
 def process_finding(growth: ProcessGrowth, total: str | None) -> Finding:

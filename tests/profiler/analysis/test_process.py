@@ -64,3 +64,8 @@ def test_growth_in_workers_is_placed_there(share):
     steps = [step(n, 400 + n, worker_bytes=(50 + share * n) * MIB) for n in range(100)]
     (finding,) = run(steps, "finished").findings
     assert finding.bytes == MIB and ("the loader's workers" in finding.message) == share
+
+
+def test_mapped_weights_that_are_written_to_are_no_growth():
+    steps = [step(n, 400, mapped_bytes=(200 - n) * MIB) for n in range(100)]
+    assert run(steps, "finished").findings == []
