@@ -44,15 +44,19 @@ def run_to_resume(path: str, config: Config) -> Path:
 
 @contextlib.contextmanager
 def only_job_in(run: Path) -> Iterator[None]:
-    """A POSIX lock: it ends with the process, and neither a worker nor a copy of the run has it."""
+    """A lock that ends with the process, and that a copy of the run does not have."""
     with contextlib.ExitStack() as stack:
         try:
-            os.lockf(stack.enter_context((run / ".lock").open("a")).fileno(), os.F_TLOCK, 0)
+            import fcntl
+
+            file = stack.enter_context((run / ".lock").open("a"))
+            os.register_at_fork(after_in_child=file.close)  # a worker may outlive a killed job
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise UsageError(
                 f"Another job is still training in {run}. Stop it first, or resume a copy."
             ) from None
-        except (OSError, AttributeError):
+        except (OSError, ImportError):
             pass  # the folder is read-only, or the system has no such locks
         yield
 

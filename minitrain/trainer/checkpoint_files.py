@@ -89,18 +89,19 @@ def write(
     if parallel.rank() == 0:
         facts = {"format": FORMAT, "step": step, "world_size": parallel.world_size()}
         (draft / MANIFEST).write_text(json.dumps(facts))
-        if final.exists():
-            _discard(final)
+        replaced = final.exists() and _set_aside(final)
         draft.rename(final)
+        if replaced:  # only now, since it may have been the only one
+            shutil.rmtree(replaced)
         for old in saved(run)[:-keep]:
-            _discard(old)
+            shutil.rmtree(_set_aside(old))
 
 
-def _discard(path: Path) -> None:
-    # Renamed first, so that a kill leaves no half-deleted folder under a checkpoint's name.
+def _set_aside(path: Path) -> Path:
+    """So that a kill leaves no half-deleted folder under a checkpoint's name."""
     trash = path.with_name(".discarded")
     shutil.rmtree(trash, ignore_errors=True)
-    shutil.rmtree(path.rename(trash))
+    return path.rename(trash)
 
 
 def read_rest(path: Path, rank: int, mapped: bool = False) -> dict[str, Any]:
