@@ -31,6 +31,7 @@ _REFUSALS = (
     *(OSError, AssertionError, ImportError, RuntimeError),
 )
 _FIRST = {torch.optim.Optimizer: "params", torch.optim.lr_scheduler.LRScheduler: "optimizer"}
+NOT_A_TENSOR = "is a list: for a tensor, write {type: torch.tensor, data: [1.0, 2.0]}"
 _NUMBER = r"[-+]?[\d.]+([eE][-+]?\d+)?"
 # Python's spellings, which YAML reads as text, and what to write for each.
 _SPELLINGS = {
@@ -195,9 +196,8 @@ class Builder:
             reason = str(cause).strip().partition("\n")[0]
             slips = _slips(value, _SPELLINGS | {_NUMBER: "a number with no quotes"})
             if "Tensor" in reason:
-                tensor = "is a list: for a tensor, write {type: torch.tensor, data: [1.0, 2.0]}"
                 slips |= {
-                    n: tensor for n, own in value.items() if n != "args" and type(own) is list
+                    n: NOT_A_TENSOR for n, own in value.items() if n != "args" and type(own) is list
                 }
             reason += "".join(f". {name} {slip}" for name, slip in slips.items())
             raise self._document.error(key, f": {value['type']} refused: {reason}") from error

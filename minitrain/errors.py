@@ -5,7 +5,8 @@ import difflib
 import inspect
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from types import CodeType
 
 
 class UsageError(ValueError):
@@ -31,11 +32,18 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {by_lower[near[0]]}?" if near else ""
 
 
+def _names_in(codes: Iterable[CodeType]) -> Iterator[str]:
+    for code in codes:
+        yield from code.co_names
+        yield from _names_in(own for own in code.co_consts if isinstance(own, CodeType))
+
+
 def warn_of_unknown_events(hook: object, base: type, prefixes: tuple[str, ...]) -> None:
     """A method that is named like an event of `base`, but is none, would do nothing in silence."""
     members = [item for kind in type(hook).__mro__ for item in vars(kind).items()]
     methods = [(name, own) for name, own in members if inspect.isfunction(own)]
-    known = {*vars(base), *(name for _, own in methods for name in own.__code__.co_names)}
+    codes = (getattr(inspect.unwrap(own), "__code__", own.__code__) for _, own in methods)
+    known = {*vars(base), *_names_in(codes)}  # what it calls itself is a helper
     events = [name for name in vars(base) if name.startswith(prefixes)]
     for name, _ in methods:
         if name.startswith(prefixes) and name not in known:

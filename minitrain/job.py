@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
-from minitrain.builder import Builder, loss_arguments
+from minitrain.builder import NOT_A_TENSOR, Builder, loss_arguments
 from minitrain.config import Config
 from minitrain.engine import BaseOpHook, BaseSchedule, Engine, parallel
 from minitrain.registry import DATASETS, HOOKS, MODELS, OPHOOKS, SCHEDULES, Registry
@@ -86,6 +86,9 @@ class Job:
         if self._loss_arguments(key, spec):
             function = self._builder.resolve(spec["type"], (*key, "type"))
             options = self._builder.build({n: spec[n] for n in spec if n != "type"}, key)
+            torchs = getattr(function, "__module__", "") == "torch.nn.functional"
+            if torchs and type(options.get("weight")) is list:
+                raise self.document.error((*key, "weight"), f"{NOT_A_TENSOR}.")
             return partial(function, **options) if options else function
         built = self._builder.build(spec, key, registry, **given)
         if not isinstance(built, kind):

@@ -121,6 +121,7 @@ def test_an_override_leaves_an_aliased_section_alone():
         (TOY, ["log_dir=off"], ["log_dir should be a folder", "put ./ before it"]),
         (TOY, ["--fast"], ["--fast"]),
         (TOY, ["optimizer.betas=(0.9, 0.99)"], ["AdamW refused", "write a list as"]),
+        (TOY, [f"criterion={{type: {ENTROPY}, weight: [1, 2]}}"], ["type: torch.tensor"]),
         (TOY, ["criterion.weight=[1, 2]"], ["weight is a list", "type: torch.tensor"]),
         (TOY, ["lr_scheduler={type: StepLR, step_size: 1, by_epoch: yes}"], ["LRSchedulerHook"]),
         (TOY, [f"criterion={{type: {ENTROPY}, label_smothing: 0.1}}"], ["label_smoothing?"]),

@@ -1,5 +1,6 @@
 """Loaders whose order is the same on any number of ranks."""
 
+import inspect
 import itertools
 import multiprocessing
 import os
@@ -97,7 +98,9 @@ class Loader:
         self.stride = batch_size * parallel.world_size()
         self._epoch = -1  # a test loader's stays so
         self._batches: _Batches | None = None
-        self._set_epoch = getattr(dataset, "set_epoch", None) if shuffle else None
+        self._shuffled_stream = (
+            dataset if shuffle and isinstance(dataset, IterableDataset) else None
+        )
         options: dict[str, Any] = {"num_workers": num_workers, "pin_memory": pin_memory}
         options |= {"generator": self._generator, "worker_init_fn": _start_worker}
         options["multiprocessing_context"] = _start_method() if num_workers else None
@@ -127,12 +130,18 @@ class Loader:
         """Every rank reads the whole stream and takes its turn."""
         return itertools.islice(self._loader, parallel.rank(), None, parallel.world_size())
 
+    def tell_stream(self, epoch: int) -> None:
+        tell: Any = getattr(self._shuffled_stream, "set_epoch", None)
+        try:
+            inspect.signature(tell).bind(epoch)
+        except TypeError:  # it has none, or one that needs more
+            return
+        tell(epoch)
+
     def seek(self, epoch: int, samples: int) -> bool:
         """Make the next pass start `samples` into `epoch`. False if a stream cannot."""
         self._generator.manual_seed(self._seed + epoch)
         self._epoch = epoch
         if self._batches is not None:
             self._batches.epoch, self._batches.skip = epoch, samples
-        elif self._set_epoch is not None:
-            self._set_epoch(epoch)
         return self._batches is not None

@@ -18,6 +18,7 @@ from minitrain.profiler.mem_profiler import recording_profiler
 from minitrain.profiler.run.folder import RunFolder, claim
 from minitrain.trainer import checkpoint
 from minitrain.trainer.changed_settings import group_setup
+from minitrain.trainer.data import Loader
 from minitrain.trainer.dispatch import Dispatcher
 from minitrain.trainer.hooks import (
     AccuracyHook,
@@ -162,6 +163,8 @@ class Trainer:
     def _train_epoch(self, loader: Iterable[Any], done: Callable[[], bool]) -> None:
         self.engine.train()
         self._set_mode("train")
+        if isinstance(loader, Loader):  # first, so that a hook may tell it otherwise
+            loader.tell_stream(self.states["epoch"])
         self._dispatcher.call("before_train_epoch", self)
         batches = self._position.start(loader, self.states["epoch"])
         while not done() and self._step("train", batches):

@@ -473,8 +473,9 @@ def test_accuracy_can_be_told_that_the_criterion_shifts():
 
 def test_a_misnamed_event_gets_a_warning_and_a_helper_gets_none():
     class Ported(BaseHook):
+        @torch.no_grad()
         def after_train(self, trainer):
-            self.after_everything()
+            all(self.after_everything() for _ in range(2))
 
         def after_everything(self): ...
         def before_train_iters(self, trainer): ...

@@ -28,8 +28,8 @@ class AccuracyHook(BaseHook):
     """
 
     priority = 0
-    _shift: bool | None = None
-    _class_dim: int | None = None
+    _shifted_labels: bool | None = None
+    _given_dim: int | None = None
     _seen_dim: int | None = None  # of the latest batch whose shapes left no doubt
 
     def __init__(
@@ -40,7 +40,7 @@ class AccuracyHook(BaseHook):
         class_dim: int | None = None,
     ) -> None:
         super().__init__(priority)
-        self._shift, self._class_dim = shift, class_dim
+        self._shifted_labels, self._given_dim = shift, class_dim
         self._totals = {"train": [0.0, 0.0], "test": [0.0, 0.0]}  # right and all, over all ranks
         self._new = {"train": [0, 0], "test": [0, 0]}  # on this rank, and not yet added to those
 
@@ -66,10 +66,10 @@ class AccuracyHook(BaseHook):
                 "AccuracyHook needs a score for each class, and class numbers as labels."
             )
         criterion = trainer.engine.criterion
-        dim = self._classes(scores, label, criterion)
+        dim = self._dim_of_classes(scores, label, criterion)
         if scores.shape[dim] == 1:  # a logit or a probability: there is no telling
             return warnings.warn("No accuracy: it needs a score for each class.", stacklevel=1)
-        guess, shift = scores.argmax(dim), self._shift
+        guess, shift = scores.argmax(dim), self._shifted_labels
         if shift is None and criterion is None:
             model = unwrap(trainer.engine.model)
             # A user's wrapper may pass on a causal model's own output.
@@ -82,10 +82,10 @@ class AccuracyHook(BaseHook):
         new[0] += int(((guess == label) & counted).count_nonzero())
         new[1] += int(counted.count_nonzero())
 
-    def _classes(self, scores: Tensor, label: Tensor, criterion: Any) -> int:
+    def _dim_of_classes(self, scores: Tensor, label: Tensor, criterion: Any) -> int:
         """torch's losses put the classes second, and sequence models put them last."""
-        if self._class_dim is not None:
-            return self._class_dim
+        if self._given_dim is not None:
+            return self._given_dim
         last = scores.shape[:-1] == label.shape
         if not last or (scores.shape[0], *scores.shape[2:]) != label.shape or scores.dim() < 3:
             self._seen_dim = -1 if last else 1

@@ -100,8 +100,8 @@ def piled_gradients(blocks: list[Block]) -> list[Kept]:
     new = [block for block in gradients if block.start and block.end is None]
     first = min((block.start for block in new), default=math.inf)
     old = [block for block in gradients if not block.start and (block.end or 0) > first]
-    modules = {block.module for block in old}
-    new = [block for block in new if block.module in modules]
+    sparse = {block.module for block in old if block.dtype == "int64"}  # their indices
+    old, new = ([block for block in own if block.module in sparse] for own in (old, new))
     gain = sum(block.bytes for block in new) - sum(block.bytes for block in old)
     if gain <= 0:
         return []
