@@ -105,9 +105,13 @@ class Trainer:
         last_epoch = None if epochs is None else states["epoch"] + epochs
         self.should_stop = False
         group_setup(self.engine.optimizer)  # noted now, for checkpoints
-        with self._running(hooks, display_progress, resume):
+
+        def count_steps() -> None:
             self._position.rescale(train_dataloader)
             states["total_steps"] = self._total_steps(train_dataloader, last_epoch, last_step)
+
+        with self._running(hooks, display_progress, resume, before_attaching=count_steps):
+            count_steps()  # a hook may have changed the accumulation
 
             def done() -> bool:
                 out_of_steps = last_step is not None and states["step"] >= last_step
@@ -276,6 +280,7 @@ class Trainer:
         extra: Iterable[BaseHook],
         display_progress: bool,
         resume: str | os.PathLike[str] | None = None,
+        before_attaching: Callable[[], None] = lambda: None,
     ) -> Iterator[None]:
         """Attach hooks for one call. A hook may call `evaluate`, which then uses the same ones."""
         if self._dispatcher.hooks:
@@ -294,6 +299,7 @@ class Trainer:
             hook_states = {} if resume is None else checkpoint.restore(self, resume)
             if self._folder is None and isinstance(self._log_dir, str | os.PathLike):
                 self._folder = claim(self._log_dir, parallel.rank(), parallel.world_size())
+            before_attaching()
             with checkpoint.restoring_hooks(self, hook_states):
                 self._dispatcher.call("after_hook_is_attached", self)
             del hook_states

@@ -2,6 +2,7 @@ import errno
 import gc
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -673,8 +674,8 @@ def test_a_tilde_is_the_home_folder_for_a_checkpoint_and_a_report(monkeypatch, t
 
 class OwnSchedule(BaseHook):
     def after_hook_is_attached(self, trainer):
-        optimizer = trainer.engine.optimizer
-        self.scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 0.01, total_iters=6)
+        optimizer, steps = trainer.engine.optimizer, trainer.states["total_steps"]
+        self.scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 0.01, total_iters=steps)
 
     def after_train_iter(self, trainer, *_):
         self.scheduler.step()
@@ -687,10 +688,10 @@ class OwnSchedule(BaseHook):
 
 
 def test_a_scheduler_that_a_hook_makes_resumes_at_its_rate():
-    own = ["lr_scheduler=null", f"trainer.hooks=[CheckpointHook, {__name__}.OwnSchedule]"]
-    train(*own, "log_dir=whole", "trainer.max_steps=9")
-    train(*own, "log_dir=parts", "trainer.max_steps=4")
-    train(*own, "--resume", "parts", "trainer.max_steps=9")
+    own = ["lr_scheduler=null", "trainer.max_steps=9", f"trainer.hooks.1={__name__}.OwnSchedule"]
+    train(*own, "log_dir=whole")
+    shutil.copytree("whole", "parts", ignore=shutil.ignore_patterns("step-000009"))
+    train(*own, "--resume", "parts")
     same_weights(load_weights("whole"), load_weights("parts"))
 
 
