@@ -42,6 +42,10 @@ def blobs(size=64):
     return TensorDataset(points, (points.sum(1) > 0).long())
 
 
+def images():
+    return TensorDataset(torch.rand(512, 1, 8, 8), torch.randint(10, (512,)))
+
+
 def unpicklable_blobs():
     """Only a forked worker can be given these."""
     data = blobs()

@@ -28,6 +28,8 @@ from tests.helpers import MIB, ROOT, TOY, line_of, needs_torchscript, python, re
 HERE = "tests.estimate.test_estimate"
 GPT = [str(ROOT / "configs/gpt.yaml"), "model.layers=2", "data.test=null", "trainer.max_steps=3"]
 DIGITS = [str(ROOT / "configs/digits.yaml"), "trainer.max_steps=3"]
+# Each try of --measure would import scikit-learn.
+IMAGES = [*DIGITS, "data.train=tests.helpers.images", "data.test=tests.helpers.images"]
 
 
 def hugging_face(model, config, extra=""):
@@ -277,7 +279,7 @@ def test_each_what_if_row_is_the_estimate_of_its_overrides(capsys):
         assert again["peak_bytes"] == row["peak_bytes"]
 
 
-@pytest.mark.parametrize(("arguments", "limit"), [(GPT, 20 * MIB), (DIGITS, 4 * MIB)])
+@pytest.mark.parametrize(("arguments", "limit"), [(GPT, 20 * MIB), (IMAGES, 4 * MIB)])
 def test_the_measured_fit_runs_and_one_more_sample_fails(arguments, limit, capsys):
     arguments = [*arguments, "device=cpu"]
     found = estimate(capsys, *arguments, "--fit", str(limit), "--measure", "--no-what-if")
