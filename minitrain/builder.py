@@ -5,6 +5,7 @@ import re
 import traceback
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from inspect import Parameter
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,7 @@ _REFUSALS = (
     *(OSError, AssertionError, ImportError, RuntimeError),
 )
 _FIRST = {torch.optim.Optimizer: "params", torch.optim.lr_scheduler.LRScheduler: "optimizer"}
-NOT_A_TENSOR = "is a list: for a tensor, write {type: torch.tensor, data: [1.0, 2.0]}"
+_NOT_A_TENSOR = "is a list: for a tensor, write {type: torch.tensor, data: [1.0, 2.0]}"
 _NUMBER = r"[-+]?[\d.]+([eE][-+]?\d+)?"
 # Python's spellings, which YAML reads as text, and what to write for each.
 _SPELLINGS = {
@@ -196,14 +197,22 @@ class Builder:
             reason = str(cause).strip().partition("\n")[0]
             slips = _slips(value, _SPELLINGS | {_NUMBER: "a number with no quotes"})
             if "Tensor" in reason:
-                slips |= {
-                    n: NOT_A_TENSOR for n, own in value.items() if n != "args" and type(own) is list
-                }
+                lists = (n for n, own in value.items() if n != "args" and type(own) is list)
+                slips |= dict.fromkeys(lists, _NOT_A_TENSOR)
             reason += "".join(f". {name} {slip}" for name, slip in slips.items())
             raise self._document.error(key, f": {value['type']} refused: {reason}") from error
         for name, slip in _slips(value, _SPELLINGS).items():
             self._warn((*key, name), f"{slip}, if that is what you mean.")
         return built
+
+    def bind(self, spec: dict[str, Any], key: Key) -> Callable[..., Any]:
+        """A function that is to be called later, with its other arguments."""
+        function = self.resolve(spec["type"], (*key, "type"))
+        options = self.build({name: spec[name] for name in spec if name != "type"}, key)
+        of_torch = getattr(function, "__module__", "") == "torch.nn.functional"
+        if of_torch and type(options.get("weight")) is list:
+            raise self._document.error((*key, "weight"), f"{_NOT_A_TENSOR}.")
+        return partial(function, **options) if options else function
 
     def _beside_config(self, path: Any) -> Any:
         """A `path` that is not in the working directory may be relative to the config."""

@@ -2,11 +2,8 @@
 
 import contextlib
 import difflib
-import inspect
 import os
-import warnings
-from collections.abc import Iterable, Iterator
-from types import CodeType
+from collections.abc import Iterable
 
 
 class UsageError(ValueError):
@@ -30,25 +27,6 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     by_lower = {choice.lower(): choice for choice in choices}
     near = difflib.get_close_matches(word.lower(), by_lower, n=1)
     return f" Did you mean {by_lower[near[0]]}?" if near else ""
-
-
-def _names_in(codes: Iterable[CodeType]) -> Iterator[str]:
-    for code in codes:
-        yield from code.co_names
-        yield from _names_in(own for own in code.co_consts if isinstance(own, CodeType))
-
-
-def warn_of_unknown_events(hook: object, base: type, prefixes: tuple[str, ...]) -> None:
-    """A method that is named like an event of `base`, but is none, would do nothing in silence."""
-    members = [item for kind in type(hook).__mro__ for item in vars(kind).items()]
-    methods = [(name, own) for name, own in members if inspect.isfunction(own)]
-    codes = (getattr(inspect.unwrap(own), "__code__", own.__code__) for _, own in methods)
-    known = {*vars(base), *_names_in(codes)}  # what it calls itself is a helper
-    events = [name for name in vars(base) if name.startswith(prefixes)]
-    for name, _ in methods:
-        if name.startswith(prefixes) and name not in known:
-            text = f"{type(hook).__name__}.{name} is no event, so minitrain never calls it."
-            warnings.warn(f"{text}{did_you_mean(name, events)}", stacklevel=1)
 
 
 def as_typed(path: str) -> str:

@@ -4,14 +4,13 @@ import contextlib
 import os
 import warnings
 from collections.abc import Callable, Sized
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
-from minitrain.builder import NOT_A_TENSOR, Builder, loss_arguments
+from minitrain.builder import Builder, loss_arguments
 from minitrain.config import Config
 from minitrain.engine import BaseOpHook, BaseSchedule, Engine, parallel
 from minitrain.registry import DATASETS, HOOKS, MODELS, OPHOOKS, SCHEDULES, Registry
@@ -84,12 +83,7 @@ class Job:
         if isinstance(spec, str):  # a function to use as it is
             return self._builder.resolve(spec, key)
         if self._loss_arguments(key, spec):
-            function = self._builder.resolve(spec["type"], (*key, "type"))
-            options = self._builder.build({n: spec[n] for n in spec if n != "type"}, key)
-            torchs = getattr(function, "__module__", "") == "torch.nn.functional"
-            if torchs and type(options.get("weight")) is list:
-                raise self.document.error((*key, "weight"), f"{NOT_A_TENSOR}.")
-            return partial(function, **options) if options else function
+            return self._builder.bind(spec, key)
         built = self._builder.build(spec, key, registry, **given)
         if not isinstance(built, kind):
             found = type(built).__name__

@@ -10,7 +10,7 @@ from torch import nn
 from minitrain.engine import autograd
 from minitrain.engine.backward_calls import BackwardCalls
 from minitrain.engine.intercept import never_compiled, observable, observe
-from minitrain.errors import warn_of_unknown_events
+from minitrain.engine.misnamed import warn_of_unknown_events
 
 
 class BaseOpHook:

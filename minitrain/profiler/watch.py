@@ -6,7 +6,7 @@ from typing import Literal
 
 from minitrain.profiler.analysis.floor import Growth
 from minitrain.profiler.analysis.growth import TensorTrend
-from minitrain.profiler.analysis.leaks import leak
+from minitrain.profiler.analysis.leak_finding import leak
 from minitrain.profiler.analysis.series import TensorGrowth
 from minitrain.profiler.analysis.suspects import best_evidence, shows
 from minitrain.profiler.announcer import Announcer

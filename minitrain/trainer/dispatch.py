@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from minitrain.engine.misnamed import warn_of_unknown_events
 from minitrain.engine.nested import map_tensors
-from minitrain.errors import warn_of_unknown_events
 from minitrain.trainer.hooks import BaseHook
 
 _BUILT_IN = "other"  # the phase of minitrain's own hooks

@@ -1,23 +1,15 @@
-"""The finding for a leak, weighed against reference cycles and growth of the process."""
+"""Decide what a run's growth is: a leak, a reference cycle, or growth of the process."""
 
 import itertools
 from collections import Counter
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
-from minitrain.profiler.analysis.climbs import FIRM_RISES
-from minitrain.profiler.analysis.finding import (
-    NOTABLE_BYTES,
-    OWN_PHASES,
-    Finding,
-    at,
-    notable,
-    short_source,
-    step_name,
-)
+from minitrain.profiler.analysis.finding import OWN_PHASES, Finding, notable
 from minitrain.profiler.analysis.garbage import find_cycle, traced_cycle
 from minitrain.profiler.analysis.growth import tensor_growths
-from minitrain.profiler.analysis.peak import run_peak, steps_since_resume
+from minitrain.profiler.analysis.leak_finding import leak
+from minitrain.profiler.analysis.peak import run_peak
 from minitrain.profiler.analysis.process import (
     ProcessGrowth,
     growth_before_death,
@@ -26,17 +18,12 @@ from minitrain.profiler.analysis.process import (
     sum_advice,
 )
 from minitrain.profiler.analysis.series import TensorGrowth
+from minitrain.profiler.analysis.stretches import last_stretch, steady_steps, traces_since_restart
 from minitrain.profiler.analysis.suspects import best_evidence, confirms, is_proof
-from minitrain.profiler.run.records import Kept, Rank, Step, Trace
+from minitrain.profiler.run.records import Kept, Rank, Step
 from minitrain.sizes import format_size
 
 _LEAST_STEPS = 8  # since a resume, to show that growth has stopped
-
-
-def steady_steps(rank: Rank, mode: str) -> list[Step]:
-    """This process's steps since its latest warm-up."""
-    own = reversed([step for step in steps_since_resume(rank) if step.mode == mode])
-    return list(itertools.takewhile(lambda step: not step.warmup, own))[::-1]
 
 
 def find_growth(rank: Rank) -> list[Finding]:
@@ -69,7 +56,7 @@ def _growth(rank: Rank) -> Iterator[Finding]:
         leaked = leak(growing, mode, culprits, traced)
     yield from find_cycle(cycle, train, leaks=leaked is not None)
     process = _of_process(rank, train)
-    total = next(filter(None, (trace.running_sum for trace in _since_restart(rank))), None)
+    total = next(filter(None, (trace.running_sum for trace in traces_since_restart(rank))), None)
     apart = process and (process.in_workers or (leaked and process.first.mode != mode))
     if leaked and process and not apart:  # a small tensor that stays can pin much of the heap
         extra = f" Beside that, the process grows by {format_size(process.rate)} a step."
@@ -83,13 +70,6 @@ def _growth(rank: Rank) -> Iterator[Finding]:
         yield leaked
     if process and (apart or not (leaked or (cycle and process.rate < 2 * cycle.bytes))):
         yield process_finding(process, total if process.first.mode == "train" else None)
-
-
-def last_stretch(rank: Rank) -> list[Step]:
-    """The steady steps of training, or of the evaluation that the run was in at its end."""
-    tests = steady_steps(rank, "test") if rank.steps and rank.steps[-1].mode == "test" else []
-    tests = [step for step in tests if step.after_steps == rank.steps[-1].after_steps]
-    return tests if len(tests) > 1 else steady_steps(rank, "train")
 
 
 def _of_process(rank: Rank, train: list[Step]) -> ProcessGrowth | None:
@@ -106,7 +86,7 @@ def _confirmed(rank: Rank, steps: list[Step], mode: str) -> tuple[TensorGrowth |
     firsts = [(step.end_bytes or 0, step.blocks or 0) for step in (*steps[:1], *update)]
     if all((steps[-1].end_bytes or 0) <= a and (steps[-1].blocks or 0) <= b for a, b in firsts):
         return None, []  # growth ends on a new high, and most runs are spared the walk below
-    traces = _since_restart(rank)
+    traces = traces_since_restart(rank)
     traces = traces if any(trace.kept for trace in traces) else rank.traces
     counts = Counter(step.mode for step in rank.steps)
     for growth in tensor_growths(steps, died=rank.status == "out_of_memory"):
@@ -114,13 +94,6 @@ def _confirmed(rank: Rank, steps: list[Step], mode: str) -> tuple[TensorGrowth |
         if confirms(growth, culprits) and _lasts(growth, rank, steps):
             return growth, culprits
     return None, []
-
-
-def _since_restart(rank: Rank) -> list[Trace]:
-    """A resumed process starts its collections empty, and may run other code."""
-    warm = {step.mode: step.step for step in rank.steps if step.warmup}
-    warm["train"] = max(warm.get("train", 0), rank.start.resumed_at or 0)
-    return [trace for trace in rank.traces if trace.step >= warm.get(trace.mode, 0)]
 
 
 def _lasts(growth: TensorGrowth, rank: Rank, steps: list[Step]) -> bool:
@@ -140,111 +113,3 @@ def _lasts(growth: TensorGrowth, rank: Rank, steps: list[Step]) -> bool:
     later = [rank.end.phases, *(s.phases for s in rank.steps if (s.after_steps or 0) > last.step)]
     hooked = any(name not in OWN_PHASES for phases in later for name in phases)
     return not (released and small and hooked)
-
-
-_LEAK_ADVICE = {
-    "sparse": "Its sparse state gains rows at each step: use SparseAdam, or SGD without momentum.",
-    "gradient": "It gains rows at each backward: call zero_grad() on it, or freeze its weight.",
-    "weights": "The model gains weights as it trains: make its layers once, or bound their size.",
-    "hook": "A tensor's hook refers back to that tensor, so neither is ever freed: remove the hook "
-    "after backward, or let it use a .detach().",
-    "view": "Each entry is a view that keeps its whole storage alive: store a .clone() of it.",
-    "graph": "Each entry keeps its autograd graph: store .item() or a detached summary, or if no "
-    "backward follows, use torch.no_grad().",
-    None: "Store .item() or a summary in place of the tensor, or bound what is kept.",
-}
-
-
-def _advice(culprit: Kept, kept: Sequence[Kept]) -> str:
-    if culprit.how == "graph" and not culprit.entries:
-        return (
-            "It keeps each step's autograd graph: give it .item() or a .detach(), or update it "
-            "under torch.no_grad()."
-        )
-    if (culprit.source or "").startswith("torchmetrics"):
-        return "A metric keeps what it is given until its reset(): call that after each compute()."
-    graphs = [item for item in kept if item.how == "graph" and item.entries and not item.bounded]
-    if culprit.holder is None and graphs:  # even a used graph keeps its leaves and their gradients
-        return f"It may be held through {graphs[0].holder}. {_LEAK_ADVICE['graph']}"
-    return _LEAK_ADVICE[culprit.how]
-
-
-def leak(
-    growth: TensorGrowth,
-    mode: str,
-    kept: Sequence[Kept],
-    traced: Container[int] = (),
-    title: str = "Leak",
-) -> Finding | None:
-    """The finding for a growth, or None if what was `kept` shows it to be no lasting leak."""
-    culprit = next((item for item in kept if item.how != "cycle" and not item.bounded), None)
-    if (kept and culprit is None) or not confirms(growth, kept):
-        return None
-    share = _share_of(culprit, kept, growth) if culprit else (growth, 0.0)
-    if share is None:
-        return None
-    growth, rest = share
-    timing, size = growth.timing, growth.bytes_per_step
-    message = f"{title}: {_rate(growth)} since {step_name(timing.since, mode)}"
-    if culprit is None:
-        message += ". No trace caught it"
-        again = mode == "train" and timing.latest not in traced
-        steps = f"{timing.latest - 1}," * (timing.interval > 1) + str(timing.latest)
-        steps += f",{timing.latest + 1}" * growth.in_climbs
-        message += f": rerun with profiler.trace=[{steps}]." if again else "."
-    else:
-        message += f", allocated{at(culprit.source)}" if culprit.source else ""
-        if culprit.holder:
-            message += f"{' and' if culprit.source else ','} held by {culprit.holder}"
-        if culprit.via and culprit.via != culprit.source:
-            message += f", through the result of {short_source(culprit.via)}"
-        message += f". {_advice(culprit, kept)}"
-        if rest >= NOTABLE_BYTES:
-            message += f" Steps that no trace caught added another {format_size(rest)}."
-    source = culprit.source if culprit else None
-    return Finding("leak", None if size is None else max(1, round(size)), source, message)
-
-
-def _share_of(
-    culprit: Kept, kept: Sequence[Kept], growth: TensorGrowth
-) -> tuple[TensorGrowth, float] | None:
-    """The growth at the rate that is theirs, and the other bytes; None if theirs do not last."""
-    rate, timing = growth.bytes_per_step, growth.timing
-    if rate is None:
-        return replace(growth, bytes_per_step=_traced_rate(growth, culprit, kept)), 0
-    if growth.tentative and growth.in_climbs:  # most of the rate may have come only once
-        traced = sum(item.bytes for item in kept)
-        return replace(growth, bytes_per_step=traced if 2 * traced < rate else rate), 0
-    # A list of losses is not charged with one copy of the model, or with a window that is filling.
-    own = [item for item in kept if not item.bounded]
-    size, blocks = sum(item.bytes for item in own), sum(item.blocks for item in own)
-    whole = timing.interval == 1 and all(k.entries and k.how != "graph" for k in own)
-    others = growth.uneven or len(own) < len(kept)
-    if not (whole and others and 16 * size < rate):
-        return growth, 0
-    if growth.blocks_per_step < sum(item.blocks for item in kept if item.bounded) + 0.5:
-        return None
-    rest = (rate - size) * (timing.latest - timing.since - 1) * growth.uneven
-    return replace(growth, bytes_per_step=size, blocks_per_step=blocks), rest
-
-
-def _rate(growth: TensorGrowth) -> str:
-    size = growth.bytes_per_step
-    steps = growth.timing.interval if size is not None and size < 1 else 1
-    amounts = [] if size is None else [format_size(size * steps)]
-    if blocks := growth.blocks_per_step * steps:
-        amounts.append(f"{blocks:.3g} block{'s' * (f'{blocks:.3g}' != '1')}")
-    rough = growth.in_climbs and growth.timing.rises < FIRM_RISES
-    unit = "a step" if steps == 1 else f"every {steps} steps"
-    return f"{'about ' * rough}{' in '.join(amounts)} {unit}"
-
-
-def _traced_rate(growth: TensorGrowth, culprit: Kept, kept: Sequence[Kept]) -> float:
-    """Bytes a step by one trace: the culprit's, and other collections' while blocks are left."""
-    size, blocks, interval = culprit.bytes, culprit.blocks, growth.timing.interval
-    for item in kept:
-        fits = blocks + item.blocks <= round(growth.blocks_per_step * interval)
-        if fits and item is not culprit and item.entries and not item.bounded:
-            size, blocks = size + item.bytes, blocks + item.blocks
-    # One rise spans several steps' worth where only the steps with an update are compared.
-    return size * max(1 / interval, min(1.0, growth.blocks_per_step / max(1, blocks)))

@@ -9,8 +9,8 @@ from operator import itemgetter
 from typing import Any
 
 from minitrain.profiler.analysis.finding import notable
-from minitrain.profiler.run.reader import position
-from minitrain.profiler.run.records import CATEGORIES, Block, Rank, Step, Trace
+from minitrain.profiler.analysis.stretches import steps_since_resume
+from minitrain.profiler.run.records import CATEGORIES, Block, Rank, Trace
 
 ROOT = "(model)"
 NO_MODULE = "(no module)"
@@ -83,12 +83,6 @@ def run_peak(rank: Rank) -> int | None:
     ends = [*rank.earlier_ends, rank.end.phases if rank.end else {}]
     peaks += [sizes[0] for phases in ends for sizes in phases.values() if sizes]
     return max(peaks, default=None)
-
-
-def steps_since_resume(rank: Rank) -> list[Step]:
-    """A resumed process starts its memory afresh."""
-    cut = rank.start.resumed_at
-    return [step for step in rank.steps if position(step) >= cut] if cut else rank.steps
 
 
 def lower_since_resume(rank: Rank) -> int | None:

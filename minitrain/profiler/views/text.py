@@ -4,8 +4,8 @@ import re
 
 from minitrain.profiler.analysis.finding import OWN_PHASES, notable, step_name
 from minitrain.profiler.analysis.findings import peak_phase
-from minitrain.profiler.analysis.leaks import last_stretch
 from minitrain.profiler.analysis.peak import lower_since_resume, module_label
+from minitrain.profiler.analysis.stretches import last_stretch
 from minitrain.profiler.analysis.summary import Summary, takes_part
 from minitrain.profiler.run.records import Failure, Start, Step
 from minitrain.sizes import format_size

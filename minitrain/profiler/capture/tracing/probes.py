@@ -54,9 +54,8 @@ def _held_by_python(
     """
 
     def search() -> dict[int, list[Tensor]]:
-        return {
-            a: own for a, own in census.search().items() if a in addresses or graphs.made(own[0])
-        }
+        every = census.search().items()
+        return {a: own for a, own in every if a in addresses or graphs.made(own[0])}
 
     variables, arrays = [value for _, value in running_variables()], {}
     held = plainly_held(found := search(), variables)

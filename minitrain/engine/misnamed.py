@@ -1,0 +1,27 @@
+"""Catch a hook's misnamed methods, for ophooks and trainer hooks alike."""
+
+import inspect
+import warnings
+from collections.abc import Iterable, Iterator
+from types import CodeType
+
+from minitrain.errors import did_you_mean
+
+
+def _names_in(codes: Iterable[CodeType]) -> Iterator[str]:
+    for code in codes:
+        yield from code.co_names
+        yield from _names_in(own for own in code.co_consts if isinstance(own, CodeType))
+
+
+def warn_of_unknown_events(hook: object, base: type, prefixes: tuple[str, ...]) -> None:
+    """A method that is named like an event of `base`, but is none, would do nothing in silence."""
+    members = [item for kind in type(hook).__mro__ for item in vars(kind).items()]
+    methods = [(name, own) for name, own in members if inspect.isfunction(own)]
+    codes = (getattr(inspect.unwrap(own), "__code__", own.__code__) for _, own in methods)
+    known = {*vars(base), *_names_in(codes)}  # what it calls itself is a helper
+    events = [name for name in vars(base) if name.startswith(prefixes)]
+    for name, _ in methods:
+        if name.startswith(prefixes) and name not in known:
+            text = f"{type(hook).__name__}.{name} is no event, so minitrain never calls it."
+            warnings.warn(f"{text}{did_you_mean(name, events)}", stacklevel=1)

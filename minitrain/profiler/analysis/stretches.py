@@ -1,0 +1,32 @@
+"""The steps and traces of a run that can be compared with one another."""
+
+import itertools
+
+from minitrain.profiler.run.reader import position
+from minitrain.profiler.run.records import Rank, Step, Trace
+
+
+def steps_since_resume(rank: Rank) -> list[Step]:
+    """A resumed process starts its memory afresh."""
+    cut = rank.start.resumed_at
+    return [step for step in rank.steps if position(step) >= cut] if cut else rank.steps
+
+
+def steady_steps(rank: Rank, mode: str) -> list[Step]:
+    """This process's steps since its latest warm-up."""
+    own = reversed([step for step in steps_since_resume(rank) if step.mode == mode])
+    return list(itertools.takewhile(lambda step: not step.warmup, own))[::-1]
+
+
+def last_stretch(rank: Rank) -> list[Step]:
+    """The steady steps of training, or of the evaluation that the run was in at its end."""
+    tests = steady_steps(rank, "test") if rank.steps and rank.steps[-1].mode == "test" else []
+    tests = [step for step in tests if step.after_steps == rank.steps[-1].after_steps]
+    return tests if len(tests) > 1 else steady_steps(rank, "train")
+
+
+def traces_since_restart(rank: Rank) -> list[Trace]:
+    """A resumed process starts its collections empty, and may run other code."""
+    warm = {step.mode: step.step for step in rank.steps if step.warmup}
+    warm["train"] = max(warm.get("train", 0), rank.start.resumed_at or 0)
+    return [trace for trace in rank.traces if trace.step >= warm.get(trace.mode, 0)]
