@@ -1,8 +1,10 @@
 """Figures for each module, its children included."""
 
+import functools
 import re
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from minitrain.profiler.analysis.peak import Peak
 from minitrain.profiler.run.records import Span, Trace, lineage
@@ -70,17 +72,29 @@ _FIELDS = {
 }
 
 
-def _most_at_once(peak: Peak, category: str) -> dict[str, int]:
+def kept_by_groups(peak: Peak, groups: dict[str, Hashable]) -> dict[Hashable, int]:
+    """`groups` has the group of each module that is in one."""
+
+    @functools.cache
+    def owners(module: str) -> set[Hashable]:
+        return {groups[name] for name in lineage(module) if name in groups}
+
+    return _most_at_once(peak, "activations", owners)
+
+
+def _most_at_once(
+    peak: Peak, category: str, owners: Callable[[str], Iterable[Any]] = lineage
+) -> dict[Any, int]:
     changes = []
     for block in peak.trace.blocks:
         if block.category == category and block.module is not None and not block.recomputed:
             changes.append((block.start, block.bytes, block.module))
             if block.end is not None:
                 changes.append((block.end, -block.bytes, block.module))
-    live: dict[str, int] = {}
-    most: dict[str, int] = {}
+    live: dict[Any, int] = {}
+    most: dict[Any, int] = {}
     for _, change, module in sorted(changes):
-        for name in lineage(module):
+        for name in owners(module):
             size = live[name] = live.get(name, 0) + change
             if size > most.get(name, 0):
                 most[name] = size

@@ -12,7 +12,13 @@ from rich.text import Text
 
 from minitrain.errors import plain
 from minitrain.profiler.analysis.finding import Finding
-from minitrain.profiler.analysis.modules import ModuleFigures, fold, layer_kinds, module_figures
+from minitrain.profiler.analysis.modules import (
+    ModuleFigures,
+    fold,
+    kept_by_groups,
+    layer_kinds,
+    module_figures,
+)
 from minitrain.profiler.analysis.peak import NO_MODULE, Peak, module_label
 from minitrain.profiler.run.records import FAILURE_TENSORS, Block, Failure, Start, Step
 from minitrain.profiler.views import text
@@ -150,19 +156,24 @@ def _file(source: str | None) -> str | None:
 
 
 def _module_rows(peak: Peak) -> list[tuple[str, ...]]:
-    """Repeated blocks are folded: sizes are added up, and peaks are the highest among them."""
+    """Repeated blocks are folded: sizes are of them all, and peaks are the highest among them."""
     figures = module_figures(peak)
     names = {module_label(name): name for name in figures}
     own, kinds = peak.modules, layer_kinds(peak.trace)
     groups: dict[tuple[str, Hashable], list[str]] = {}
-    for label in own:
+    for label in own | names:
         groups.setdefault((fold(label), kinds.get(label)), []).append(label)
     patterns, rows = Counter(folded for folded, _ in groups), []
-    for (folded, _), labels in groups.items():
+    kept = kept_by_groups(
+        peak, {names[n]: key for key in groups for n in groups[key] if n in names}
+    )
+    for (folded, kind), labels in groups.items():
+        if own.keys().isdisjoint(labels):
+            continue
         members: list[ModuleFigures] = [figures[names[n]] for n in labels if n != NO_MODULE]
         sizes = [
-            sum(own[label] for label in labels),
-            sum(member.kept_bytes for member in members) if members else None,
+            sum(own.get(label, 0) for label in labels),
+            kept.get((folded, kind), 0) if members else None,
             *(
                 max((p for m in members if (p := getattr(m, field)) is not None), default=None)
                 for field in ("forward_peak_bytes", "backward_peak_bytes")

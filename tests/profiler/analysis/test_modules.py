@@ -1,6 +1,11 @@
+import re
+
+import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
+from minitrain.engine import Engine
 from minitrain.profiler import MemProfiler
 from minitrain.profiler.analysis.modules import module_figures
 from minitrain.profiler.analysis.peak import find_peak
@@ -38,3 +43,54 @@ def test_gradients_in_a_shared_buffer_are_not_zero():
     trace = Trace(0, "train", blocks, [(0, "backward")], [Span(1, "h", "backward")])
     sizes = {name: own.gradients_bytes for name, own in module_figures(find_peak(trace)).items()}
     assert sizes == {"": 16, "h": 16, "h.a": None, "h.b": None, "frozen": 0}
+
+
+class Wide(nn.Module):
+    """With 256 rows, each of `up` and `act` makes 1 MiB."""
+
+    def __init__(self, act=None, reentrant=None):
+        super().__init__()
+        self.up, self.act = nn.Linear(4, 1024), act or nn.GELU()
+        self.down, self.reentrant = nn.Linear(1024, 4), reentrant
+
+    def forward(self, x):
+        def run(x):
+            return self.down(self.act(self.up(x)))
+
+        return (
+            run(x) if self.reentrant is None else checkpoint(run, x, use_reentrant=self.reentrant)
+        )
+
+
+def profile(blocks, trains=True, **settings):
+    model = nn.Sequential()
+    model.h = nn.Sequential(*blocks)
+    engine = Engine(model, torch.optim.SGD(model.parameters()), **settings)
+    with MemProfiler(engine, trace=[0]) as profiler, torch.set_grad_enabled(trains):
+        loss = model(torch.ones(256, 4, requires_grad=True)).sum()
+        if trains:
+            loss.backward()
+        profiler.step()
+    return profiler
+
+
+@pytest.mark.parametrize("how", ["none", "engine", False, True])
+def test_the_module_that_sets_off_recomputation_has_its_backward_peak(how):
+    blocks = [Wide(reentrant=how if type(how) is bool else None) for _ in range(2)]
+    profiler = profile(blocks, activation_checkpointing=["Wide"] * (how == "engine"))
+    figures = profiler.ophook.state_dict()
+    assert figures["h.1.down"]["backward_peak_bytes"] == pytest.approx(MIB, rel=0.05)
+
+
+def test_blocks_that_share_a_module_each_have_their_own_figures():
+    act = nn.GELU()
+    figures = profile([Wide(act) for _ in range(3)]).ophook.state_dict()
+    for name in ("h.0", "h.1", "h.2"):
+        sizes = [figures[name][key] for key in ("kept_bytes", "forward_peak_bytes")]
+        assert sizes == pytest.approx([2 * MIB] * 2, rel=0.01)
+
+
+@pytest.mark.parametrize(("trains", "kept"), [(True, "4.0"), (False, "1.0")])
+def test_a_row_has_all_its_blocks_and_what_they_kept_at_once(trains, kept, capsys):
+    profile([Wide() for _ in range(4)], trains).show()
+    assert re.search(rf"h\.\*\.act \(4\) +\S+ MiB +{kept} MiB", capsys.readouterr().out)

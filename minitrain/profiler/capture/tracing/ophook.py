@@ -27,7 +27,7 @@ class MemTracerOpHook(BaseOpHook):
     def __init__(self) -> None:
         self.figures: Callable[[], dict[str, dict[str, int | None]]] = dict
         self._names: Mapping[nn.Module, str] = {}
-        self._stack: list[str | None] = [None]
+        self._stack: list[tuple[str | None, nn.Module | None]] = []
         self._stamps: list[Stamp] = []
         self._on_enter: Callable[[], None] | None = None
 
@@ -41,19 +41,29 @@ class MemTracerOpHook(BaseOpHook):
 
     def start(self, names: Mapping[nn.Module, str], on_enter: Callable[[], None]) -> None:
         self._names, self._on_enter = names, on_enter
-        self._stack, self._stamps = [None], [Stamp(0, None, False)]
+        self._stack, self._stamps = [(None, None)], [Stamp(0, None, False)]
 
     def stop(self) -> list[Stamp]:
         stamps, self._stamps, self._names, self._on_enter = self._stamps, [], {}, None
+        self._stack = []
         return stamps
 
     def pre_fwd_exec(self, module: nn.Module, *args: Any) -> None:
         if self._on_enter is not None:
-            self._stack.append(self._names.get(module, self._stack[-1]))
-            self._stamps.append(Stamp(time.time_ns(), self._stack[-1], self.recomputing))
+            self._stack.append((name := self._name(module), module))
+            self._stamps.append(Stamp(time.time_ns(), name, self.recomputing))
             self._on_enter()
 
     def post_fwd_exec(self, module: nn.Module, *args: Any) -> None:
         if self._on_enter is not None and len(self._stack) > 1:
             self._stack.pop()
-            self._stamps.append(Stamp(time.time_ns(), self._stack[-1], self.recomputing))
+            self._stamps.append(Stamp(time.time_ns(), self._stack[-1][0], self.recomputing))
+
+    def _name(self, module: nn.Module) -> str | None:
+        """One that several parents share is named under the parent that calls it."""
+        outer, parent = self._stack[-1]
+        name = self._names.get(module)
+        if name is not None and outer and parent is not None and not name.startswith(f"{outer}."):
+            keys = (key for key, child in parent._modules.items() if child is module)
+            return next((f"{outer}.{key}" for key in keys), name)
+        return outer if name is None else name

@@ -48,6 +48,7 @@ class Places:
             True: ([], []),
         }
         latest, backward_end = Place(kind="backward"), None
+        resumes: dict[Op, int] = {}  # when a node goes on, after the recomputation that it set off
         for op in sorted(ops, key=attrgetter("start")):
             kind = "forward" if bisect_right(graph_passes, op.start) % 2 else "backward"
             if not op.is_node:
@@ -57,6 +58,8 @@ class Places:
                 places.append((op, place))
                 if op.node is None:
                     self._lines.setdefault((place.module, op.name), {})[place.source] = None
+                else:
+                    resumes[op.node] = max(op.start, op.end)
             elif op.number < 0 or op.name.endswith("AccumulateGrad"):
                 self._nodes[op] = latest
             else:
@@ -73,6 +76,12 @@ class Places:
                 backward_end = None
         if backward_end is not None:
             self.changes.append((backward_end, None, "forward"))
+        for node, when in resumes.items():
+            # The modules that were recomputed return after their last op.
+            index = bisect_right(self._stamp_times, when)
+            while index < len(stamps) and stamps[index - 1].module and stamps[index].recomputing:
+                when, index = stamps[index].time, index + 1
+            self.changes.append((when, self._nodes[node].module, "backward"))
 
     def maker(self, node: int, recomputed: bool = False) -> tuple[Op | None, Place]:
         """The op that made the autograd node with this number."""
