@@ -9,6 +9,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from minitrain.cli import main
+from minitrain.sizes import format_size
 from tests.helpers import MIB, ROOT, TOY, environment, python, report, train_steps, write
 
 
@@ -139,11 +140,28 @@ assert "torch" not in sys.modules
     assert "Peak" in python("-c", code).stdout
 
 
-def test_a_terminal_gets_a_bar_with_loss_throughput_and_peak():
+@pytest.mark.parametrize("columns", [120, 80])
+def test_a_terminal_gets_a_bar_with_loss_peak_and_if_it_fits_throughput(columns):
     ours, theirs = pty.openpty()
-    subprocess.run(["stty", "cols", "120", "rows", "40"], stdin=theirs, check=True)
+    subprocess.run(["stty", "cols", str(columns), "rows", "40"], stdin=theirs, check=True)
     command = [sys.executable, "-m", "minitrain", "train", write("toy.yaml", TOY)]
+    command.append("trainer.hooks=[AccuracyHook]")
     subprocess.run(command, stdout=subprocess.DEVNULL, stderr=theirs, env=environment(), check=True)
     last = os.read(ours, 2**16).decode().strip().split("\r")[-1]
     os.close(ours), os.close(theirs)
-    assert all(word in last for word in ("100%|", "4/4", "loss", "samples/s", "peak"))
+    assert all(word in last for word in ("100%|", "4/4", "loss", "accuracy", "peak", "B]"))
+    assert ("samples/s" in last) == (columns == 120)
+
+
+def test_an_evaluations_line_has_its_highest_peak_and_not_its_last(capsys):
+    test = "data.test={type: tests.helpers.blobs, size: 65}"
+    main(["train", write("toy.yaml", TOY), test, "data.batch_size=64", "trainer.max_steps=1"])
+    full, short = (s["peak_bytes"] for s in report("runs/toy")["steps"] if s["mode"] == "test")
+    (line,) = (own for own in capsys.readouterr().err.splitlines() if own.startswith("test after"))
+    assert format_size(short) != format_size(full) and line.endswith(f"peak {format_size(full)}")
+
+
+def test_a_name_that_the_terminal_cannot_encode_is_spelt_out():
+    main(["train", write("toy.yaml", TOY), "log_dir=\u6a21\u578b"])
+    shown = python("-m", "minitrain", "show", "\u6a21\u578b", PYTHONIOENCODING="cp1252")
+    assert shown.stdout.startswith(r"\u6a21\u578b: finished")

@@ -26,6 +26,11 @@ def train(*overrides):
     return main(["train", write("c.yaml", CONFIG), "log_dir=run", *overrides])
 
 
+def charted_steps():
+    charts = plugin_event_accumulator.EventAccumulator("run").Reload()
+    return [[own.step for own in charts.Tensors(tag)] for tag in ("memory/peak_MiB", "train/loss")]
+
+
 @pytest.fixture(scope="module")
 def stopped(tmp_path_factory):
     """A job that is alive but stands still in step 7, after its checkpoint of step 6."""
@@ -50,9 +55,7 @@ def test_a_copy_of_it_resumes_and_charts_each_step_once(stopped):
     (events,) = Path("run").glob("events.*")
     events.rename("run/events.out.tfevents.0")  # this process began before that job did
     assert train("--resume", "run") == 0
-    charts = plugin_event_accumulator.EventAccumulator("run").Reload()
-    for tag in ("memory/peak_MiB", "train/loss"):
-        assert [point.step for point in charts.Tensors(tag)] == list(range(20))
+    assert charted_steps() == [list(range(20))] * 2
 
 
 @pytest.mark.skipif(os.geteuid() == 0 and not shutil.which("setpriv"), reason="root may write")
@@ -152,3 +155,10 @@ def test_a_killed_runs_trend_is_that_of_its_last_process(capsys):
     printed = " ".join(capsys.readouterr().out.split())
     sizes = re.search(r"its last 4 steps: tensors went from (.+?) MiB to (.+?) MiB", printed)
     assert float(sizes[2]) - float(sizes[1]) == pytest.approx(3)
+
+
+def test_a_resume_in_the_same_process_charts_each_step_once():
+    assert train("trainer.max_steps=8") == 0
+    shutil.rmtree("run/checkpoints/step-000008")
+    train("--resume", "run", "trainer.max_steps=10")
+    assert charted_steps() == [list(range(10))] * 2

@@ -28,13 +28,14 @@ class EventFile:
         self._slots: list[Any] = []  # the values of `_event`, which is filled again and again
         name = f"events.out.tfevents.{_STARTED}.{socket.gethostname()}.{os.getpid()}"
         self._path = str((folder.rank_path if folder.rank else folder.path) / name)
+        events = []
         if not os.path.exists(self._path):
-            events = [Event(wall_time=time.time(), file_version="brain.Event:2")]
-            if resumed_at is not None:  # TensorBoard drops the points from this step on
-                restart = SessionLog(status=SessionLog.START)
-                # Twice, since its Python loader takes the first for the run's own start.
-                events += [Event(wall_time=time.time(), step=resumed_at, session_log=restart)] * 2
-            self._append([event.SerializeToString() for event in events])
+            events.append(Event(wall_time=time.time(), file_version="brain.Event:2"))
+        if resumed_at is not None:  # TensorBoard drops the points from this step on
+            restart = SessionLog(status=SessionLog.START)
+            # Twice, since its Python loader takes the first for the run's own start.
+            events += [Event(wall_time=time.time(), step=resumed_at, session_log=restart)] * 2
+        self._append([event.SerializeToString() for event in events])
 
     def write(self, points: Iterable[Point]) -> None:
         event, contents = self._event, []

@@ -49,7 +49,7 @@ def print_summary(summary: Summary, name: str) -> None:
         out.chart(steps)
     if highest := text.highest_step(summary):
         phases = (f"{n} {format_size(sizes[0])}" for n, sizes in highest.phases.items() if sizes)
-        out.line(f"Peak by phase: {', '.join(phases)}.")
+        out.line(f"Peak by phase in {step_name(highest.step, highest.mode)}: {', '.join(phases)}.")
     out.line()
     notes = [text.reconciliation(summary), *summary.notes, *(peak.trace.notes if peak else ())]
     if peak is None and rank.start.traceable and (rank.steps or summary.failures):

@@ -208,6 +208,6 @@ def reconciliation(summary: Summary) -> str | None:
     if process < tensors:
         return f"{text}: less than the tensors, since untouched pages are not resident."
     return (
-        f"{text}: {format_size(tensors)} of tensors, and {format_size(process - tensors)} of "
-        "Python, libraries, loader workers and the heap's slack."
+        f"{text}: {format_size(tensors)} of tensors, and about {format_size(process - tensors)} "
+        "of Python, libraries, loader workers and the heap's slack."
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import time
 from typing import TYPE_CHECKING, Any
@@ -18,11 +19,15 @@ if TYPE_CHECKING:
 
 _BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
 _LINE = "step {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
+_BAR_COLUMNS = 29  # without its counts and metrics
 
 
-def _describe(metrics: dict[str, Any], loss: str) -> str:
-    memory = metrics.get("memory")  # with the profiler off, a user's hook may have the name
-    peak = memory.get("peak_bytes") if isinstance(memory, dict) else None
+def _peak(memory: Any) -> int | None:
+    """With the profiler off, a user's hook may have a metric of that name."""
+    return memory.get("peak_bytes") if isinstance(memory, dict) else None
+
+
+def _describe(metrics: dict[str, Any], loss: str, peak: int | None, room: float = math.inf) -> str:
     rate = metrics.get("throughput")
     parts = [
         loss in metrics and f"loss {metrics[loss]:.4f}",
@@ -30,7 +35,9 @@ def _describe(metrics: dict[str, Any], loss: str) -> str:
         rate is not None and f"{rate:,.{2 if rate < 10 else 0}f} samples/s",
         peak is not None and f"peak {format_size(peak)}",
     ]
-    return ", ".join(part for part in parts if part)
+    while len(text := ", ".join(part for part in parts if part)) > room and len(parts) > 1:
+        del parts[-2]
+    return text
 
 
 @HOOKS.register_module
@@ -41,6 +48,8 @@ class LoggingHook(BaseHook):
     """
 
     priority = 100
+    _test_peak: int | None = None
+    _earlier_memory: Any = None  # of the evaluation before this one
 
     def __init__(self, every: int | None = None, priority: float | None = None) -> None:
         super().__init__(priority)
@@ -61,12 +70,17 @@ class LoggingHook(BaseHook):
         done, total, now = trainer.states["step"], trainer.states["total_steps"], time.monotonic()
         metrics = trainer.states["metrics"]["train"]
         if self._bar is not None:
-            self._bar.set_postfix_str(_describe(metrics, "step_loss"), refresh=False)
+            room = (self._bar.ncols or math.inf) - _BAR_COLUMNS - 2 * len(str(total or done))
+            text = _describe(metrics, "step_loss", _peak(metrics.get("memory")), room)
+            self._bar.set_postfix_str(text, refresh=False)
             self._bar.update()
             return
         every = self.every or max(1, (total or 1000) // 10)
         if done in (1, total) or not done % every or (not self.every and now > self._written + 60):
-            self._written, postfix = now, _describe(metrics, "step_loss")
+            self._written, postfix = (
+                now,
+                _describe(metrics, "step_loss", _peak(metrics.get("memory"))),
+            )
             line = tqdm.format_meter(
                 done,
                 total,
@@ -77,8 +91,24 @@ class LoggingHook(BaseHook):
             )
             self._write(line)
 
+    def before_test(self, trainer: Trainer) -> None:
+        self._test_peak, self._earlier_memory = (
+            None,
+            trainer.states["metrics"]["test"].get("memory"),
+        )
+
+    def before_test_iter(self, trainer: Trainer) -> None:
+        self._note_test_step(trainer)
+
+    def _note_test_step(self, trainer: Trainer) -> None:
+        """Its memory is known only after its last event."""
+        memory = trainer.states["metrics"]["test"].get("memory")
+        if memory is not self._earlier_memory and (peak := _peak(memory)) is not None:
+            self._test_peak = max(peak, self._test_peak or 0)
+
     def after_test(self, trainer: Trainer) -> None:
-        metrics = _describe(trainer.states["metrics"]["test"], "loss")
+        self._note_test_step(trainer)
+        metrics = _describe(trainer.states["metrics"]["test"], "loss", self._test_peak)
         self._write(f"test after {trainer.states['step']} steps: {metrics}")
 
     def after_train(self, trainer: Trainer) -> None:
