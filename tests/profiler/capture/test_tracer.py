@@ -5,6 +5,7 @@ import re
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -15,6 +16,7 @@ from minitrain.profiler import MemProfiler
 from minitrain.profiler.capture.source import is_users
 from minitrain.profiler.capture.tracing import tracer
 from minitrain.profiler.run.reader import read_run
+from minitrain.profiler.run.records import gc_paused
 from minitrain.trainer import Trainer
 from minitrain.trainer.hooks import MemTraceHook
 from tests import models
@@ -457,13 +459,15 @@ def test_a_loaders_worker_does_not_inherit_the_trace(device):
             return 1
 
         def __getitem__(self, index):
-            return torch.autograd._profiler_enabled(), "LineLog" in repr(sys.gettrace())
+            large = psutil.Process().memory_full_info().uss > 50 * MIB  # a tree of events is
+            return torch.autograd._profiler_enabled(), "LineLog" in repr(sys.gettrace()), large
 
     options = {"num_workers": 1, "timeout": 30, "multiprocessing_context": "fork"}
     loader = torch.utils.data.DataLoader(Reports(), None, **options)
-    with MemProfiler(nn.Linear(4, 4).to(device)):
-        torch.ones(4, device=device).sum().item()  # on CUDA, the trace now has calls to flush
-        assert list(loader) == [[False, False]]
+    with MemProfiler(nn.Linear(4, 4).to(device), trace=[0]), gc_paused():
+        for _ in range(2000):
+            torch.ones(4, device=device).sum().item()  # on CUDA, the trace now has calls to flush
+        assert list(loader) == [[False, False, False]]
 
 
 @pytest.mark.parametrize("teacher_first", [True, False])

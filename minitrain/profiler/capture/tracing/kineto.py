@@ -41,7 +41,7 @@ class KinetoRecorder:
         self._root.__enter__()
 
     def stop(self) -> None:
-        if os.getpid() != self._process and torch.cuda._initialized:
+        if os.getpid() != self._process:
             return self._drop()
         self._profile.__exit__(None, None, None)
         self._root.__exit__(None, None, None)  # last, since the user's scopes may still be open
@@ -63,7 +63,8 @@ class KinetoRecorder:
         """Stop recording on this thread, and leave Kineto and CUPTI alone.
 
         Any profile has CUPTI log the calls to CUDA. The usual stop flushes that log, and in a
-        forked child, such as a loader's worker, waits for ever on a thread of the parent's.
+        forked child, such as a loader's worker, waits for ever on a thread of the parent's. It
+        would also build the whole tree of events in each worker.
         """
         bindings: Any = torch._C._autograd
         if bindings._profiler_enabled():
