@@ -1,3 +1,4 @@
+import _thread
 import faulthandler
 import gc
 import random
@@ -88,3 +89,16 @@ def test_a_handler_that_was_set_from_c_stays():
         finally:
             faulthandler.unregister(signal.SIGINT)
     assert Path("stack.txt").read_text().count("in test_a_handler_that_was_set_from_c_stays") == 2
+
+
+def test_a_signal_that_comes_during_a_collection_is_not_lost(device):
+    class Garbage:
+        __del__ = _thread.interrupt_main  # as a signal does, it only marks the handler as due
+
+    garbage = Garbage()
+    garbage.itself = garbage
+    profiler = MemProfiler(torch.nn.Linear(2, 2).to(device), trace=[])
+    with pytest.raises(KeyboardInterrupt), profiler:
+        del garbage
+        gc.collect()
+        profiler.step()

@@ -16,3 +16,5 @@ extern "C" Counters mt_read(int device, bool reset_peak) try {
 } catch (const std::exception&) {  // which would abort the process, on its way through ctypes
   return {-1};
 }
+
+extern "C" int64_t mt_live(int device) { return mt_read(device, false).live; }

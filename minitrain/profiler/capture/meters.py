@@ -33,6 +33,7 @@ class Meter:
         self.device = device
         self.missing = missing  # why there are no counters
         self.traceable = traceable  # whether its allocator reports to torch's profiler
+        self.live_bytes: Callable[[], int] = int  # if it can be, a call that runs no Python code
         self._adopted: dict[int, tuple[int, weakref.ref[Any]]] = {}
         self._log: list[Event] | None = None
 
@@ -107,6 +108,7 @@ class CpuMeter(Meter):
         self._library.mt_install()
         counters = (ctypes.c_int64 * 4).in_dll(self._library, "mt_counters")
         self._counters = memoryview(counters).cast("B").cast("q")
+        self.live_bytes = functools.partial(self._counters.__getitem__, 0)
 
     def read(self, reset_peak: bool = True) -> Reading:
         counters = self._counters
@@ -172,8 +174,10 @@ class CudaMeter(Meter):
         torch.cuda.init()
         try:
             self._counters = native.cuda_counters()
+            self.live_bytes = native.cuda_live_bytes(device.index)
         except native.Unavailable:  # many CUDA images have no compiler
             self._counters = _counters_from_stats
+            self.live_bytes = lambda: self.read(reset_peak=False).live_bytes
         # It cannot be detached again, which is why a device has one meter for good.
         torch._C._cuda_attach_out_of_memory_observer(self._refused)  # type: ignore[attr-defined]
 

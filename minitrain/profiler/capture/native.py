@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import hashlib
 import os
 import shlex
@@ -49,6 +50,12 @@ def cuda_counters() -> Callable[[int, bool], Sequence[int]]:
         return values
 
     return counters
+
+
+def cuda_live_bytes(index: int) -> Callable[[], int]:
+    live = _load("cuda_counters").mt_live
+    live.argtypes, live.restype = [ctypes.c_int], ctypes.c_int64
+    return functools.partial(live, index)
 
 
 def _load(stem: str) -> ctypes.PyDLL:

@@ -1,7 +1,6 @@
 """Follow a step through its phases, whoever runs the loop, and read the meter at each boundary."""
 
 import functools
-import gc
 import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -15,6 +14,7 @@ from minitrain.engine import autograd
 from minitrain.engine.intercept import never_compiled, observable, observe, unwrap
 from minitrain.engine.nested import tensors_in
 from minitrain.profiler.capture.census import Census
+from minitrain.profiler.capture.collection_log import CollectionLog
 from minitrain.profiler.capture.eval_graphs import EvalGraphs, is_wanted
 from minitrain.profiler.capture.meters import Reading
 from minitrain.profiler.capture.patch import patch
@@ -89,11 +89,10 @@ class PhaseLog:
         self._parts: list[Callable[[], None]] = []  # each stops observing one
         self._parts_final = False
         self._regions: list[str] = []
-        self._live_before_gc = 0
         self._meter.read()  # the first peak starts here
-        gc.callbacks.append(self._on_gc)
+        self._collections = CollectionLog(self._meter.live_bytes)
         self._undo = [
-            lambda: gc.callbacks.remove(self._on_gc),
+            self._collections.close,
             patch(torch.autograd, "backward", self._wrap_backward),
             *after_sharing(self._after_sharing),
             observe(census.model, self),
@@ -113,6 +112,7 @@ class PhaseLog:
     def end_step(self) -> tuple[OpenStep, Reading | None]:
         step, reading = self.step, self._meter.read()
         self._end_phase(reading and (reading.peak_bytes, reading.live_bytes))
+        step.collected_bytes = self._collections.take()
         self._has_used_graph |= step.graphs.count > len(step.graphs.unused)
         if not step.evaluated and (self._has_trained or not torch.is_grad_enabled()):
             # A validation may never call the model, but an averaged copy, or `model.encode`.
@@ -278,10 +278,3 @@ class PhaseLog:
         if self._optimizing == id(optimizer):
             self._optimizing = 0
             self._switch("other")
-
-    @guarded
-    def _on_gc(self, event: str, info: dict[str, int]) -> None:
-        if event == "start":
-            self._live_before_gc = self._live() or 0
-        elif info["collected"]:
-            self.step.collected_bytes += max(0, self._live_before_gc - (self._live() or 0))

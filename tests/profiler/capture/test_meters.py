@@ -127,6 +127,7 @@ def test_the_reader_of_cudas_counters_builds_and_survives_a_missing_device():
     counters = native.cuda_counters()  # a failure would only make steps slower, in silence
     with pytest.raises(RuntimeError, match="no counters for device 99"):
         counters(99, False)
+    assert native.cuda_live_bytes(99)() == -1
 
 
 @pytest.mark.cuda
@@ -144,6 +145,6 @@ def test_cuda_readings_equal_torchs_statistics(compiler, monkeypatch, tmp_path):
     reserved, looked = torch.cuda.max_memory_reserved(), meter.read(reset_peak=False)
     assert looked == meter.read() and looked.reserved_bytes == reserved
     assert looked.live_bytes == before.live_bytes + kept.nbytes == torch.cuda.memory_allocated()
-    assert looked.peak_bytes == looked.live_bytes + 1024
+    assert looked.peak_bytes == looked.live_bytes + 1024 == meter.live_bytes() + 1024
     assert (looked.blocks, looked.allocations) == (before.blocks + 1, before.allocations + 2)
     assert meter.read().peak_bytes == looked.live_bytes
