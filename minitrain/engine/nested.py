@@ -2,10 +2,18 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 from torch import Tensor, strided
+
+_SCALARS = frozenset({int, float, str, bool, type(None)})
+_LONG = 8  # items
+
+
+def _is_flat(items: Sequence[Any]) -> bool:
+    """Token ids or coordinates, which are looked through in C."""
+    return len(items) > _LONG and _SCALARS.issuperset(map(type, items))
 
 
 def tensors_in(value: Any, in_objects: bool = False) -> list[Tensor]:
@@ -13,7 +21,7 @@ def tensors_in(value: Any, in_objects: bool = False) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
     if isinstance(value, (tuple, list)):
-        items: Any = value
+        items: Any = () if _is_flat(value) else value
     elif isinstance(value, (dict, Mapping)):  # the abstract check is slow, and dicts skip it
         items = value.values()
     elif dataclasses.is_dataclass(type(value)):
@@ -26,7 +34,7 @@ def tensors_in(value: Any, in_objects: bool = False) -> list[Tensor]:
     for item in items:
         if isinstance(item, Tensor):
             found.append(item)
-        else:
+        elif type(item) not in _SCALARS:
             found += tensors_in(item, in_objects)
     return found
 
@@ -36,7 +44,7 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, (tuple, list)):
-        items = [map_tensors(function, item) for item in value]
+        items = [*value] if _is_flat(value) else [map_tensors(function, own) for own in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if type(value) is dict:  # the usual batch, and far quicker than what follows
         return {key: map_tensors(function, item) for key, item in value.items()}
