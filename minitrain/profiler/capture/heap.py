@@ -12,11 +12,13 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, compress
 from typing import Any
 
+import numpy
 from torch import Tensor
 
 from minitrain.engine import autograd
 
 _SAMPLE = 64  # tensors whose referrers are checked; a pass takes longer with each
+_PART = 1000  # objects
 _TUPLES = 3  # levels of them around a tensor
 _is_no_tuple = functools.partial(operator.is_not, tuple)
 
@@ -34,12 +36,17 @@ def listed(test: Callable[[type], bool], generations: Iterable[int | None] = (No
     return found
 
 
-def instances_of(*bases: type, young: bool = False) -> list[Any]:
-    """Every live instance, or only the recently made ones, which is a thousand times quicker."""
+def _with_subclasses(*bases: type) -> set[type]:
     types, pending = set(), list(bases)
     while pending:
         types.add(pending[-1])
         pending += type.__subclasses__(pending.pop())
+    return types
+
+
+def instances_of(*bases: type, young: bool = False) -> list[Any]:
+    """Every live instance, or only the recently made ones, which is a thousand times quicker."""
+    types = _with_subclasses(*bases)
     if young:
         return listed(types.__contains__, (0, 1))
     # An instance refers to its class. A list of all objects would write to every page of the heap.
@@ -73,14 +80,23 @@ def plainly_held(tensors: dict[int, list[Tensor]], variables: list[Any]) -> set[
 
 
 def contents(variables: list[Any]) -> list[Any]:
-    """All that an object refers to. A tuple counts only if an object or a variable has it."""
-    others = listed(_is_no_tuple)
-    found = level = gc.get_referents(variables, *others)
+    """The tensors, arrays, tuples and dicts that an object refers to.
+
+    A tuple counts only if an object or a variable has it.
+    """
+    wanted = {tuple, dict, *_with_subclasses(Tensor, numpy.ndarray)}.__contains__
+
+    def inside(objects: list[Any]) -> list[Any]:
+        """In parts, or a corpus of token lists would take its own size again."""
+        parts = (objects[start : start + _PART] for start in range(0, len(objects), _PART))
+        return [*chain.from_iterable(_having(wanted, gc.get_referents(*part)) for part in parts)]
+
+    found = level = inside([variables, *listed(_is_no_tuple)])
     seen: set[int] = set()
     while level:
         tuples = _having({tuple}.__contains__, [*filter(gc.is_tracked, level)])
         new = {id(own): own for own in tuples if id(own) not in seen}
         seen.update(new)
-        level = gc.get_referents(*new.values())
+        level = inside([*new.values()])
         found += level
     return found

@@ -124,8 +124,12 @@ class AsyncMemoryMonitor:
 
     def _measure_children(self) -> None:
         total = mapped = 0
-        for child in self._process.children(recursive=True) if _has_children() else ():
-            with contextlib.suppress(psutil.Error):
+        try:
+            children = self._process.children(recursive=True) if _has_children() else ()
+        except OSError:  # the program has run out of open files
+            return
+        for child in children:
+            with contextlib.suppress(psutil.Error, OSError):
                 private, clean = _private_bytes(child)
                 total, mapped = total + private, mapped + clean
         self._children_bytes, self._children_mapped = total, mapped

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from minitrain.profiler import AsyncMemoryMonitor
-from tests.helpers import MIB
+from tests.helpers import MIB, python
 
 
 def test_a_passing_peak_is_seen_by_sampling_at_the_interval():
@@ -54,3 +54,20 @@ def test_a_childs_own_memory_is_told_from_a_file_that_it_maps():
         child.communicate(b"\n")
     gained = [after - size for after, size in zip(monitor._parts(), before, strict=True)]
     assert gained == pytest.approx([100 * MIB, 200 * MIB], abs=20 * MIB)
+
+
+NO_FILES = """
+import os, resource, subprocess, sys, threading, time
+from minitrain.profiler import AsyncMemoryMonitor
+
+monitor = AsyncMemoryMonitor()
+monitor.start()
+with subprocess.Popen(["cat"], stdin=subprocess.PIPE):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+    time.sleep(0.5)
+    print("minitrain-memory" in [thread.name for thread in threading.enumerate()])
+"""
+
+
+def test_sampling_outlasts_a_lack_of_open_files():
+    assert python("-c", NO_FILES).stdout == "True\n"
