@@ -165,7 +165,7 @@ class Recording:
 
     def _on_call(self, training: bool) -> None:
         """A plain loop's step that begins in eval mode may yet turn out to train."""
-        if self._traces.waiting and self._watch.in_set_up():
+        if self._traces.waiting:
             self._traces.start()
         if self.mode is not None or self.phases.tracer is not None:
             return
@@ -204,7 +204,7 @@ class Recording:
 
     def _end_step(self) -> None:
         seen, reading = self.phases.end_step()
-        mode = self._mode_of(seen)
+        mode, self._traces.waiting = self._mode_of(seen), False
         number, trained = self._counts[mode], self._counts["train"]
         if mode == "test":
             self._tests += 1

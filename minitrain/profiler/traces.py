@@ -28,6 +28,7 @@ _SET_UP = (
     "Much ran before any call of the model, so the first step is traced only from such a call on. "
     "profiler.trace=[0] has all of it."
 )
+_LONG_DATA = "Loading runs too many lines of Python to trace, so traces start at the model's call."
 _NO_SHAPES = (
     "This trace has fewer shapes, and may count labels as retained: to record more, it would have "
     "to hold compressed sparse tensors."
@@ -72,8 +73,10 @@ class Traces:
         recorder = functools.partial(KinetoRecorder, shapes=self._shapes)
         with uninterrupted():
             self._phases.tracer = Tracer(self._census, self._ophook, recorder, self._phases.phase)
-        if self._watch.in_set_up():
-            self._phases.tracer.on_long_set_up = self._yield_to_set_up
+        tracer = self._phases.tracer
+        tracer.in_set_up, self.waiting = self._watch.in_set_up(), False
+        if tracer.in_set_up or self._phases.has_trained:  # or no call of the model may ever come
+            tracer.on_long_start = self._yield_to_data
 
     def finish(
         self, step: Step, later: bool, comparable: bool
@@ -132,12 +135,12 @@ class Traces:
             self._writer.warn(_SKIPPED)
 
     @guarded
-    def _yield_to_set_up(self) -> None:
-        """Preparing data after `enable` can take more allocations than a trace has room for."""
+    def _yield_to_data(self) -> None:
+        """Preparing it can take more allocations, or lines, than a trace has room for."""
         if not (self._phases.step.trained or self._phases.step.evaluated):
             self.cancel()
             self.waiting = True
-            self._writer.note(_SET_UP)
+            self._writer.note(_SET_UP if self._watch.in_set_up() else _LONG_DATA)
 
     @guarded
     def _yield_to_swap(self) -> None:

@@ -83,7 +83,7 @@ class PhaseLog:
         self.tracer: Tracer | None = None
         self.phase = self._activity = "data"
         self.failed_in: tuple[int, str] | None = None  # id of an exception, and where it began
-        self._has_trained = self._has_used_graph = False
+        self.has_trained = self._has_used_graph = False
         self._optimizing = 0  # the id of the outermost optimizer that is running
         self._depth = 0  # of calls to the modules that are observed
         self._parts: list[Callable[[], None]] = []  # each stops observing one
@@ -114,7 +114,7 @@ class PhaseLog:
         self._end_phase(reading and (reading.peak_bytes, reading.live_bytes))
         step.collected_bytes = self._collections.take()
         self._has_used_graph |= step.graphs.count > len(step.graphs.unused)
-        if not step.evaluated and (self._has_trained or not torch.is_grad_enabled()):
+        if not step.evaluated and (self.has_trained or not torch.is_grad_enabled()):
             # A validation may never call the model, but an averaged copy, or `model.encode`.
             step.evaluated = not _is_training(self._census.model)
         self.step, self._activity, self._optimizing = OpenStep(step.graphs.index + 1), "data", 0
@@ -123,7 +123,7 @@ class PhaseLog:
 
     def wasted_graph(self, last: OpenStep, failed: bool) -> EvalGraph | None:
         """The end may have come before a backward, unless this loop's eval mode never has one."""
-        if self._has_used_graph or (failed and not self._has_trained):
+        if self._has_used_graph or (failed and not self.has_trained):
             return None
         return last.graphs.largest_unused() or (last.graphs.unfinished if failed else None)
 
@@ -132,7 +132,7 @@ class PhaseLog:
         trains = before.mode == "train" if before else self._census.optimizer is not None
         return (
             trains
-            and not self._has_trained
+            and not self.has_trained
             and bool(failed.graphs.count or failed.graphs.unfinished)
         )
 
@@ -192,7 +192,7 @@ class PhaseLog:
         if not self.step.trained:
             self._on_call(training)
         self.step.trained |= training
-        self._has_trained |= training
+        self.has_trained |= training
         self.step.evaluated, self.step.graphs.unfinished = True, None
         count_received(self._meter)
         self.note_batch((*args, *kwargs.values()), "train" if training else "test")

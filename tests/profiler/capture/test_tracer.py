@@ -601,3 +601,18 @@ def test_a_trace_that_is_cut_short_between_lines_leaves_variables_alone(monkeypa
             total += number
         profiler.step()
     assert total == 4999 * 2500 and "cut short" in report(profiler)["trace"]["notes"][0]
+
+
+def test_a_leak_is_named_though_loading_is_too_long_to_trace(monkeypatch):
+    monkeypatch.setattr(tracer, "MAX_LINES", 4000)
+    model, outputs = mlp(), []
+
+    def loss_of(model):
+        batch = torch.full([512, 64], float(sum(n % 2 for n in range(5000))))
+        outputs.append(model(batch).detach().repeat(2, 1))
+        return model(batch).sum()
+
+    result = loop(model, torch.optim.SGD(model.parameters(), 0), loss_of, 12)
+    assert "the list outputs" in result["findings"][0]["message"]
+    assert result["trace"]["categories"]["activations"] >= 2 * 512 * 64 * 4
+    assert any("traces start at the model's call" in note for note in result["notes"])

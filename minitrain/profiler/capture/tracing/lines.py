@@ -122,6 +122,11 @@ class LineLog:
                 if id(frame) != self._checking:
                     variables(frame)
 
+    def discard(self) -> None:
+        """Now, since this object is in a cycle. Another thread may still be adding a line."""
+        if self.is_ours():
+            self._callers, self._times, self._files, self._lines = [], [0], [None], [0]
+
     def at(self, when: int) -> str | None:
         index = bisect_right(self._times, when) - 1
         filename = self._files[index]

@@ -47,7 +47,8 @@ class Tracer:
         self._recording, self._calls = False, 0
         self._ran_elsewhere = False
         self.held_bytes = 0  # what only the trace itself kept alive
-        self.on_long_set_up: Callable[[], None] | None = None  # before any module has run
+        self.on_long_start: Callable[[], None] | None = None  # before any module has run
+        self.in_set_up = False  # then far fewer allocations make it long
         self.nodes: dict[int, tuple[str, Place]] = {}
         reading = self._meter.read(reset_peak=False)
         if reading is None:
@@ -118,9 +119,9 @@ class Tracer:
         reading = self._meter.read(reset_peak=False)
         allocations = reading.allocations - self._first_allocation if reading else 0
         too_large = allocations > MAX_ALLOCATIONS or lines > MAX_LINES
-        is_long = too_large or allocations > MAX_SET_UP_ALLOCATIONS
-        if is_long and self.on_long_set_up and not self._calls:
-            self.on_long_set_up()
+        is_long = lines > MAX_LINES or (self.in_set_up and allocations > MAX_SET_UP_ALLOCATIONS)
+        if is_long and self.on_long_start and not self._calls:
+            self.on_long_start()
         # torch cannot stop inside backward.
         if too_large and self._recording and autograd.running_backward() is None:
             self._notes.append(
@@ -148,6 +149,7 @@ class Tracer:
         """Stop, and drop the events now, and not when this object's cycle is collected."""
         self.cancel()
         del self._recorder
+        self._lines.discard()
 
     def finish(
         self, step: int, mode: str, inspect: Callable[[int], bool], comparable: bool
@@ -198,6 +200,7 @@ class Tracer:
                 "A compiled function hides the model's calls, so there is no forward phase, and "
                 'activations count as temporaries. Call it under profiler.region("forward").'
             )
+        self._lines.discard()
         return trace
 
     def _let_go(self, events: Events, live: dict[int, int]) -> None:
