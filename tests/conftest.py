@@ -9,6 +9,7 @@ os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 import torch
 
+from minitrain.profiler.capture.meters import meter_for
 from tests import models
 
 
@@ -26,6 +27,7 @@ def pytest_collection_finish():
     """Load the models' libraries now, so that they are frozen with the rest."""
     for build in (models.gpt2, models.llama, models.bert, models.resnet):
         build()
+    meter_for(torch.device("cpu"))  # and before that, or every run would warn of it
 
 
 @pytest.fixture

@@ -155,7 +155,8 @@ def test_a_terminal_gets_a_bar_with_loss_peak_and_if_it_fits_throughput(columns)
 
 def test_an_evaluations_line_has_its_highest_peak_and_not_its_last(capsys):
     test = "data.test={type: tests.helpers.blobs, size: 65}"
-    main(["train", write("toy.yaml", TOY), test, "data.batch_size=64", "trainer.max_steps=1"])
+    wide = "model.out_features=8192"
+    main(["train", write("toy.yaml", TOY), test, wide, "data.batch_size=64", "trainer.max_steps=1"])
     full, short = (s["peak_bytes"] for s in report("runs/toy")["steps"] if s["mode"] == "test")
     (line,) = (own for own in capsys.readouterr().err.splitlines() if own.startswith("test after"))
     assert format_size(short) != format_size(full) and line.endswith(f"peak {format_size(full)}")

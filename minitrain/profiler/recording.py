@@ -35,6 +35,10 @@ from minitrain.profiler.watch import Watch
 from minitrain.sizes import format_size
 
 _SAMPLE_SECONDS = 0.1
+_FROZEN = (
+    "Tensors from before gc.freeze() may be left out of every figure. Call it after the profiler "
+    "is enabled."
+)
 _EARLIER_ERROR = (
     "An earlier out-of-memory error may still keep its tensors, which count as retained. Start "
     "after the except block, or in a notebook, run 1/0 to replace it, and then gc.collect()."
@@ -75,6 +79,8 @@ class Recording:
             )
             lost += " are off" + (", and the limit" * bool(options.limit))
             self._writer.warn(f"{lost}: {self._meter.missing}.")
+        if self._meter.after_freeze:
+            self._writer.warn(_FROZEN)
         # One walk over the heap serves all of these.
         found = instances_of(Tensor, DistributedDataParallel, OtherProfilers.KIND)
         with gc_paused():  # the search counts what was made before the allocator was set

@@ -91,7 +91,8 @@ def contents(variables: list[Any]) -> list[Any]:
         parts = (objects[start : start + _PART] for start in range(0, len(objects), _PART))
         return [*chain.from_iterable(_having(wanted, gc.get_referents(*part)) for part in parts)]
 
-    found = level = inside([variables, *listed(_is_no_tuple)])
+    others = listed(_is_no_tuple)  # by itself, or a list that is built around it would hold itself
+    found = level = inside([variables, *others])
     seen: set[int] = set()
     while level:
         tuples = _having({tuple}.__contains__, [*filter(gc.is_tracked, level)])

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ import torch
 from minitrain.profiler.capture import native
 
 Event = tuple[int, int, int]  # time in ns, address, size (negative for a free)
+_FROZEN_AT_START = 10_000  # objects; Python 3.12 freezes some hundred of its own
 
 
 @final
@@ -33,6 +35,7 @@ class Meter:
         self.device = device
         self.missing = missing  # why there are no counters
         self.traceable = traceable  # whether its allocator reports to torch's profiler
+        self.after_freeze = False  # if so, no search finds the tensors that it has not seen made
         self.live_bytes: Callable[[], int] = int  # if it can be, a call that runs no Python code
         self._adopted: dict[int, tuple[int, weakref.ref[Any]]] = {}
         self._log: list[Event] | None = None
@@ -106,6 +109,7 @@ class CpuMeter(Meter):
         super().__init__(torch.device("cpu"))
         self._library = native.cpu_allocator()
         self._library.mt_install()
+        self.after_freeze = gc.get_freeze_count() > _FROZEN_AT_START
         counters = (ctypes.c_int64 * 4).in_dll(self._library, "mt_counters")
         self._counters = memoryview(counters).cast("B").cast("q")
         self.live_bytes = functools.partial(self._counters.__getitem__, 0)

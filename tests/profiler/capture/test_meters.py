@@ -148,3 +148,18 @@ def test_cuda_readings_equal_torchs_statistics(compiler, monkeypatch, tmp_path):
     assert looked.peak_bytes == looked.live_bytes + 1024 == meter.live_bytes() + 1024
     assert (looked.blocks, looked.allocations) == (before.blocks + 1, before.allocations + 2)
     assert meter.read().peak_bytes == looked.live_bytes
+
+
+FROZEN = """
+import gc, torch
+from tests.helpers import loop, mlp
+
+data, model = torch.ones(2**20), mlp()
+gc.freeze()
+result = loop(model, torch.optim.SGD(model.parameters()), lambda m: m(torch.ones(64)).sum(), 1)
+print(result["peak_bytes"] > data.nbytes, any("gc.freeze" in note for note in result["notes"]))
+"""
+
+
+def test_tensors_that_a_freeze_hides_get_a_note():
+    assert python("-c", FROZEN).stdout == "False True\n"

@@ -57,15 +57,18 @@ def test_a_childs_own_memory_is_told_from_a_file_that_it_maps():
 
 
 NO_FILES = """
-import os, resource, subprocess, sys, threading, time
+import resource, subprocess, threading, time
 from minitrain.profiler import AsyncMemoryMonitor
 
 monitor = AsyncMemoryMonitor()
 monitor.start()
 with subprocess.Popen(["cat"], stdin=subprocess.PIPE):
-    resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
     time.sleep(0.5)
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     print("minitrain-memory" in [thread.name for thread in threading.enumerate()])
+monitor.finish()
 """
 
 
