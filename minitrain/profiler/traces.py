@@ -137,6 +137,8 @@ class Traces:
     @guarded
     def _yield_to_data(self) -> None:
         """Preparing it can take more allocations, or lines, than a trace has room for."""
+        if not self._watch.in_set_up() and self._phases.sets_the_peak():
+            return  # the trace that is cut short here shows more
         if not (self._phases.step.trained or self._phases.step.evaluated):
             self.cancel()
             self.waiting = True

@@ -6,13 +6,11 @@ from collections.abc import Callable
 from functools import partial
 from itertools import pairwise, repeat
 
-from minitrain.profiler.run.records import gc_paused
-
-_MOST_SAMPLES = 2**14  # between two steps
+_MOST_SAMPLES = 2**12  # between two steps
 
 
-def _objects_collected() -> int:
-    return sum(generation["collected"] for generation in gc.get_stats())
+def _collected(stats: list[dict[str, int]]) -> int:
+    return sum(generation["collected"] for generation in stats)
 
 
 class CollectionLog:
@@ -24,11 +22,11 @@ class CollectionLog:
     """
 
     def __init__(self, live_bytes: Callable[[], int]) -> None:
-        self._samples: deque[tuple[str, int]] = deque(maxlen=_MOST_SAMPLES)
-        self._collected = _objects_collected()
+        self._samples: deque[tuple[str, int, list[dict[str, int]]]] = deque(maxlen=_MOST_SAMPLES)
 
         def logging(event: str) -> property:
-            samples = zip(repeat(event), iter(live_bytes, None), strict=False)
+            readings = iter(live_bytes, None), iter(gc.get_stats, None)
+            samples = zip(repeat(event), *readings, strict=False)
             return property(partial(next, map(self._samples.append, samples)))
 
         # The collector calls it with "start" or "stop", and a dict that serves as the default.
@@ -43,12 +41,10 @@ class CollectionLog:
         """The bytes freed since the previous call."""
         if not self._samples:
             return 0
-        with gc_paused():
-            samples = [self._samples.popleft() for _ in range(len(self._samples))]
-            before, self._collected = self._collected, _objects_collected()
-        if before == self._collected:  # it was another thread that freed any
-            return 0
-        pairs = pairwise(samples)
+        samples = [self._samples.popleft() for _ in range(len(self._samples))]
         return sum(
-            max(0, a - b) for (one, a), (other, b) in pairs if (one, other) == ("start", "stop")
+            max(0, before - after)
+            for (event, before, old), (_, after, new) in pairwise(samples)
+            # If no object was collected, it was another thread that freed any.
+            if event == "start" and _collected(new) > _collected(old)
         )

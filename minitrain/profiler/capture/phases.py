@@ -89,6 +89,7 @@ class PhaseLog:
         self._parts: list[Callable[[], None]] = []  # each stops observing one
         self._parts_final = False
         self._regions: list[str] = []
+        self._ended: Phases = {}  # of the step before this one
         self._meter.read()  # the first peak starts here
         self._collections = CollectionLog(self._meter.live_bytes)
         self._undo = [
@@ -112,7 +113,7 @@ class PhaseLog:
     def end_step(self) -> tuple[OpenStep, Reading | None]:
         step, reading = self.step, self._meter.read()
         self._end_phase(reading and (reading.peak_bytes, reading.live_bytes))
-        step.collected_bytes = self._collections.take()
+        step.collected_bytes, self._ended = self._collections.take(), step.phases
         self._has_used_graph |= step.graphs.count > len(step.graphs.unused)
         if not step.evaluated and (self.has_trained or not torch.is_grad_enabled()):
             # A validation may never call the model, but an averaged copy, or `model.encode`.
@@ -120,6 +121,12 @@ class PhaseLog:
         self.step, self._activity, self._optimizing = OpenStep(step.graphs.index + 1), "data", 0
         self.phase = self._regions[-1] if self._regions else "data"
         return step, reading
+
+    def sets_the_peak(self) -> bool:
+        """Whether this phase has risen above all the others of the step before."""
+        reading = self._meter.read(reset_peak=False)
+        others = (sizes[0] for name, sizes in self._ended.items() if sizes and name != self.phase)
+        return reading is not None and reading.peak_bytes > max(others, default=0)
 
     def wasted_graph(self, last: OpenStep, failed: bool) -> EvalGraph | None:
         """The end may have come before a backward, unless this loop's eval mode never has one."""

@@ -70,7 +70,8 @@ class LoggingHook(BaseHook):
         done, total, now = trainer.states["step"], trainer.states["total_steps"], time.monotonic()
         metrics = trainer.states["metrics"]["train"]
         if self._bar is not None:
-            room = (self._bar.ncols or math.inf) - _BAR_COLUMNS - 2 * len(str(total or done))
+            columns = max(0, getattr(self._bar, "ncols", 0) or 0)  # a disabled bar has none
+            room = (columns or math.inf) - _BAR_COLUMNS - 2 * len(str(total or done))
             text = _describe(metrics, "step_loss", _peak(metrics.get("memory")), room)
             self._bar.set_postfix_str(text, refresh=False)
             self._bar.update()

@@ -3,6 +3,7 @@ import re
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.checkpoint import checkpoint
 
 from minitrain.engine import Engine
@@ -94,3 +95,10 @@ def test_blocks_that_share_a_module_each_have_their_own_figures():
 def test_a_row_has_all_its_blocks_and_what_they_kept_at_once(trains, kept, capsys):
     profile([Wide() for _ in range(4)], trains).show()
     assert re.search(rf"h\.\*\.act \(4\) +\S+ MiB +{kept} MiB", capsys.readouterr().out)
+
+
+def test_a_wrapper_inside_the_model_adds_no_level_to_names():
+    figures = profile([checkpoint_wrapper(Wide()) for _ in range(2)]).ophook.state_dict()
+    assert {name for name in figures if name.startswith("h.1")} == {
+        f"h.1{part}" for part in ("", ".up", ".act", ".down")
+    }

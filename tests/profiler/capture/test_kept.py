@@ -1107,4 +1107,5 @@ def test_the_list_of_losses_is_named_under_saved_tensor_hooks():
             with torch.autograd.graph.save_on_cpu():
                 losses.append(model(torch.ones(256, 64)).square().sum())
             profiler.step()
+    sum(losses).backward()  # an output that is packed as it is would keep its graph for good
     assert "held by the list losses" in report(profiler)["findings"][0]["message"]

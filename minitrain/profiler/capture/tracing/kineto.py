@@ -41,7 +41,9 @@ class KinetoRecorder:
         self._root.__enter__()
 
     def stop(self) -> None:
-        if os.getpid() != self._process:
+        # On torch 2.11, a child that has dropped a profile can start no other.
+        drops = torch.cuda._initialized or torch.__version__ >= "2.13"
+        if drops and os.getpid() != self._process:
             return self._drop()
         self._profile.__exit__(None, None, None)
         self._root.__exit__(None, None, None)  # last, since the user's scopes may still be open

@@ -12,7 +12,7 @@ import time
 from bisect import bisect_right
 from collections.abc import Callable
 from inspect import CO_GENERATOR
-from types import FrameType
+from types import FrameType, MethodType
 from typing import Any
 
 from torch._dynamo.callback import callback_handler
@@ -37,9 +37,10 @@ def _can_follow(frame: FrameType) -> bool:
     return sys.version_info >= (3, 11) or not shares_variables(frame.f_code)
 
 
-def _paused_frames(trace: Any) -> list[FrameType]:
-    """Of the generators that have this trace function."""
-    found = gc.get_referrers(trace)
+def _paused_frames() -> list[FrameType]:
+    """Of the generators that have the trace function of any log."""
+    methods = [own for own in gc.get_referrers(LineLog._line) if type(own) is MethodType]
+    found = gc.get_referrers(*methods)
     if shared := [own for own in found if type(own) is _Both]:
         found += gc.get_referrers(*shared)
     frames = (own for own in found if type(own) is FrameType)
@@ -107,6 +108,8 @@ class LineLog:
         self._stopped = True
         for frame in stack():
             ours = frame.f_trace is self._on_line
+            if ours and id(frame) == self._checking and sys.version_info < (3, 11):
+                continue  # so that it is found later, when its variables can be forgotten
             if ours or isinstance(frame.f_trace, _Both):
                 frame.f_trace = getattr(frame.f_trace, "theirs", None)
         self.forget_variables()
@@ -118,7 +121,7 @@ class LineLog:
         """Python 3.10 caches them for each event, and after it, takes them from that cache."""
         if sys.version_info < (3, 11):
             running = [frame for frame in stack() if is_users(frame.f_code.co_filename)]
-            for frame in (*running, *_paused_frames(self._on_line)):
+            for frame in (*running, *_paused_frames()):
                 if id(frame) != self._checking:
                     variables(frame)
 

@@ -63,7 +63,9 @@ class MemTracerOpHook(BaseOpHook):
         """One that several parents share is named under the parent that calls it."""
         outer, parent = self._stack[-1]
         name = self._names.get(module)
-        if name is not None and outer and parent is not None and not name.startswith(f"{outer}."):
+        if name is None or (parent is not None and name == self._names.get(parent)):
+            return outer  # a wrapper, such as DDP, has the name of what it wraps
+        if outer and parent is not None and not name.startswith(f"{outer}."):
             keys = (key for key, child in parent._modules.items() if child is module)
             return next((f"{outer}.{key}" for key in keys), name)
-        return outer if name is None else name
+        return name
