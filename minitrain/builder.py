@@ -66,9 +66,8 @@ def loss_arguments(factory: Callable[..., Any], spec: dict[str, Any]) -> tuple[s
     return tuple(p.name for p in unset) if function and len(unset) == 2 and unset == own[:2] else ()
 
 
-def _wanted(factory: Callable[..., Any], positional: list[Any]) -> list[str]:
+def _wanted(factory: Any, parameters: Mapping[str, Parameter], positional: list[Any]) -> list[str]:
     """The names that it takes. A subclass's `*args` and `**kwargs` stand for its parent's first."""
-    parameters = _parameters(factory) or {}
     kinds = [p.kind for p in parameters.values()]
     hands_on = kinds and (kinds[0], kinds[-1]) == (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
     if hands_on and isinstance(factory, type) and not positional:
@@ -182,7 +181,8 @@ class Builder:
         args = parameters.get("args")
         by_name = args is not None and args.kind is not args.VAR_POSITIONAL
         positional = [] if by_name else kwargs.pop("args", [])
-        kwargs = {n: given[n] for n in _wanted(factory, positional) if n in given} | kwargs
+        wanted = _wanted(factory, parameters, positional)
+        kwargs = {name: given[name] for name in wanted if name in given} | kwargs
         if positional and (first := next(iter(parameters), None)) in given:
             positional = [kwargs.pop(first), *positional]
         try:

@@ -1,6 +1,5 @@
 """From a config to objects."""
 
-import contextlib
 import os
 import warnings
 from collections.abc import Callable, Sized
@@ -14,7 +13,7 @@ from minitrain.builder import Builder, loss_arguments
 from minitrain.config import Config
 from minitrain.engine import BaseOpHook, BaseSchedule, Engine, parallel
 from minitrain.registry import DATASETS, HOOKS, MODELS, OPHOOKS, SCHEDULES, Registry
-from minitrain.trainer.data import Loader
+from minitrain.trainer.data import Loader, length_of
 from minitrain.trainer.hooks import BaseHook, LRSchedulerHook
 from minitrain.trainer.randomness import seed_everything
 from minitrain.yaml_file import Document, Key
@@ -33,12 +32,6 @@ _COMPONENTS: dict[Key, tuple[Registry | None, type, tuple[str, ...]]] = {
     ("engine", "ophooks"): (OPHOOKS, BaseOpHook, ()),
     ("trainer", "hooks"): (HOOKS, BaseHook, ("priority", "optimizer")),
 }
-
-
-def _length(dataset: Any) -> int | None:
-    with contextlib.suppress(TypeError):  # which a chain of streams raises too
-        return len(dataset)
-    return None
 
 
 def _has_splits(dataset: Any) -> bool:
@@ -144,7 +137,7 @@ class Job:
             raise self.document.error(
                 ("data", split), f"is a {type(dataset).__name__}, not a data set."
             )
-        if _length(dataset) == 0:
+        if length_of(dataset) == 0:
             raise self.document.error(("data", split), "is empty.")
         if self.config.data.collate_fn is None and _has_splits(dataset):
             raise self.document.error(

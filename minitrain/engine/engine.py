@@ -15,6 +15,7 @@ from minitrain.engine.batch import count_targets, is_summed, own_loss, split
 from minitrain.engine.gradients import clip_gradients, muted
 from minitrain.engine.group import Group, form_group
 from minitrain.engine.intercept import compile_in_place, unwrap
+from minitrain.engine.misnamed import warn_of_unknown_events
 from minitrain.engine.nested import map_tensors
 from minitrain.engine.ophook import BaseOpHook, OpHookSet
 from minitrain.engine.recompute import checkpoint_activations
@@ -119,6 +120,7 @@ class Engine:
     def add_hook(self, hook: BaseOpHook) -> None:
         """Add an ophook. A second one of the same type gives a warning and is not added."""
         self._ophooks.add(hook)
+        warn_of_unknown_events(hook, BaseOpHook, ("pre_", "post_"))
 
     def remove_hook(self, hook: BaseOpHook | type[BaseOpHook]) -> None:
         """Remove an ophook, given as itself or as its type."""

@@ -10,7 +10,6 @@ from torch import nn
 from minitrain.engine import autograd
 from minitrain.engine.backward_calls import BackwardCalls
 from minitrain.engine.intercept import never_compiled, observable, observe
-from minitrain.engine.misnamed import warn_of_unknown_events
 
 
 class BaseOpHook:
@@ -50,7 +49,6 @@ class OpHookSet:
     def add(self, hook: BaseOpHook) -> None:
         if not isinstance(hook, BaseOpHook):
             raise TypeError(f"An ophook is an instance of a BaseOpHook subclass, not {hook!r}.")
-        warn_of_unknown_events(hook, BaseOpHook, ("pre_", "post_"))
         if any(type(other) is type(hook) for other in self.hooks):
             name = type(hook).__name__
             warnings.warn(f"The engine has a {name} already; this one is not added.", stacklevel=3)

@@ -1,5 +1,6 @@
 """Loaders whose order is the same on any number of ranks."""
 
+import contextlib
 import inspect
 import itertools
 import multiprocessing
@@ -16,6 +17,13 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from minitrain.engine import parallel
 from minitrain.trainer.randomness import Seeded, seed_everything
+
+
+def length_of(data: Any) -> int | None:
+    """A chain of streams, or a DataLoader over one, has a `__len__` that raises."""
+    with contextlib.suppress(TypeError):
+        return len(data)
+    return None
 
 
 class _Batches:

@@ -35,10 +35,8 @@ def _optimizer_kind(engine: Engine) -> str:
 def _optimizer_state(engine: Engine) -> tuple[dict[str, Any], Any]:
     # Not torch's get_state_dict: it makes an optimizer step to fill in state that is missing.
     whole, tensors = engine.optimizer.state_dict(), dict[str, Any]()
-    if not isinstance(whole, Mapping):  # a wrapper of several optimizers has a form of its own
-        return tensors, whole
-    if "state" not in (whole := dict(whole)):
-        return tensors, whole
+    if not isinstance(whole, Mapping) or "state" not in (whole := dict(whole)):
+        return tensors, whole  # a wrapper of several optimizers has a form of its own
     whole["state"], count = dict(whole["state"]), len(engine._parameters())
     for index, state in whole["state"].items():
         if index in range(count):

@@ -4,7 +4,7 @@ import contextlib
 import numbers
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from minitrain.profiler.mem_profiler import recording_profiler
 from minitrain.profiler.run.folder import RunFolder, claim
 from minitrain.trainer import checkpoint
 from minitrain.trainer.changed_settings import group_setup
-from minitrain.trainer.data import Loader
+from minitrain.trainer.data import Loader, length_of
 from minitrain.trainer.dispatch import Dispatcher
 from minitrain.trainer.hooks import (
     AccuracyHook,
@@ -264,14 +264,12 @@ class Trainer:
         self, loader: Iterable[Any], last_epoch: int | None, last_step: int | None
     ) -> int | None:
         totals = [] if last_step is None else [last_step]
-        if last_epoch is not None and isinstance(loader, Sized):
-            with contextlib.suppress(TypeError):  # a DataLoader over a stream has no length
-                batches = len(loader)
-                per_epoch = -(-batches // self.engine.gradient_accumulation)
-                done = -(-self._position.batches // self.engine.gradient_accumulation)
-                totals.append(
-                    self.states["step"] + (last_epoch - self.states["epoch"]) * per_epoch - done
-                )
+        if last_epoch is not None and (batches := length_of(loader)) is not None:
+            per_epoch = -(-batches // self.engine.gradient_accumulation)
+            done = -(-self._position.batches // self.engine.gradient_accumulation)
+            totals.append(
+                self.states["step"] + (last_epoch - self.states["epoch"]) * per_epoch - done
+            )
         return min(totals, default=None)
 
     @contextlib.contextmanager
