@@ -1,6 +1,7 @@
 """In a program with other threads, whose streams may not work."""
 
 import contextlib
+import gc
 import io
 import sys
 import threading
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 from minitrain.profiler import MemProfiler
-from tests.helpers import mlp, report
+from tests.helpers import MIB, mlp, report
 
 
 def train(profiler, model, steps=4):
@@ -104,3 +105,23 @@ def test_running_out_of_memory_is_raised_whatever_stderr_is(closed):
     with pytest.raises(torch.OutOfMemoryError), contextlib.redirect_stderr(stream), profiler:
         torch.empty(2**30)
     assert closed or "parameters" in stream.text
+
+
+def test_what_another_thread_frees_during_a_collection_was_in_no_cycle():
+    model, held = mlp(), []
+    with MemProfiler(model, trace=[]) as profiler, ThreadPoolExecutor(1) as pool:
+
+        def meanwhile(event, _):
+            pool.submit(held.clear).result()
+
+        for _ in range(8):
+            cycle = pool.submit(list).result()
+            cycle.append(cycle)  # with no tensor in it
+            del cycle
+            gc.collect()  # so that the next one finds nothing
+            held.append(torch.ones(MIB))
+            gc.callbacks.append(meanwhile)
+            gc.collect()
+            gc.callbacks.remove(meanwhile)
+            train(profiler, model, 1)
+    assert report(profiler)["findings"] == []

@@ -1,5 +1,8 @@
 import gc
 import math
+import pty
+import subprocess
+import sys
 import weakref
 from pathlib import Path
 
@@ -24,7 +27,7 @@ from minitrain.trainer.hooks import (
     TensorBoardHook,
 )
 from tests import models
-from tests.helpers import MIB, blobs, mlp, nbytes, report
+from tests.helpers import MIB, TOY, blobs, environment, mlp, nbytes, report, write
 
 
 def trainer_of(model=None, lr=0.1, **options):
@@ -178,6 +181,24 @@ def test_progress_in_a_log_file_is_a_few_whole_lines(capsys):
     assert "\r" not in log and "\x1b" not in log
     assert len(log.splitlines()) == 11
     assert all(word in log.splitlines()[-1] for word in ("50/50", "loss", "samples/s", "peak"))
+
+
+def test_a_terminals_bar_may_be_turned_off_for_all_of_tqdm():
+    command = [sys.executable, "-m", "minitrain", "train", write("c.yaml", TOY)]
+    ours, theirs = pty.openpty()
+    with open(ours), open(theirs, "w") as terminal:
+        options = {"stderr": terminal, "env": environment(TQDM_DISABLE="1"), "timeout": 200}
+        subprocess.run([*command, "log_dir=run"], check=True, **options)
+    assert len(report("run")["steps"]) == 4
+
+
+def test_a_later_evaluation_hides_no_charts_of_a_trainer_that_got_further():
+    data = DataLoader(blobs(), 16)
+    first, second = trainer_of(), trainer_of()
+    first.fit(data, hooks=[TensorBoardHook("board")])
+    second.fit(data, epochs=3, hooks=[TensorBoardHook("board")])
+    first.evaluate(data, hooks=[TensorBoardHook("board")])
+    assert EventAccumulator("board").Reload().Scalars("train/loss")[-1].step == 3 * 4 - 1
 
 
 def test_a_slow_run_is_not_said_to_do_no_samples_a_second(capsys):

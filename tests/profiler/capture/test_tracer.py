@@ -3,6 +3,7 @@ import gc
 import json
 import re
 import sys
+import weakref
 from pathlib import Path
 
 import psutil
@@ -617,3 +618,56 @@ def test_a_leak_is_named_though_loading_is_too_long_to_trace(monkeypatch):
     assert "the list outputs" in result["findings"][0]["message"]
     assert result["trace"]["categories"]["activations"] >= 2 * 512 * 64 * 4
     assert any("traces start at the model's call" in note for note in result["notes"])
+
+
+def test_a_peak_in_loading_keeps_the_trace_that_is_cut_short(monkeypatch):
+    monkeypatch.setattr(tracer, "MAX_LINES", 4000)
+    model = mlp()
+
+    def loss_of(model):
+        batch = torch.ones(4 * MIB)[:64].clone()
+        return model(batch * sum(n % 2 for n in range(5000))).sum()
+
+    trace = loop(model, sgd(model), loss_of, trace=[2])["trace"]
+    largest = trace["tensors"][0]
+    assert (trace["phase"], largest["bytes"]) == ("data", 16 * MIB)
+    assert largest["source"].endswith(line_of(loss_of, "torch.ones"))
+
+
+def test_a_trace_that_is_cut_short_in_a_generator_keeps_none_of_its_variables(monkeypatch):
+    monkeypatch.setattr(tracer, "MAX_LINES", 4000)
+
+    def batches():
+        while True:
+            raw = torch.ones(MIB)
+            made.add(raw)
+            for number in range(5000):
+                last = number
+            batch = raw[:64] * last
+            del raw
+            yield batch
+
+    model, stream, made = mlp(), batches(), weakref.WeakSet()
+    with MemProfiler(model) as profiler:
+        for _ in range(4):
+            model(next(stream)).sum().backward()
+            profiler.step()
+            assert not made
+
+
+def test_a_child_that_is_forked_during_a_trace_can_profile_by_itself():
+    script = """
+import multiprocessing, torch
+from minitrain.profiler import MemProfiler
+
+def profile():
+    with torch.profiler.profile() as own:
+        torch.ones(4).exp()
+    print(sum(event.name == "aten::exp" for event in own.events()))
+
+with MemProfiler(torch.nn.Identity(), trace=[0]):
+    child = multiprocessing.get_context("fork").Process(target=profile)
+    child.start()
+    child.join()
+"""
+    assert python("-c", script, CUDA_VISIBLE_DEVICES="").stdout == "1\n"
