@@ -16,7 +16,7 @@ from minitrain.errors import UsageError
 def create(path: str) -> Iterator[BinaryIO]:
     """A file that takes the place of the old one only once it is whole."""
     try:
-        final = Path(path)
+        final = Path(os.path.expanduser(path))
         final.parent.mkdir(parents=True, exist_ok=True)
         if os.path.lexists(final) and not _replaceable(final):
             with final.open("wb") as file:

@@ -182,8 +182,8 @@ class DispatchRecorder(TorchDispatchMode):
         if node is None:
             self._node = None
         elif self._node is None or self._node.number != autograd.node_number(node):
-            name, number = autograd.node_name(node), autograd.node_number(node)
-            self._node = Op(name, now, now, number, is_node=True)
+            number = autograd.node_number(node)
+            self._node = Op(autograd.node_name(node), now, now, number, is_node=True)
             self._events.ops.append(self._node)
         recomputing = node is not None and torch.is_grad_enabled()
         made = autograd.next_node_number() - 1  # autograd has made this op's node already

@@ -1,6 +1,7 @@
 """A few real steps under a limit, each try in a process of its own."""
 
 import contextlib
+import json
 import multiprocessing
 import os
 import signal
@@ -99,7 +100,7 @@ def _try(
     context.set_forkserver_preload([__name__])  # or each try would spend seconds importing torch
     with tempfile.TemporaryDirectory(prefix="minitrain-") as scratch:
         run, log = Path(scratch, "run"), Path(scratch, "output")
-        own = [f"log_dir='{run}'", f"trainer.max_steps={steps}"]
+        own = [f"log_dir={json.dumps(str(run), ensure_ascii=False)}", f"trainer.max_steps={steps}"]
         # Only the first step's trace can tell cuBLAS's workspaces from what the user keeps.
         own += ["profiler.enabled=true", f"profiler.trace={[0, WORST_STEPS - 1, steps - 1]}"]
         process = context.Process(target=_run, args=(job, path, [*overrides, *own], log))

@@ -670,6 +670,8 @@ def test_a_tilde_is_the_home_folder_for_a_checkpoint_and_a_report(monkeypatch, t
     monkeypatch.setenv("HOME", str(tmp_path))
     same_weights(load_weights("~/run/checkpoints/step-000001"), model)
     assert profiler.to_file("~/report.json") == tmp_path / "report.json"
+    assert main(["export", "run", "--output=~/weights.pt"]) == 0
+    same_weights(torch.load(tmp_path / "weights.pt"), model)
 
 
 class OwnSchedule(BaseHook):

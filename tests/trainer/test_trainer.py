@@ -23,6 +23,7 @@ from minitrain.trainer.hooks import (
     BaseHook,
     CheckpointHook,
     LossHook,
+    LRSchedulerHook,
     MemTraceHook,
     TensorBoardHook,
 )
@@ -199,6 +200,28 @@ def test_a_later_evaluation_hides_no_charts_of_a_trainer_that_got_further():
     second.fit(data, epochs=3, hooks=[TensorBoardHook("board")])
     first.evaluate(data, hooks=[TensorBoardHook("board")])
     assert EventAccumulator("board").Reload().Scalars("train/loss")[-1].step == 3 * 4 - 1
+
+
+@pytest.mark.parametrize("same_engine", [False, True])
+def test_a_hook_that_two_trainers_share_profiles_each_in_its_own_folder(same_engine):
+    hook, engine = MemTraceHook(), trainer_of().engine
+    for name in ("first", "second"):
+        engine = engine if same_engine else trainer_of().engine
+        trainer = Trainer(engine, log_dir=name)
+        for _ in range(2):
+            trainer.fit(DataLoader(blobs(), 32), hooks=[hook])
+    for name in ("first", "second"):
+        steps = [(step["step"], "forward" in step["phases"]) for step in report(name)["steps"]]
+        assert steps == [(number, True) for number in range(4)]
+
+
+def test_a_plateau_scheduler_waits_for_an_epoch_that_has_a_loss():
+    trainer = trainer_of()
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(trainer.engine.optimizer)
+    trainer.fit(
+        [(torch.ones(2, 8), torch.tensor([-100, -100]))], hooks=[LRSchedulerHook(scheduler)]
+    )
+    assert (trainer.states["step"], scheduler.last_epoch) == (1, 0)
 
 
 def test_a_slow_run_is_not_said_to_do_no_samples_a_second(capsys):

@@ -31,6 +31,9 @@ class Subject:
             model._modules.update(self._modules)
         return model, self._optimizer()
 
+    def is_of(self, model: nn.Module) -> bool:
+        return self._root() is model
+
     def take(self) -> tuple[nn.Module, Optimizer | None]:
         self.model, optimizer = self.__getstate__()
         names = module_names(self.model)

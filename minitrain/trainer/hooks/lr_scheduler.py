@@ -63,7 +63,8 @@ class LRSchedulerHook(BaseHook):
                 warnings.warn(
                     "ReduceLROnPlateau is given the training loss: use mode min.", stacklevel=1
                 )
-            self.lr_scheduler.step(trainer.states["metrics"]["train"]["loss"])
+            if (loss := trainer.states["metrics"]["train"].get("loss")) is not None:
+                self.lr_scheduler.step(loss)
         elif self.by_epoch:
             self.lr_scheduler.step()
 

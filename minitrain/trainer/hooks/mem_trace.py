@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from minitrain.profiler.mem_profiler import MemProfiler, recording_profiler
+from minitrain.profiler.recording import Recording
 from minitrain.profiler.views.as_json import step_json
 from minitrain.registry import HOOKS
 from minitrain.trainer.hooks.base import BaseHook
@@ -22,6 +23,7 @@ class MemTraceHook(BaseHook):
     """
 
     priority = -100  # the profiler must be on before any other hook allocates
+    _found: MemProfiler | None = None  # as against one that it was given
 
     def __init__(
         self, profiler: MemProfiler | None = None, priority: float | None = None, **options: Any
@@ -31,10 +33,11 @@ class MemTraceHook(BaseHook):
         self._started_it = False
 
     def after_hook_is_attached(self, trainer: Trainer) -> None:
-        if self.profiler is None:
+        found_earlier = self.profiler is not None and self.profiler is self._found
+        if self.profiler is None or (found_earlier and not self._fits(self.profiler, trainer)):
             options = {"log_dir": trainer._folder, **self._options}
             joined = recording_profiler(trainer.engine.model)
-            self.profiler = joined or MemProfiler(trainer.engine, **options)
+            self.profiler = self._found = joined or MemProfiler(trainer.engine, **options)
             if not joined and trainer._recorded and self.profiler._folder is trainer._folder:
                 self.profiler._counts = trainer._recorded  # an earlier call's profile goes on
         self._started_it = self.profiler._recording is None
@@ -48,29 +51,38 @@ class MemTraceHook(BaseHook):
         if trainer._folder is not None and trainer._folder is self.profiler._folder:
             trainer._recorded = self.profiler._counts
 
+    def _fits(self, profiler: MemProfiler, trainer: Trainer) -> bool:
+        """A sweep may give one hook to several trainers."""
+        same_folder = "log_dir" in self._options or trainer._folder in (None, profiler._folder)
+        return same_folder and profiler._subject.is_of(trainer.engine.model)
+
+    @property
+    def _recording(self) -> Recording | None:
+        return None if self.profiler is None else self.profiler._recording
+
     def _flush(self) -> None:
-        if self.profiler is not None and self.profiler._recording is not None:
-            self.profiler._recording.flush()
+        if recording := self._recording:
+            recording.flush()
 
     # The trainer calls these five itself: a step's record has to enclose every hook's priority.
 
     def set_mode(self, mode: str | None) -> None:
-        if self.profiler is not None and self.profiler._recording is not None:
-            self.profiler._recording.begin(mode)
+        if recording := self._recording:
+            recording.begin(mode)
 
     def note_batches(self, batches: list[Any]) -> None:
-        if self.profiler is not None and self.profiler._recording is not None:
-            self.profiler._recording.note_batches(batches)
+        if recording := self._recording:
+            recording.note_batches(batches)
 
     def end_step(self, trainer: Trainer) -> None:
-        if self.profiler is not None and (recording := self.profiler._recording) is not None:
+        if recording := self._recording:
             recording.end_step()
             if (step := recording.latest) is not None:
                 trainer.states["metrics"][step.mode]["memory"] = step_json(step)
 
     def end_evaluation(self) -> None:
-        if self.profiler is not None and self.profiler._recording is not None:
-            self.profiler._recording.end_evaluation()
+        if recording := self._recording:
+            recording.end_evaluation()
 
     def finish(self, error: BaseException | None) -> None:
         if self.profiler is not None and self._started_it:
