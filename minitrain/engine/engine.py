@@ -18,15 +18,12 @@ from minitrain.engine.intercept import compile_in_place, unwrap
 from minitrain.engine.misnamed import warn_of_unknown_events
 from minitrain.engine.nested import map_tensors
 from minitrain.engine.ophook import BaseOpHook, OpHookSet
+from minitrain.engine.optimizers import weights_of
 from minitrain.engine.recompute import checkpoint_activations
 from minitrain.engine.schedule import BaseSchedule, NonPipelineSchedule
 from minitrain.errors import UsageError
 
 _PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def defaults_of(optimizer: object) -> dict[str, Any]:
-    return dict(getattr(optimizer, "defaults", None) or {})  # a wrapper of several may have none
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -245,12 +242,12 @@ class Engine:
 
     def _update(self) -> None:
         self.skipped_update = False
-        if self.scaler.is_enabled() and any(p.grad is not None for p in self._parameters()):
+        if self.scaler.is_enabled() and any(p.grad is not None for p in weights_of(self.optimizer)):
             self.scaler.unscale_(self.optimizer)
             self.skipped_update = self._overflowed()
         if not self.skipped_update:
             if self.gradient_clipping:
-                self.grad_norm = clip_gradients(self._parameters(), self.gradient_clipping)
+                self.grad_norm = clip_gradients(weights_of(self.optimizer), self.gradient_clipping)
             scaling, self._ran_backward = self.scaler.state_dict(), False
             self.schedule.optimizer_step(self)
             if scaling and self._ran_backward and scaling == self.scaler.state_dict():
@@ -264,9 +261,6 @@ class Engine:
             hook.post_iter()
         self.optimizer.zero_grad()
         self._interrupted = False
-
-    def _parameters(self) -> list[nn.Parameter]:
-        return [p for group in self.optimizer.param_groups for p in group["params"]]
 
     def _overflowed(self) -> bool:
         scale = self.scaler.get_scale()

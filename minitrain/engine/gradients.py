@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, distributed
 from torch.autograd.function import BackwardCFunction
 
 from minitrain.engine import autograd
@@ -45,7 +45,7 @@ def total_norm(tensors: Iterable[Tensor]) -> Tensor:
 
 
 @torch.no_grad()
-def clip_gradients(parameters: Iterable[nn.Parameter], max_norm: float) -> Tensor:
+def clip_gradients(parameters: Iterable[Tensor], max_norm: float) -> Tensor:
     """Scale the gradients down to `max_norm`, and return the norm that they had."""
     gradients = [p.grad for p in parameters if p.grad is not None]
     norm = total_norm(gradients)

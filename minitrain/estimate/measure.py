@@ -18,7 +18,7 @@ from minitrain.errors import UsageError
 from minitrain.estimate.sample import Largest, find_largest
 from minitrain.job import Job
 from minitrain.profiler.analysis.summary import Summary, summarize
-from minitrain.profiler.capture.failure import is_out_of_memory
+from minitrain.profiler.capture.out_of_memory import is_out_of_memory
 from minitrain.profiler.run.reader import read_run
 from minitrain.profiler.run.records import Failure
 

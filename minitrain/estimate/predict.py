@@ -14,8 +14,8 @@ from torch import nn
 from minitrain.config import load_config
 from minitrain.engine import Engine
 from minitrain.engine.blocks import block_classes
-from minitrain.engine.engine import defaults_of
 from minitrain.engine.group import Group, MicroBatch
+from minitrain.engine.optimizers import defaults_of
 from minitrain.engine.rerun import host_draws
 from minitrain.estimate.batch import batch_maker, outgrown_at
 from minitrain.estimate.errors import MEASURE, NeedsValues

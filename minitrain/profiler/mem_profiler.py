@@ -23,16 +23,16 @@ from minitrain.errors import encodable
 from minitrain.profiler.analysis.savings import with_savings
 from minitrain.profiler.analysis.summary import Summary, summarize
 from minitrain.profiler.capture.census import Census
-from minitrain.profiler.capture.failure import current_errors, is_out_of_memory
 from minitrain.profiler.capture.interrupts import uninterrupted
 from minitrain.profiler.capture.meters import meter_for
+from minitrain.profiler.capture.out_of_memory import current_errors, is_out_of_memory
 from minitrain.profiler.capture.phases import PhaseLog
 from minitrain.profiler.capture.subject import Subject
 from minitrain.profiler.capture.tracing.ophook import MemTracerOpHook
 from minitrain.profiler.options import ProfilerOptions
 from minitrain.profiler.recording import Recording
 from minitrain.profiler.run.folder import RunFolder, claim
-from minitrain.profiler.run.reader import position, read_run
+from minitrain.profiler.run.reader import read_run
 from minitrain.profiler.run.records import End
 from minitrain.profiler.run.writer import RunWriter
 from minitrain.profiler.start import engine_savings, start_record
@@ -151,7 +151,7 @@ class MemProfiler:
         with contextlib.suppress(ValueError):  # it may have been killed before its first record
             ranks = read_run(folder.path)
             tests = [
-                s for own in ranks for s in own.steps if s.mode == "test" and position(s) < step
+                s for own in ranks for s in own.steps if s.mode == "test" and s.position < step
             ]
         self._counts = {"train": step, "test": max((s.step + 1 for s in tests), default=0)}
         self._folder = self._log_dir = folder

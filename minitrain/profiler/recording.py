@@ -15,11 +15,13 @@ from minitrain.errors import plain
 from minitrain.profiler.analysis.finding import notable, step_name
 from minitrain.profiler.capture.census import Census, compressed_bytes
 from minitrain.profiler.capture.ddp_buckets import name_buckets
-from minitrain.profiler.capture.failure import FailureReporter, current_errors, is_out_of_memory
+from minitrain.profiler.capture.failure import FailureReporter
+from minitrain.profiler.capture.guard import guarded
 from minitrain.profiler.capture.heap import instances_of
 from minitrain.profiler.capture.interrupts import uninterrupted
 from minitrain.profiler.capture.monitor import AsyncMemoryMonitor
-from minitrain.profiler.capture.phases import OpenStep, PhaseLog, guarded
+from minitrain.profiler.capture.out_of_memory import current_errors, is_out_of_memory
+from minitrain.profiler.capture.phases import OpenStep, PhaseLog
 from minitrain.profiler.capture.source import source
 from minitrain.profiler.capture.tracing.ophook import MemTracerOpHook
 from minitrain.profiler.capture.tracing.other_profilers import OtherProfilers
@@ -88,7 +90,8 @@ class Recording:
         self._trainable = trainable_among(found)
         size = compressed_bytes(found, self._meter.device)
         sparse = size > 0 and self._is_notable(size)
-        found = [item for item in found if issubclass(type(item), OtherProfilers.KIND)]
+        profilers = [item for item in found if issubclass(type(item), OtherProfilers.KIND)]
+        del found
         self._failures = FailureReporter(census, buckets)
         ran_out = any(map(is_out_of_memory, current_errors()))
         if ran_out and self._is_notable(self._failures.first_retained):
@@ -96,7 +99,7 @@ class Recording:
         self._monitor = AsyncMemoryMonitor(_SAMPLE_SECONDS, self._heartbeat)
         self.phases = PhaseLog(census, self._on_call, self.on_error)
         self._traces = Traces(
-            census, ophook, self.phases, self._watch, self._writer, counts, found, sparse
+            census, ophook, self.phases, self._watch, self._writer, counts, profilers, sparse
         )
         self._monitor.start()
         self._meter.watch(options.limit, self._on_refusal)
@@ -221,23 +224,26 @@ class Recording:
                 )
             self._tests, self._tests_before = 0, self._tests
         batch_bytes, batch_shape = seen.batch(mode)
+        process_bytes = self._monitor.take_peak()
+        mapped_bytes, worker_bytes = self._monitor._parts()
         step = self.latest = Step(
-            number,
-            mode,
-            seen.phases,
-            reading and max(filter(None, seen.phases.values()))[0],
-            reading and reading.live_bytes,
-            self._monitor.take_peak(),
-            reading and reading.blocks,
-            reading and (reading.reserved_bytes or None),
-            batch_shape,
-            batch_bytes or None,
-            seen.collected_bytes or None,
-            number < self._first[mode] + self._options.warmup or None,
-            trained if mode == "test" else None,
-            seen.graphs.largest_unused(),
-            seen.graphs.used_late or None,
-            *self._monitor._parts(),
+            step=number,
+            mode=mode,
+            phases=seen.phases,
+            peak_bytes=reading and max(filter(None, seen.phases.values()))[0],
+            end_bytes=reading and reading.live_bytes,
+            process_bytes=process_bytes,
+            blocks=reading and reading.blocks,
+            reserved_bytes=reading and (reading.reserved_bytes or None),
+            batch_shape=batch_shape,
+            batch_bytes=batch_bytes or None,
+            collected_bytes=seen.collected_bytes or None,
+            warmup=number < self._first[mode] + self._options.warmup or None,
+            after_steps=trained if mode == "test" else None,
+            eval_graph=seen.graphs.largest_unused(),
+            used_graphs=seen.graphs.used_late or None,
+            mapped_bytes=mapped_bytes,
+            worker_bytes=worker_bytes,
         )
         self._writer.step(step)
         if self.refusal:

@@ -6,7 +6,7 @@ import socket
 import psutil
 
 from minitrain.engine import Engine, parallel
-from minitrain.engine.engine import defaults_of
+from minitrain.engine.optimizers import defaults_of
 from minitrain.profiler.capture.census import Census
 from minitrain.profiler.run.records import Start
 
@@ -22,8 +22,14 @@ def start_record(
     fused = defaults_of(census.optimizer).get("fused")
     on_state = ["fsdp"] * parallel.is_sharded(census.model) + ["fused"] * bool(fused)
     return Start(
-        *(str(census.meter.device), parallel.world_size(), socket.gethostname(), os.getpid()),
-        *(psutil.Process().create_time(), limit, resumed_at, census.meter.traceable),
+        device=str(census.meter.device),
+        world_size=parallel.world_size(),
+        host=socket.gethostname(),
+        pid=os.getpid(),
+        process_started=psutil.Process().create_time(),
+        limit_bytes=limit,
+        resumed_at=resumed_at,
+        traceable=census.meter.traceable,
         savings=[*(savings or ()), *on_state],
         has_engine=savings is not None,
     )

@@ -12,8 +12,9 @@ from minitrain.profiler.analysis.modules import module_figures
 from minitrain.profiler.analysis.peak import find_peak
 from minitrain.profiler.analysis.trace_notes import autotuning, disagreement, held_by_tracing
 from minitrain.profiler.capture.census import Census
+from minitrain.profiler.capture.guard import guarded
 from minitrain.profiler.capture.interrupts import uninterrupted
-from minitrain.profiler.capture.phases import PhaseLog, guarded
+from minitrain.profiler.capture.phases import PhaseLog
 from minitrain.profiler.capture.tracing.kineto import KinetoRecorder, before_swaps
 from minitrain.profiler.capture.tracing.ophook import MemTracerOpHook
 from minitrain.profiler.capture.tracing.other_profilers import OtherProfilers

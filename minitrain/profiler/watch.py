@@ -25,7 +25,7 @@ class Watch:
         steps = (first_step, first_step + warmup) if trace == "auto" else trace
         self._planned = {("train", step) for step in steps}
         self._steps_an_update = 0  # until the first one
-        self._evaluations_due = 2 * self._auto  # a plain loop may show its first one too late
+        self._evaluations_due = 2 if self._auto else 0  # a plain loop may show the first too late
         self._trends = {"train": TensorTrend(), "test": TensorTrend()}
         self._seen: list[Trace] = []  # with only what each kept
         self._reasons: dict[str, int] = {}
@@ -65,14 +65,16 @@ class Watch:
         self._traced_rise = max(self._traced_rise, _rise(step))
         light = Trace(trace.step, trace.mode, [], [], [], trace.kept)
         self._seen = [*self._seen[-MAX_TRACES:], light]
-        self._evaluations_due *= trace.mode == "train"
+        if trace.mode == "test":
+            self._evaluations_due = 0
 
     def finished(self, step: Step) -> str | None:
         """Plan traces for what `step` shows. Returns what to tell the user, if anything."""
         self._planned.discard((step.mode, step.step))
         self._steps[step.mode] += 1
-        self._evaluations_due -= step.mode == "test"
-        if step.mode == "train" and self._steps_an_update != 1:
+        if step.mode == "test":
+            self._evaluations_due -= 1
+        elif self._steps_an_update != 1:
             self._look_for_second_update(step)
         if step.warmup:
             return None

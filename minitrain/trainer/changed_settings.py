@@ -7,9 +7,10 @@ from typing import Any
 from torch.optim import Adam, AdamW, Optimizer, RMSprop
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from minitrain.engine.engine import defaults_of
+from minitrain.engine.optimizers import defaults_of, groups_of
 from minitrain.errors import UsageError
-from minitrain.trainer.hooks.lr_scheduler import GROUP_SETTINGS, LRSchedulerHook
+from minitrain.trainer.hooks.lr_scheduler import LRSchedulerHook
+from minitrain.trainer.scheduler_state import GROUP_SETTINGS, advance
 
 # What torch's schedulers write into a parameter group.
 SCHEDULED = ("lr", "initial_lr", "momentum", "betas", *GROUP_SETTINGS)
@@ -26,7 +27,7 @@ def schedule_setup(hooks: dict[str, Any]) -> dict[str, str]:
 
 def group_setup(optimizer: Optimizer) -> list[dict[str, str]]:
     """Each group's settings as they were at the first call, before training moved them on."""
-    groups = getattr(optimizer, "param_groups", ())  # a wrapper may have only step and zero_grad
+    groups = groups_of(optimizer)
     now = [_as_text(group | {"lr": group.get("initial_lr", group.get("lr"))}) for group in groups]
     return vars(optimizer).setdefault("_minitrain_group_setup", now) if now else []
 
@@ -101,7 +102,7 @@ def _replace_schedule(
         return ()  # the losses are gone, so it goes on from the rate that it had reached
     for name in new if old else ():
         try:
-            hooks[name]._skip(rest["epoch"], step)
+            advance(hooks[name].lr_scheduler, rest["epoch"] if hooks[name].by_epoch else step)
         except ValueError as error:
             raise UsageError(
                 f"The new lr schedule ends before step {step}, where the run resumes. Its length "

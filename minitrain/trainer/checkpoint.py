@@ -12,11 +12,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from minitrain.engine import parallel
-from minitrain.errors import UsageError
+from minitrain.engine.optimizers import groups_of
 from minitrain.profiler.run.folder import RunFolder, resolve_run
 from minitrain.trainer import checkpoint_files as files
 from minitrain.trainer import tensor_state
@@ -120,7 +119,7 @@ def _schedulers(hook: Any) -> set[LRScheduler]:
 def restoring_hooks(trainer: Trainer, states: dict[str, Any]) -> Iterator[None]:
     """Load their states once the block has attached them."""
     before = {own for hook in trainer.hooks for own in _schedulers(hook)}
-    groups = getattr(trainer.engine.optimizer, "param_groups", ()) if states else ()
+    groups = groups_of(trainer.engine.optimizer) if states else []
     loaded = [copy.deepcopy({k: group[k] for k in SCHEDULED if k in group}) for group in groups]
     yield
     for name, hook in _hooks_with_state(trainer).items():
@@ -129,25 +128,3 @@ def restoring_hooks(trainer: Trainer, states: dict[str, Any]) -> Iterator[None]:
             if _schedulers(hook) - before:  # making one has put the rates back to their start
                 for group, settings in zip(groups, loaded, strict=False):
                     group.update(settings)
-
-
-def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """A plain `state_dict` for the unwrapped model, from a checkpoint or a run's newest one."""
-    folder = Path(os.path.expanduser(path))
-    if not (folder / files.MANIFEST).exists():
-        found = files.saved(resolve_run(folder))
-        if not found:
-            raise UsageError(f"{folder} has no checkpoint. Add CheckpointHook to trainer.hooks.")
-        folder = found[-1]
-    files.manifest(folder)
-    with files.reading(folder) as dcp:
-        saved = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
-        tensors = {
-            key: torch.empty(entry.size, dtype=entry.properties.dtype)
-            for key, entry in saved.items()
-            if key.startswith("model/")
-        }
-        dcp.load(tensors, checkpoint_id=folder, no_dist=True)
-    state = {key.removeprefix("model/"): tensor for key, tensor in tensors.items()}
-    state |= files.read_rest(folder, 0)["model"]
-    return {name.replace("._orig_mod", ""): value for name, value in state.items()}

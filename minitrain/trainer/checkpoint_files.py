@@ -16,7 +16,7 @@ import torch
 
 from minitrain.engine import parallel
 from minitrain.errors import UsageError, check_format
-from minitrain.profiler.capture.failure import is_out_of_memory
+from minitrain.profiler.capture.out_of_memory import is_out_of_memory
 from minitrain.trainer import plain_state
 
 FORMAT = 1

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from minitrain.engine import Engine
+from minitrain.engine.optimizers import weights_of
 from minitrain.errors import UsageError
 from minitrain.trainer.plain_state import is_plain
 
@@ -26,7 +27,8 @@ def _tensors(module: nn.Module) -> dict[str, Tensor]:
 
 def _if_trained(module: nn.Module, engine: Engine) -> dict[str, Tensor]:
     """What is not trained is a setting that may be changed, such as class weights or a teacher."""
-    trained = set(engine._parameters()) - set(engine.model.parameters())  # it may hold the model
+    # It may hold the model.
+    trained = set(weights_of(engine.optimizer)) - set(engine.model.parameters())
     if trained.isdisjoint(module.parameters()):
         return {}
     others = set(_tensors(engine.model).values())

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from minitrain.engine import Engine
-from minitrain.engine.engine import defaults_of
 from minitrain.engine.gradients import local
 from minitrain.engine.intercept import unwrap
+from minitrain.engine.optimizers import defaults_of, weights_of
 from minitrain.errors import UsageError
 from minitrain.trainer import checkpoint_files as files
 from minitrain.trainer.plain_state import is_plain
@@ -37,7 +37,7 @@ def _optimizer_state(engine: Engine) -> tuple[dict[str, Any], Any]:
     whole, tensors = engine.optimizer.state_dict(), dict[str, Any]()
     if not isinstance(whole, Mapping) or "state" not in (whole := dict(whole)):
         return tensors, whole  # a wrapper of several optimizers has a form of its own
-    whole["state"], count = dict(whole["state"]), len(engine._parameters())
+    whole["state"], count = dict(whole["state"]), len(weights_of(engine.optimizer))
     for index, state in whole["state"].items():
         if index in range(count):
             own, whole["state"][index] = _split(f"optimizer/{index}", state)
@@ -59,7 +59,7 @@ def gather(engine: Engine) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def restore(engine: Engine, path: Path, rest: dict[str, Any]) -> None:
     """In place, so that it takes no more memory than a fresh run."""
-    model, parameters = unwrap(engine.model), engine._parameters()
+    model, parameters = unwrap(engine.model), weights_of(engine.optimizer)
     state = model.state_dict()
     state.update(rest["model"])
     with files.reading(path) as dcp:

@@ -292,7 +292,6 @@ class Trainer:
                 self._group, self._memory, self.states["mode"] = group, memory, mode
             return
         self._attach([*self._own_hooks, *extra], display_progress)
-        error = None
         try:
             hook_states = {} if resume is None else checkpoint.restore(self, resume)
             if self._folder is None and isinstance(self._log_dir, str | os.PathLike):
@@ -302,16 +301,16 @@ class Trainer:
                 self._dispatcher.call("after_hook_is_attached", self)
             del hook_states
             yield
-        except BaseException as raised:
-            error = raised
+        except BaseException as error:
             if self._memory is not None:
                 self._memory.finish(error)  # first: the hooks below must not meet the limit
             self._dispatcher.report(self, error)
             raise
-        finally:
+        else:
             if self._memory is not None:
-                self._memory.finish(error)
-            self._dispatcher, self._memory, error = Dispatcher(()), None, None
+                self._memory.finish(None)
+        finally:
+            self._dispatcher, self._memory = Dispatcher(()), None
 
     def _attach(self, hooks: list[BaseHook], display_progress: bool) -> None:
         always: list[type[BaseHook]] = [LossHook, ThroughputHook]

@@ -31,7 +31,7 @@ def find_buildup(rank: Rank) -> Iterator[Finding]:
     top, after = steps[index], steps[index + 1 : index + 2]
     # What a hook does with it all at an epoch's end belongs to the next step, or to the run's end.
     reached = max(step.peak_bytes or 0 for step in (top, *after))
-    ending = rank.end.phases if rank.end and not after else {}
+    ending = {} if after else rank.end_phases
     for high, left in filter(None, ending.values()):
         reached = max(reached, high)
         if left < (top.end_bytes or 0) - released / 2:

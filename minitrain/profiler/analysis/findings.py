@@ -12,7 +12,7 @@ from minitrain.profiler.analysis.buildup import find_buildup
 from minitrain.profiler.analysis.finding import OWN_PHASES, Finding, at, notable, step_name
 from minitrain.profiler.analysis.leaks import find_growth
 from minitrain.profiler.analysis.peak import Peak, curve, module_label, phase_at, run_peak, total_by
-from minitrain.profiler.run.records import Block, Rank, Step
+from minitrain.profiler.run.records import Block, Rank, Step, peak_phase
 from minitrain.sizes import format_size
 
 _COPIES = ("activations", "temporaries", "retained")
@@ -20,13 +20,6 @@ _SPIKE = 1.75  # times the usual rise
 _LEAST_STEPS = 3  # to tell what is usual
 _LEVEL = 0.75  # share of the steps since a rise that must have it; a short batch may not
 _LONGER = 1.15  # a batch that is less far above the usual cannot make a spike, even squared
-
-
-def peak_phase(step: Step) -> str | None:
-    """The first phase to reach the step's peak: the next one inherits what it left live."""
-    return next(
-        (n for n, sizes in step.phases.items() if sizes and sizes[0] == step.peak_bytes), None
-    )
 
 
 def find_all(rank: Rank, peaks: list[Peak]) -> list[Finding]:
@@ -144,7 +137,7 @@ def _spike_among(steps: list[Step], rank: Rank, peaks: list[Peak]) -> Iterator[F
     rises = list(map(operator.sub, sizes, map(max, ends, ends[1:], starts)))
     usual, top = sorted(rises)[int(0.75 * (len(rises) - 1))], max(rises)
     worst = steps[rises.index(top)]
-    phase = peak_phase(worst)
+    phase = peak_phase(worst.phases, worst.peak_bytes)
     usual_peak = statistics.median_low(sizes)
     excess = (worst.peak_bytes or 0) - usual_peak
     if top < _SPIKE * usual or not notable(min(excess, top - usual), usual_peak):
@@ -232,7 +225,7 @@ def _optimizer_peak(rank: Rank, peak: Peak) -> Iterator[Finding]:
     size = sum(block.bytes for block in scratch)
     if peak.phase == "optimizer" and notable(size, peak.bytes):
         # A step that was not traced may have peaked far higher, in another phase.
-        phases = [own.phases for own in rank.steps] + [rank.end.phases if rank.end else {}]
+        phases = [own.phases for own in rank.steps] + [rank.end_phases]
         reached = ((own.get("optimizer") or (0, 0))[0] for own in phases)
         if notable((run_peak(rank) or 0) - max([peak.bytes, *reached]), peak.bytes):
             return

@@ -2,7 +2,6 @@
 
 import itertools
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from operator import itemgetter
@@ -10,7 +9,7 @@ from typing import Any
 
 from minitrain.profiler.analysis.finding import notable
 from minitrain.profiler.analysis.stretches import steps_since_resume
-from minitrain.profiler.run.records import CATEGORIES, Block, Rank, Trace
+from minitrain.profiler.run.records import CATEGORIES, Block, Rank, Trace, bytes_by
 
 ROOT = "(model)"
 NO_MODULE = "(no module)"
@@ -42,10 +41,7 @@ def phase_at(trace: Trace, moment: int) -> str:
 
 def total_by(blocks: Iterable[Block], key: Callable[[Block], Any]) -> dict[Any, int]:
     """Largest first."""
-    totals: Counter[Any] = Counter()
-    for block in blocks:
-        totals[key(block)] += block.bytes
-    return dict(totals.most_common())
+    return dict(bytes_by(blocks, key).most_common())
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +76,7 @@ def find_peak(trace: Trace) -> Peak:
 
 def run_peak(rank: Rank) -> int | None:
     peaks = [step.peak_bytes for step in rank.steps if step.peak_bytes is not None]
-    ends = [*rank.earlier_ends, rank.end.phases if rank.end else {}]
+    ends = [*rank.earlier_ends, rank.end_phases]
     peaks += [sizes[0] for phases in ends for sizes in phases.values() if sizes]
     return max(peaks, default=None)
 

@@ -2,14 +2,13 @@
 
 import itertools
 
-from minitrain.profiler.run.reader import position
 from minitrain.profiler.run.records import Rank, Step, Trace
 
 
 def steps_since_resume(rank: Rank) -> list[Step]:
     """A resumed process starts its memory afresh."""
     cut = rank.start.resumed_at
-    return [step for step in rank.steps if position(step) >= cut] if cut else rank.steps
+    return [step for step in rank.steps if step.position >= cut] if cut else rank.steps
 
 
 def steady_steps(rank: Rank, mode: str) -> list[Step]:

@@ -27,6 +27,11 @@ class Summary:
     failures: dict[int, Failure]  # by rank, earliest first: the others follow from it
 
     @property
+    def first_failure(self) -> tuple[Rank, Failure] | None:
+        by_number = {own.rank: own for own in self.ranks}
+        return next(((by_number[n], failure) for n, failure in self.failures.items()), None)
+
+    @property
     def notes(self) -> list[str]:
         own = missing_ranks(self.ranks), _no_step(self.rank), _another_model(self.rank)
         return [*self.rank.notes, *filter(None, own)]
@@ -60,7 +65,7 @@ def missing_ranks(ranks: list[Rank]) -> str | None:
 
 
 def _no_step(rank: Rank) -> str | None:
-    if rank.steps or rank.status != "finished" or not rank.end or "forward" not in rank.end.phases:
+    if rank.steps or rank.status != "finished" or "forward" not in rank.end_phases:
         return None
     return "The model ran, but no step ended. Call profiler.step() at the end of each one."
 

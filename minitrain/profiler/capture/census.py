@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from minitrain.engine.gradients import is_shard
 from minitrain.engine.intercept import module_names
 from minitrain.engine.nested import tensors_in
+from minitrain.engine.optimizers import weights_of
 from minitrain.profiler.capture.heap import instances_of
 from minitrain.profiler.capture.meters import Meter
 from minitrain.profiler.run.records import Block
@@ -62,11 +63,6 @@ def _storage_bytes(tensor: Tensor) -> int:
         return tensor.untyped_storage().nbytes() if type(tensor) in _PLAIN else 0
     except RuntimeError:  # it is sparse, or one of functorch's wrappers
         return 0
-
-
-def weights_of(optimizer: Any) -> list[Tensor]:
-    groups = getattr(optimizer, "param_groups", None) or ()  # a wrapper may have none
-    return [weight for group in groups for weight in group["params"]]
 
 
 class Census:

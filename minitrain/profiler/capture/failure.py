@@ -1,14 +1,13 @@
 """Describe the error that ended a run: where it happened and, out of memory, what was live."""
 
 import re
-import sys
 import traceback
 from bisect import bisect_right
 from collections import Counter
+from dataclasses import replace
 from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 from minitrain.engine import autograd
@@ -16,10 +15,11 @@ from minitrain.engine.nested import tensors_in
 from minitrain.profiler.capture.census import Census, Label
 from minitrain.profiler.capture.ddp_buckets import with_rebuilt_buckets
 from minitrain.profiler.capture.meters import Reading
+from minitrain.profiler.capture.out_of_memory import is_out_of_memory
 from minitrain.profiler.capture.phases import OpenStep
 from minitrain.profiler.capture.source import is_users, source
 from minitrain.profiler.capture.tracing.places import Place
-from minitrain.profiler.run.records import FAILURE_TENSORS, Block, Failure, Trace, lineage
+from minitrain.profiler.run.records import FAILURE_TENSORS, Block, Failure, Trace, bytes_by, lineage
 
 _NEARBY = 50  # autograd nodes searched for a parameter
 
@@ -35,20 +35,6 @@ class _StepStart(NamedTuple):
     live_bytes: int
     with_gradients: set[int]  # ids, since torch cannot swap a tensor that has a weak reference
     states: int  # how many entries the optimizer had
-
-
-def is_out_of_memory(error: BaseException | None) -> bool:
-    if error is None:
-        return False
-    wording = "can't allocate memory" in str(error) or "CUDA error: out of memory" in str(error)
-    direct = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return direct or wording or is_out_of_memory(error.__cause__)
-
-
-def current_errors() -> list[BaseException]:
-    """The one that is being handled, and the last one that a prompt or a notebook showed."""
-    errors = sys.exc_info()[1], getattr(sys, "last_value", None)
-    return [error for error in errors if error is not None]
 
 
 def _nearest_parameter(node: Any) -> int | None:
@@ -67,10 +53,7 @@ def _made_in(phase: str) -> str:
 
 
 def _sizes(blocks: list[Block]) -> Counter[str]:
-    sizes: Counter[str] = Counter()
-    for block in blocks:
-        sizes[block.category] += block.bytes
-    return sizes
+    return bytes_by(blocks, lambda block: block.category)
 
 
 def _as_traced(live: int, traced: list[Block], phase: str, batch: int) -> list[Block]:
@@ -141,11 +124,11 @@ class FailureReporter:
         held: int,
     ) -> Failure:
         """`trace` is that of the step that failed, if it has one. Its end freed `held` bytes."""
-        step, mode, phase = where.step, where.mode, where.phase
+        mode, phase = where.mode, where.phase
         text = traceback.format_exception_only(error)[0].strip().partition("\n")[0][:500]
         module, line = self._from_traceback(error)
         if not is_out_of_memory(error):
-            return Failure(step, mode, phase, text, False, module, line)
+            return replace(where, error=text, module=module, source=line)
         refusal = self._refusal if not isinstance(error, MemoryError) else None
         if refusal is not None and refusal.node is not None and module is None:
             owners = {id(parameter): owner for parameter, owner in self._census.parameters()}
@@ -175,10 +158,17 @@ class FailureReporter:
             # A block that has no role may be this step's or an earlier one's.
             listed = [b._replace(category="") if b.category == "retained" else b for b in blocks]
         largest = sorted(listed, key=lambda block: -block.bytes)[:FAILURE_TENSORS]
-        return Failure(
-            *(step, mode, phase, text, True, module, line, requested),
-            *(reading and reading.live_bytes, reading and reading.reserved_bytes),
-            *(categories, largest),
+        return replace(
+            where,
+            error=text,
+            out_of_memory=True,
+            module=module,
+            source=line,
+            requested_bytes=requested,
+            live_bytes=reading and reading.live_bytes,
+            reserved_bytes=reading and reading.reserved_bytes,
+            categories=categories,
+            tensors=largest,
         )
 
     def _was_traced(self, owner: str | None) -> bool:

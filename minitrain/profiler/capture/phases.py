@@ -3,11 +3,10 @@
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 from torch import nn
-from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from minitrain.engine import autograd
@@ -16,29 +15,14 @@ from minitrain.engine.nested import tensors_in
 from minitrain.profiler.capture.census import Census
 from minitrain.profiler.capture.collection_log import CollectionLog
 from minitrain.profiler.capture.eval_graphs import EvalGraphs, is_wanted
+from minitrain.profiler.capture.guard import guarded
 from minitrain.profiler.capture.meters import Reading
 from minitrain.profiler.capture.patch import patch
 from minitrain.profiler.capture.shared_memory import after_sharing, count_received
 from minitrain.profiler.capture.tracing.tracer import Tracer
 from minitrain.profiler.run.records import EvalGraph, Phases, Step
 
-Method = TypeVar("Method", bound=Callable[..., None])
 _NO_FORWARD = ("_forward_unimplemented", "LightningModule.forward")  # as of a ModuleDict
-
-
-def guarded(method: Method) -> Method:
-    """The profiler's own errors go to `self.on_error`, and never into the user's training."""
-
-    @functools.wraps(method)
-    @never_compiled
-    def run(self: Any, *args: Any) -> None:
-        if not is_dynamo_compiling():
-            try:
-                method(self, *args)
-            except Exception as error:
-                self.on_error(error)
-
-    return cast(Method, run)
 
 
 def _hook_optimizers(hooks: dict[int, Any], hook: Callable[..., None]) -> Callable[[], Any]:

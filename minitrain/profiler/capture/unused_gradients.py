@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from torch.nn import Parameter
 from torch.optim import Optimizer
 
-from minitrain.profiler.capture.census import Census, weights_of
+from minitrain.engine.optimizers import weights_of
+from minitrain.profiler.capture.census import Census
 from minitrain.profiler.capture.heap import instances_of
 
 

@@ -97,10 +97,14 @@ def find_runs(root: Path) -> list[Path]:
     return sorted(runs, key=last_written, reverse=True)
 
 
+def logs_of(run: Path) -> list[Path]:
+    """A new trace adds a line to its rank's steps, so these files show every change."""
+    return [run / MARKER, *(path / STEPS for path in rank_folders(run).values())]
+
+
 def last_written(run: Path) -> float:
-    files = [run / MARKER, *(path / STEPS for path in rank_folders(run).values())]
     try:
-        return max(file.lstat().st_mtime for file in files)
+        return max(file.lstat().st_mtime for file in logs_of(run))
     except OSError:  # it has just been deleted
         return 0.0
 

@@ -115,7 +115,8 @@ class _Log:
         for (_, old), (count, new) in itertools.pairwise(self.limits.items()):
             if old != new:
                 was, became = (format_size(limit) if limit else "none" for limit in (old, new))
-                step = position(self.steps[count - 1]) + (self.steps[count - 1].mode == "train")
+                last = self.steps[count - 1]
+                step = last.position + (last.mode == "train")
                 yield f"The memory limit changed from {was} to {became} at step {step}."
 
     def _read_other(self, line: bytes) -> None:
@@ -135,7 +136,7 @@ class _Log:
             self.start = records.Start(**record["start"], **beside)
             self.end = None
             if (cut := self.start.resumed_at) is not None:
-                self.steps = [s for s in self.steps if position(s) < cut]
+                self.steps = [s for s in self.steps if s.position < cut]
                 self.traces = {name: at for name, at in self.traces.items() if at < cut}
                 self.earlier_ends = [e for e in self.earlier_ends if e[0] < len(self.steps)]
             self.limits = {n: limit for n, limit in self.limits.items() if n < len(self.steps)}
@@ -153,11 +154,6 @@ class _Log:
                 end["failure"] = Failure(**failure)
             self.end = End(**end | {name: record.get(name) for name in records.BESIDE_END})
             self.incomplete |= record["incomplete"]
-
-
-def position(step: Step) -> int:
-    """How many train steps were finished before this step."""
-    return step.step if step.after_steps is None else step.after_steps
 
 
 def _trace(record: dict[str, Any], run: Path) -> records.Trace:

@@ -5,10 +5,11 @@ A trace's records come by the thousand, so they are named tuples, which JSON wri
 
 import functools
 import gc
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -72,6 +73,11 @@ class Step(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     # Parts of the process at the step's end: pages of mapped files, and what else workers hold.
     mapped_bytes: int | None = None
     worker_bytes: int | None = None
+
+    @property
+    def position(self) -> int:
+        """How many train steps were finished before this one."""
+        return self.step if self.after_steps is None else self.after_steps
 
 
 class Block(NamedTuple):
@@ -181,6 +187,23 @@ class Rank:
     notes: list[str] = field(default_factory=list)
     incomplete: bool = False
     earlier_ends: list[Phases] = field(default_factory=list)  # of a profiler that was enabled again
+
+    @property
+    def end_phases(self) -> Phases:
+        """What ran after the last finished step."""
+        return self.end.phases if self.end else {}
+
+
+def bytes_by(blocks: Iterable[Block], key: Callable[[Block], Any]) -> Counter[Any]:
+    totals: Counter[Any] = Counter()
+    for block in blocks:
+        totals[key(block)] += block.bytes
+    return totals
+
+
+def peak_phase(phases: Phases, size: int | None) -> str | None:
+    """The first to reach this peak: the next one inherits what it left live."""
+    return next((name for name, sizes in phases.items() if sizes and sizes[0] == size), None)
 
 
 @functools.lru_cache(maxsize=2**16)

@@ -22,8 +22,9 @@ def print_summary(summary: Summary, name: str) -> None:
     where = rank.start.device + f", rank {rank.rank}" * several
     out.line(f"{name}: {summary.status.replace('_', ' ')}, {counts} on {where}", "dim")
     out.line(text.verdict(summary), "bold")
-    for number, failure in list(summary.failures.items())[:1]:
-        out.failure(number if several else None, failure, with_savings(rank, failure))
+    if summary.first_failure:
+        failed, failure = summary.first_failure
+        out.failure(failed.rank if several else None, failure, with_savings(failed, failure))
     if sentence := text.cut_off(summary):
         out.line(sentence, "red")
     out.findings(summary.findings)

@@ -3,11 +3,10 @@
 import re
 
 from minitrain.profiler.analysis.finding import OWN_PHASES, notable, step_name
-from minitrain.profiler.analysis.findings import peak_phase
 from minitrain.profiler.analysis.peak import lower_since_resume, module_label
 from minitrain.profiler.analysis.stretches import last_stretch
 from minitrain.profiler.analysis.summary import Summary, takes_part
-from minitrain.profiler.run.records import Failure, Start, Step
+from minitrain.profiler.run.records import Failure, Rank, Start, Step, peak_phase
 from minitrain.sizes import format_size
 
 _LOST_PEER = re.compile(r"by peer|gloo/transport|DistBackendError|DistNetworkError")
@@ -15,10 +14,22 @@ _LOST_PEER = re.compile(r"by peer|gloo/transport|DistBackendError|DistNetworkErr
 
 def highest_step(summary: Summary) -> Step | None:
     """Of the steps with the run's peak: the one whose trace is shown, or the first steady one."""
+    if summary.peak_bytes is None:
+        return None
     steps, peak = summary.rank.steps, summary.peak
     shown = peak and (peak.trace.step, peak.trace.mode)
-    top = [step for step in steps if step.peak_bytes == summary.peak_bytes is not None]
+    top = [step for step in steps if step.peak_bytes == summary.peak_bytes]
     return min(top, key=lambda s: ((s.step, s.mode) != shown, bool(s.warmup)), default=None)
+
+
+def _outside_steps(rank: Rank, size: int) -> str:
+    """Where a peak was that no finished step has."""
+    failure = rank.end and rank.end.failure
+    last = f"of {step_name(failure.step, failure.mode)}" if failure else "after the last step"
+    ends = [(rank.end_phases, last)]
+    ends += [(phases, "before the profiler was paused") for phases in rank.earlier_ends]
+    found = ((peak_phase(phases, size), when) for phases, when in ends)
+    return next(f"{name} {when}" for name, when in found if name is not None)
 
 
 def verdict(summary: Summary) -> str:
@@ -29,21 +40,9 @@ def verdict(summary: Summary) -> str:
         where = f"{peak.phase} of {step_name(peak.trace.step, peak.trace.mode)}"
         return f"Peak {format_size(peak.bytes)} in {where}, over the traced steps only."
     if step is not None:
-        where = f"{peak_phase(step)} of {step_name(step.step, step.mode)}"
+        where = f"{peak_phase(step.phases, step.peak_bytes)} of {step_name(step.step, step.mode)}"
     else:
-        ends = [(phases, "before the profiler was paused") for phases in rank.earlier_ends]
-        if rank.end is not None:
-            failure = rank.end.failure
-            when = (
-                f"of {step_name(failure.step, failure.mode)}" if failure else "after the last step"
-            )
-            ends.insert(0, (rank.end.phases, when))
-        where = next(
-            f"{name} {when}"
-            for phases, when in ends
-            for name, sizes in phases.items()
-            if sizes and sizes[0] == summary.peak_bytes
-        )
+        where = _outside_steps(rank, summary.peak_bytes)
     limit, size = rank.start.limit_bytes, summary.peak_bytes
     if since := lower_since_resume(rank):
         size = since
@@ -138,8 +137,8 @@ _LESS_STATE = "freeze layers, take an optimizer with less state, or spread it ov
 def _fixes(mode: str, start: Start) -> dict[str, str]:
     """By category, without the savings that the run has already."""
     words = {
-        name: "" if name in start.savings else own[not start.has_engine]
-        for name, own in _CHANGES.items()
+        name: "" if name in start.savings else in_config if start.has_engine else in_loop
+        for name, (in_config, in_loop) in _CHANGES.items()
     }
     less_kept = "".join(f"{words[name]}, " for name in ("checkpointing", "half") if words[name])
     smaller = f"{words['batch']}, or use smaller samples"

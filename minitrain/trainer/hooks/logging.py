@@ -78,10 +78,8 @@ class LoggingHook(BaseHook):
             return
         every = self.every or max(1, (total or 1000) // 10)
         if done in (1, total) or not done % every or (not self.every and now > self._written + 60):
-            self._written, postfix = (
-                now,
-                _describe(metrics, "step_loss", _peak(metrics.get("memory"))),
-            )
+            self._written = now
+            postfix = _describe(metrics, "step_loss", _peak(metrics.get("memory")))
             line = tqdm.format_meter(
                 done,
                 total,
@@ -93,10 +91,8 @@ class LoggingHook(BaseHook):
             self._write(line)
 
     def before_test(self, trainer: Trainer) -> None:
-        self._test_peak, self._earlier_memory = (
-            None,
-            trainer.states["metrics"]["test"].get("memory"),
-        )
+        self._test_peak = None
+        self._earlier_memory = trainer.states["metrics"]["test"].get("memory")
 
     def before_test_iter(self, trainer: Trainer) -> None:
         self._note_test_step(trainer)

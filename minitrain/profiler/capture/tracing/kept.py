@@ -9,7 +9,7 @@ from minitrain.engine.nested import tensors_in
 from minitrain.profiler.capture.census import Census
 from minitrain.profiler.capture.tracing.graphs import StepGraphs
 from minitrain.profiler.capture.tracing.probes import Probe, line_of, probe
-from minitrain.profiler.run.records import Block, Kept
+from minitrain.profiler.run.records import Block, Kept, bytes_by
 
 _JOINS = ("cat", "concatenate", "stack")  # how the ops end that make a tensor grow
 
@@ -194,8 +194,6 @@ def _kept(
     via: str | None = None,
     unsure: bool = False,
 ) -> Kept:
-    by_source: Counter[str | None] = Counter()
-    for block in blocks:
-        by_source[block.source] += block.bytes
+    by_source = bytes_by(blocks, lambda block: block.source)
     source = next((source for source, _ in by_source.most_common() if source), None)
     return Kept(source, by_source.total(), len(blocks), holder, entries, bounded, how, via, unsure)

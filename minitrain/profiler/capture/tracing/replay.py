@@ -141,10 +141,17 @@ class Replay:
             place, op = self._places.of(draft.born, draft.op), draft.op
             op = op.node if op and op.node and place.kind == "backward" else op
             block = Block(
-                *(draft.start, draft.end, draft.size, self._category(draft, place), place.module),
-                *(op.name if op else None, place.source, draft.shape, dtype),
-                draft.cast_from if dtype == "float32" else None,
-                place.kind == "recompute",
+                start=draft.start,
+                end=draft.end,
+                bytes=draft.size,
+                category=self._category(draft, place),
+                module=place.module,
+                op=op.name if op else None,
+                source=place.source,
+                shape=draft.shape,
+                dtype=dtype,
+                cast_from=draft.cast_from if dtype == "float32" else None,
+                recomputed=place.kind == "recompute",
             )
         elif block.category == "retained":
             is_input = draft.feeds_forward and block.op != OTHER_WEIGHT  # such as a teacher's

@@ -85,14 +85,14 @@ class RunData:
         return None
 
     def _failure(self) -> dict[str, Any] | None:
-        for number, failure in self._whole.failures.items():
-            start = with_savings(next(r for r in self.ranks if r.rank == number), failure)
-            sentence = text.failure_sentence(
-                number if len(self.ranks) > 1 else None, failure, start.limit_bytes
-            )
-            advice = text.failure_advice(failure, start)
-            return failure_json(number, failure) | {"sentence": sentence, "advice": advice}
-        return None
+        if self._whole.first_failure is None:
+            return None
+        failed, failure = self._whole.first_failure
+        start, number = with_savings(failed, failure), failed.rank if len(self.ranks) > 1 else None
+        return failure_json(failed.rank, failure) | {
+            "sentence": text.failure_sentence(number, failure, start.limit_bytes),
+            "advice": text.failure_advice(failure, start),
+        }
 
     def trace(self, rank: int | None, key: str | None) -> dict[str, Any]:
         """Every block, so that the page can say what was live at any moment."""

@@ -11,7 +11,11 @@ from typing import Any
 from minitrain.errors import UsageError, plain
 from minitrain.profiler.analysis.diff import diff_runs
 from minitrain.profiler.analysis.summary import analysing
-from minitrain.profiler.run.folder import MARKER, STEPS, find_runs, last_written, rank_folders
+from minitrain.profiler.run.folder import (
+    find_runs,
+    last_written,
+    logs_of,
+)
 from minitrain.profiler.views.dashboard.data import RunData
 
 _RUNS_KEPT = 3  # the one on show, and both sides of a comparison
@@ -108,9 +112,8 @@ def _read(name: str, path: Path) -> RunData | str:
 
 
 def _stamp(run: Path) -> str:
-    """A new trace adds a line to its rank's steps, so these files speak for the others."""
     stats = []
-    for file in (run / MARKER, *(folder / STEPS for folder in rank_folders(run).values())):
+    for file in logs_of(run):
         with contextlib.suppress(OSError):
             stats.append(file.lstat())
     return f"{sum(s.st_size for s in stats)}-{max((s.st_mtime_ns for s in stats), default=0)}"

@@ -1,0 +1,17 @@
+"""Read an optimizer, which may be a wrapper with little more than `step` and `zero_grad`."""
+
+from typing import Any
+
+from torch import Tensor
+
+
+def defaults_of(optimizer: object) -> dict[str, Any]:
+    return dict(getattr(optimizer, "defaults", None) or {})
+
+
+def groups_of(optimizer: object) -> list[dict[str, Any]]:
+    return getattr(optimizer, "param_groups", None) or []
+
+
+def weights_of(optimizer: object) -> list[Tensor]:
+    return [weight for group in groups_of(optimizer) for weight in group["params"]]

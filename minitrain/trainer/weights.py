@@ -1,0 +1,33 @@
+"""A checkpoint's weights, for use outside the run."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from minitrain.errors import UsageError
+from minitrain.profiler.run.folder import resolve_run
+from minitrain.trainer import checkpoint_files as files
+
+
+def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """A plain `state_dict` for the unwrapped model, from a checkpoint or a run's newest one."""
+    folder = Path(os.path.expanduser(path))
+    if not (folder / files.MANIFEST).exists():
+        found = files.saved(resolve_run(folder))
+        if not found:
+            raise UsageError(f"{folder} has no checkpoint. Add CheckpointHook to trainer.hooks.")
+        folder = found[-1]
+    files.manifest(folder)
+    with files.reading(folder) as dcp:
+        saved = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+        tensors = {
+            key: torch.empty(entry.size, dtype=entry.properties.dtype)
+            for key, entry in saved.items()
+            if key.startswith("model/")
+        }
+        dcp.load(tensors, checkpoint_id=folder, no_dist=True)
+    state = {key.removeprefix("model/"): tensor for key, tensor in tensors.items()}
+    state |= files.read_rest(folder, 0)["model"]
+    return {name.replace("._orig_mod", ""): value for name, value in state.items()}
