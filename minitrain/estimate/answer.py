@@ -1,37 +1,24 @@
 """Put the estimate, the fit, the measurement and the savings together."""
 
-import contextlib
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from minitrain.estimate.errors import MEASURE, NeedsValues
-from minitrain.estimate.measure import measure
+from minitrain.estimate.measure import Outcome, measure
 from minitrain.estimate.predict import Predictor
 from minitrain.estimate.sample import SCANNED
-from minitrain.estimate.search import largest_fitting
+from minitrain.estimate.search import Fit, FitSearch
 from minitrain.estimate.what_if import WhatIf, what_if
 from minitrain.profiler.analysis.finding import notable
 from minitrain.profiler.analysis.peak import Peak
 from minitrain.profiler.analysis.summary import Summary
 from minitrain.profiler.run.records import Failure
 
-_LARGEST_BATCH = 2**20
 _HIDES_SCRATCH = re.compile(
     "convolution|rnn|lstm|gru|fft|linalg_(?!vector_norm)|sort|cdist|encoder_layer|multi_head"
 )
-
-
-@dataclass(slots=True)
-class Fit:
-    limit_bytes: int
-    batch_size: int  # 0 if nothing fits
-    accumulation: int  # the config's own, which `batch_size` is for
-    whole_data_set: bool
-    effective_batch: int
-    split: tuple[int, int] | None  # the batch size and accumulation that keep the effective batch
-    estimated_batch_size: int | None = None  # before measuring corrected it
 
 
 @dataclass(slots=True)
@@ -72,49 +59,22 @@ def answer_for(
         cause = "" if isinstance(error, NeedsValues) else "The estimate failed: "
         answer.notes.append(cause + str(error).removesuffix(f" {MEASURE}"))
 
-    def at_least(batch: int) -> int:
-        """A batch norm cannot train on one sample."""
-        try:
-            if batch <= 1 and answer.config_bytes is not None:
-                predictor.peak(*changed(1, config.engine.gradient_accumulation))
-        except ValueError:
-            return 2
-        return max(1, batch)
+    estimable = answer.config_bytes is not None
 
-    def changed(batch: int, accumulation: int) -> tuple[str, ...]:
-        same = (batch, accumulation) == (
-            config.data.batch_size,
-            config.engine.gradient_accumulation,
-        )
-        both = (f"data.batch_size={batch}", f"engine.gradient_accumulation={accumulation}")
-        return () if same else both
+    @functools.cache
+    def run(batch: int, accumulation: int) -> Outcome:
+        return measure(path, [*overrides, *predictor.resized(batch, accumulation)], limit)
 
-    run = functools.cache(lambda *shape: measure(path, [*overrides, *changed(*shape)], limit))
     if size is not None:
-        start = config.data.batch_size
-        if answer.config_bytes is not None:
-            answer.fit = _fit(
-                predictor,
-                lambda *shape: predictor.peak(*changed(*shape)).bytes,
-                at_least,
-                size,
-                start,
-            )
+        search = FitSearch(predictor, size, estimable)
+        answer.fit = search.by_estimate() if estimable else None
         if measured:
-            first = answer.fit.batch_size if answer.fit else None
-            answer.fit = _fit(
-                predictor,
-                lambda *shape: getattr(run(*shape), "peak_bytes", None),
-                at_least,
-                size,
-                first or start,
-            )
-            answer.fit.estimated_batch_size = first
+            answer.fit = search.by_measuring(run, answer.fit)
         assert answer.fit is not None
-        answer.batch_size = at_least(answer.fit.batch_size)
+        answer.batch_size = search.trainable(answer.fit.batch_size)
     shape = answer.batch_size, config.engine.gradient_accumulation
-    if answer.config_bytes is not None:
-        answer.peak = predictor.peak(*changed(*shape))
+    if estimable:
+        answer.peak = predictor.peak(*predictor.resized(*shape))
         answer.estimated_bytes = answer.peak.bytes
         answer.what_if = what_if(predictor) if savings else []
     answer.measured = measured
@@ -125,31 +85,6 @@ def answer_for(
         answer.failure = outcome
     answer.notes += _notes(predictor, answer)
     return answer
-
-
-def _fit(
-    predictor: Predictor,
-    peak_of: Callable[[int, int], int | None],
-    at_least: Callable[[int], int],
-    limit: int,
-    start: int,
-) -> Fit:
-    config, most = predictor.job.config, predictor.largest.size or _LARGEST_BATCH
-    accumulation = config.engine.gradient_accumulation
-    batch = largest_fitting(lambda size: peak_of(at_least(size), accumulation), limit, start, most)
-
-    def fits(split: tuple[int, int]) -> bool:
-        return (peak_of(*split) or limit + 1) <= limit
-
-    # Accumulating keeps the gradients through each forward, so each split is checked on its own.
-    effective = config.data.batch_size * accumulation
-    sizes = (size for size in range(min(batch, effective), 0, -1) if not effective % size)
-    splits = ((size, effective // size) for size in sizes if at_least(size) == size)
-    split = next(filter(fits, splits), None)
-    if split is None and accumulation > 1 and effective <= most:  # the whole may fit all the same
-        with contextlib.suppress(Exception):  # the model may refuse so large a batch in any way
-            split = (effective, 1) if fits((effective, 1)) else None
-    return Fit(limit, batch, accumulation, batch == predictor.largest.size, effective, split)
 
 
 def _notes(predictor: Predictor, answer: Answer) -> list[str]:
@@ -189,8 +124,8 @@ def _notes(predictor: Predictor, answer: Answer) -> list[str]:
     if ops and not answer.measured:
         names = ", ".join(sorted(str(op).removeprefix("aten::") for op in ops))
         notes.append(f"These kernels can take much scratch memory: {names}. Check with --measure.")
-    more = predictor.job.config.engine.gradient_accumulation
-    if answer.what_if or (answer.fit and answer.fit.split and answer.fit.split[1] != more):
+    accumulation = predictor.job.config.engine.gradient_accumulation
+    if answer.what_if or (answer.fit and answer.fit.split and answer.fit.split[1] != accumulation):
         notes.append(
             "Accumulation trains as one large batch does, unless the samples of a batch affect "
             "each other, as in a batch norm or a contrastive loss."

@@ -67,6 +67,13 @@ class Predictor:
     def _job(self, extra: Sequence[str]) -> Job:
         return Job(*load_config(self.path, [*self.overrides, *extra, "engine.compile=false"]))
 
+    def resized(self, batch: int, accumulation: int) -> tuple[str, ...]:
+        """The overrides for these, and none for the config's own."""
+        config = self.job.config
+        if (batch, accumulation) == (config.data.batch_size, config.engine.gradient_accumulation):
+            return ()
+        return f"data.batch_size={batch}", f"engine.gradient_accumulation={accumulation}"
+
     def peak(self, *extra: str) -> Peak:
         if extra not in self._peaks:
             quiet = logging.root.manager.disable

@@ -4,7 +4,8 @@ import dataclasses
 import shlex
 from typing import Any
 
-from minitrain.estimate.answer import Answer, Fit
+from minitrain.estimate.answer import Answer
+from minitrain.estimate.search import Fit
 from minitrain.profiler.analysis.peak import Peak, total_by
 from minitrain.profiler.run.records import FORMAT
 from minitrain.profiler.views.as_json import peak_json

@@ -16,31 +16,37 @@ class WhatIf:
     reason: str | None = None  # why there is no estimate
 
 
-def _changes(predictor: Predictor) -> dict[str, list[tuple[str, ...]] | str]:
-    """For each saving, the overrides of each way to make it, or the reason that it has none."""
+Ways = list[tuple[str, ...]] | str  # the overrides of each way to save, or why there is none
+_FUSED, _PER_TENSOR = "fused optimizer", "per-tensor optimizer"
+
+
+def _ways(overrides: list[tuple[str, ...]], *obstacles: tuple[object, str]) -> Ways:
+    return next((reason for applies, reason in obstacles if applies), overrides)
+
+
+def _changes(predictor: Predictor) -> dict[str, Ways]:
     config, options = predictor.job.config, predictor.optimizer_options
     engine, batch = config.engine, config.data.batch_size
     classes = [",".join(level) for level in predictor.block_classes]
-    halved = f"data.batch_size={-(-batch // 2)}"
-    doubled = f"engine.gradient_accumulation={2 * engine.gradient_accumulation}"
-    per_tensor = ("optimizer.foreach=false",)
-    changes: dict[str, list[tuple[str, ...]] | str] = {
-        "bf16": [("engine.precision=bf16",)],
-        "activation checkpointing": [(f"engine.activation_checkpointing=[{c}]",) for c in classes],
-        "half the batch, twice the accumulation": [(halved, doubled)],
-        "fused optimizer": [("optimizer.fused=true", *per_tensor * bool(options.get("foreach")))],
-        "per-tensor optimizer": [per_tensor],
+    per_tensor, lacking = ("optimizer.foreach=false",), "this optimizer has no such option"
+    return {
+        "bf16": _ways([("engine.precision=bf16",)], (engine.precision == "bf16", "already on")),
+        "activation checkpointing": _ways(
+            [(f"engine.activation_checkpointing=[{names}]",) for names in classes],
+            (engine.activation_checkpointing, "already on"),
+            (not classes, "the model has no repeated blocks"),
+        ),
+        "half the batch, twice the accumulation": _ways(
+            [predictor.resized(-(-batch // 2), 2 * engine.gradient_accumulation)],
+            (batch == 1, "the batch is 1"),
+        ),
+        _FUSED: _ways(
+            [("optimizer.fused=true", *(per_tensor if options.get("foreach") else ()))],
+            (options.get("fused"), "already on"),
+            ("fused" not in options, lacking),
+        ),
+        _PER_TENSOR: _ways([per_tensor], ("foreach" not in options, lacking)),
     }
-    obstacles = [
-        ("bf16", engine.precision == "bf16", "already on"),
-        ("activation checkpointing", not classes, "the model has no repeated blocks"),
-        ("activation checkpointing", engine.activation_checkpointing, "already on"),
-        ("half the batch, twice the accumulation", batch == 1, "the batch is 1"),
-        ("fused optimizer", "fused" not in options, "this optimizer has no such option"),
-        ("fused optimizer", options.get("fused"), "already on"),
-        ("per-tensor optimizer", "foreach" not in options, "this optimizer has no such option"),
-    ]
-    return changes | {name: reason for name, applies, reason in obstacles if applies}
 
 
 def what_if(predictor: Predictor) -> list[WhatIf]:
@@ -64,8 +70,8 @@ def what_if(predictor: Predictor) -> list[WhatIf]:
         for name, ways in _changes(predictor).items()
     ]
     usable = [own for own in rows if own.peak_bytes is not None]
-    if {"fused optimizer", "per-tensor optimizer"} <= {own.name for own in usable}:
-        usable.pop()
+    if any(own.name == _FUSED for own in usable):
+        usable = [own for own in usable if own.name != _PER_TENSOR]
 
     def combined(parts: Sequence[WhatIf]) -> WhatIf:
         return row("best combination", tuple(itertools.chain(*(own.overrides for own in parts))))

@@ -26,6 +26,7 @@ from minitrain.profiler.capture.source import source
 from minitrain.profiler.capture.tracing.ophook import MemTracerOpHook
 from minitrain.profiler.capture.tracing.other_profilers import OtherProfilers
 from minitrain.profiler.capture.unused_gradients import trainable_among, unused_gradients
+from minitrain.profiler.evaluations import Evaluations
 from minitrain.profiler.options import ProfilerOptions
 from minitrain.profiler.run.folder import RunFolder
 from minitrain.profiler.run.records import End, Failure, Heartbeat, Start, Step, Trace, gc_paused
@@ -67,8 +68,7 @@ class Recording:
         self.refusal: str | None = None  # of the open step, in words
         self.noted_refusal = False
         self._errors: set[str] = set()
-        self._guesses = 0
-        self._tests = self._tests_before = 0  # steps of this evaluation, and of the one before
+        self._evaluations = Evaluations()
         self.start, self._thread = start, threading.current_thread()
         self._writer = RunWriter(folder, start)
         events = EventFile(folder, start.resumed_at)
@@ -168,7 +168,7 @@ class Recording:
     def _trace_if_planned(self) -> None:
         mode = self.mode or "train"
         # In the middle of a plain loop's evaluation, the next step's calls have to tell.
-        likely = self.mode or self._tests in (0, self._tests_before)
+        likely = self.mode or self._evaluations.expects_training()
         if likely and self._watch.wants(mode, self._counts[mode]):
             self._traces.start()
 
@@ -178,13 +178,12 @@ class Recording:
             self._traces.start()
         if self.mode is not None or self.phases.tracer is not None:
             return
-        if self._tests and self.latest is not None:
+        if self._evaluations.steps and self.latest is not None:
             trains = training or (is_grad_enabled() and not self.latest.eval_graph)
             if trains and self._watch.wants("train", self._counts["train"]):
                 return self._traces.start()
         wanted = not training and self._watch.wants("test", self._counts["test"])
-        if wanted and (self._guesses < 2 or self._tests):
-            self._guesses += 1
+        if wanted and self._evaluations.takes_for_test():
             self._traces.start()
 
     @guarded
@@ -215,14 +214,9 @@ class Recording:
         seen, reading = self.phases.end_step()
         mode, self._traces.waiting = self._mode_of(seen), False
         number, trained = self._counts[mode], self._counts["train"]
-        if mode == "test":
-            self._tests += 1
-        elif self._tests:
-            if self.phases.tracer is None and self._watch.postpone(number):
-                self._writer.note(
-                    f"Step {number} began like a test step, so the next one is traced."
-                )
-            self._tests, self._tests_before = 0, self._tests
+        missed = self._evaluations.add(mode) and self.phases.tracer is None
+        if missed and self._watch.postpone(number):
+            self._writer.note(f"Step {number} began like a test step, so the next one is traced.")
         batch_bytes, batch_shape = seen.batch(mode)
         process_bytes = self._monitor.take_peak()
         mapped_bytes, worker_bytes = self._monitor._parts()
@@ -254,7 +248,7 @@ class Recording:
         self._failures.note_step_start(reading)
         try:
             if self.phases.tracer is not None:
-                self._finish_trace(step, seen, comparable=self._tests != 1)
+                self._finish_trace(step, seen, comparable=self._evaluations.steps != 1)
         finally:
             self._counts[mode] += 1
         self._scalars.add(step)

@@ -113,30 +113,34 @@ class Loader:
         options |= {"generator": self._generator, "worker_init_fn": _start_worker}
         options["multiprocessing_context"] = _start_method() if num_workers else None
         if isinstance(dataset, IterableDataset):
-            self._loader = DataLoader(
+            self.inner = DataLoader(
                 dataset, batch_size, collate_fn=collate, drop_last=drop_last, **options
             )
         else:
             self._batches = _Batches(len(dataset), self.stride, shuffle, drop_last, seed)
             fetch: Any = _Fetch(dataset, collate)
-            self._loader = DataLoader(
+            self.inner = DataLoader(
                 fetch, None, sampler=self._batches, collate_fn=_unchanged, **options
             )
 
+    @property
+    def indexed(self) -> bool:
+        return self._batches is not None
+
     def __len__(self) -> int:
-        return -(-len(self._loader) // (1 if self._batches else parallel.world_size()))
+        return -(-len(self.inner) // (1 if self._batches else parallel.world_size()))
 
     def __iter__(self) -> Iterator[Any]:
-        if self._batches is not None:
-            return iter(self._loader)
-        if self._loader.num_workers:  # they are seeded alike
+        if self.indexed:
+            return iter(self.inner)
+        if self.inner.num_workers:  # they are seeded alike
             return self._turns()
         # If the stream shuffles, the ranks must agree on its order, and so must a resumed run.
         return Seeded(self._turns, hash((self._seed, self._epoch)) % 2**32)
 
     def _turns(self) -> Iterator[Any]:
         """Every rank reads the whole stream and takes its turn."""
-        return itertools.islice(self._loader, parallel.rank(), None, parallel.world_size())
+        return itertools.islice(self.inner, parallel.rank(), None, parallel.world_size())
 
     def tell_stream(self, epoch: int) -> None:
         tell: Any = getattr(self._shuffled_stream, "set_epoch", None)
@@ -146,10 +150,9 @@ class Loader:
             return
         tell(epoch)
 
-    def seek(self, epoch: int, samples: int) -> bool:
-        """Make the next pass start `samples` into `epoch`. False if a stream cannot."""
+    def seek(self, epoch: int, samples: int) -> None:
+        """Make the next pass one of `epoch`, from `samples` into it if the data is indexed."""
         self._generator.manual_seed(self._seed + epoch)
         self._epoch = epoch
         if self._batches is not None:
             self._batches.epoch, self._batches.skip = epoch, samples
-        return self._batches is not None

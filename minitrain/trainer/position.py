@@ -69,7 +69,7 @@ class Position:
         """Count in this loader's batches: a run may resume with another size."""
         if self.stride and isinstance(loader, Loader):
             self.batches = -(-self.samples // loader.stride)
-            if loader._batches is not None:  # a short last batch was counted as a whole one
+            if loader.indexed:  # a short last batch was counted as a whole one
                 self.batches = min(self.batches, len(loader))
 
     def start(self, loader: Iterable[Any], epoch: int) -> Iterator[Any]:
@@ -78,19 +78,24 @@ class Position:
             set_random_state(self.saved_state)
         if not isinstance(loader, Loader):
             self.stride = 0
-        elif loader.seek(epoch, self.samples):
+            return self._replay(loader, epoch)
+        loader.seek(epoch, self.samples)
+        if loader.indexed:
             self.stride = loader.stride
             return iter(loader)
-        elif self.stride or not self.batches:
+        if self.stride or not self.batches:
             self.stride, self.samples = loader.stride, self.batches * loader.stride
-        elif parallel.world_size() == 1:
-            loader = loader._loader  # with no stride saved, the epoch drew from the global state
+        elif parallel.world_size() == 1:  # with no stride saved, it drew from the global state
+            return self._replay(loader.inner, epoch)
+        return self._replay(loader, epoch)
+
+    def _replay(self, loader: Iterable[Any], epoch: int) -> Iterator[Any]:
+        """Read up to this position, from the random state that the epoch was shuffled with."""
         if hasattr(sampler := getattr(loader, "sampler", None), "set_epoch"):
             sampler.set_epoch(epoch)  # type: ignore[union-attr]
         if not self.batches or self.first_state is None:
             self.first_state = _order_state(loader)
             return iter(loader)
-        # Any other loader is replayed from the random state that it was shuffled with.
         now = random_state()
         _set_order_state(loader, self.first_state)
         batches = iter(loader)

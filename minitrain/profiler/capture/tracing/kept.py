@@ -69,18 +69,33 @@ def find_kept(
         joined = any(_joined(b) and (comparable or b.category != "inputs") for b in blocks)
         if passing and not certain and not joined:
             continue
-        kept.append(_kept(blocks, holder, first.entries, first.bounded, first.how, via, unsure))
+        kept.append(
+            _kept(
+                blocks,
+                holder,
+                entries=first.entries,
+                bounded=first.bounded,
+                how=first.how,
+                via=via,
+                unsure=unsure,
+            )
+        )
     if saved and comparable:
         kept.append(_kept(saved, unsure=bool(sure)))
-    if state := [b for b in live.values() if b.start and b.category == "optimizer_state"]:
-        # State fills up and stops, as L-BFGS's history does, but SGD's sparse momentum never does.
-        states = census.optimizer_states()
-        how = "sparse" if any(tensor.is_sparse for tensor in tensors_in(states)) else None
-        most = max(Counter(id(key) for own in states for key in own).values(), default=0)
-        holder = f"{most} optimizers of the same weights" if most > 2 else "the optimizer"
-        kept.append(_kept(state, holder, bounded=how is None and most <= 2, how=how))
-    kept += _added_weights(census, before, live)
+    kept += _added_state(census, live) + _added_weights(census, before, live)
     return sorted(kept, key=lambda item: -item.bytes)
+
+
+def _added_state(census: Census, live: dict[int, Block]) -> list[Kept]:
+    """State fills up and stops, as L-BFGS's history does, but SGD's sparse momentum never does."""
+    added = [b for b in live.values() if b.start and b.category == "optimizer_state"]
+    if not added:
+        return []
+    states = census.optimizer_states()
+    how = "sparse" if any(tensor.is_sparse for tensor in tensors_in(states)) else None
+    most = max(Counter(id(key) for own in states for key in own).values(), default=0)
+    holder = f"{most} optimizers of the same weights" if most > 2 else "the optimizer"
+    return [_kept(added, holder, bounded=how is None and most <= 2, how=how)]
 
 
 def _added_weights(census: Census, before: dict[int, Block], live: dict[int, Block]) -> list[Kept]:

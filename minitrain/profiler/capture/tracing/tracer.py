@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -116,6 +116,7 @@ class Tracer:
             self._check_size(self._calls)
 
     def _check_size(self, lines: int) -> None:
+        """A module's call counts as a line, since torch's own layers run none of the user's."""
         reading = self._meter.read(reset_peak=False)
         allocations = reading.allocations - self._first_allocation if reading else 0
         too_large = allocations > MAX_ALLOCATIONS or lines > MAX_LINES
@@ -182,26 +183,28 @@ class Tracer:
                     self._census, survivors, freed, self._before, lasting, graphs, comparable
                 )
                 trace.kept.extend(kept + piled_gradients(blocks))
+        trace.notes.extend(self._blind_spots(events.compiled, {name for _, name in phases}))
+        self._lines.discard()
+        return trace
+
+    def _blind_spots(self, ran_compiled: bool, phases: set[str]) -> Iterator[str]:
         compiled = [name or "the model" for m, name in self._census.names.items() if is_compiled(m)]
-        if compiled or events.compiled:
+        if compiled or ran_compiled:
             where = " outside CUDA graphs" * (self._meter.device.type == "cuda")
-            trace.notes.append(
+            yield (
                 f"Compiled: {', '.join(compiled[:3]) or 'part of the step'}. Totals are "
                 f"exact{where}, but module and line detail is coarser inside compiled code."
             )
         if self._ran_elsewhere:
-            trace.notes.append(
+            yield (
                 "The model ran on another thread, whose ops and lines a trace cannot see, so "
                 "categories may be wrong. Call step() on the thread that trains."
             )
-        names = {name for _, name in phases}
-        if events.compiled and "forward" not in names and {"data", "backward"} <= names:
-            trace.notes.append(
+        if ran_compiled and "forward" not in phases and {"data", "backward"} <= phases:
+            yield (
                 "A compiled function hides the model's calls, so there is no forward phase, and "
                 'activations count as temporaries. Call it under profiler.region("forward").'
             )
-        self._lines.discard()
-        return trace
 
     def _let_go(self, events: Events, live: dict[int, int]) -> None:
         """A weak reference keeps what torch.func wraps, and a compressed sparse tensor's arrays."""
