@@ -183,9 +183,15 @@ class Engine:
         return torch.autocast(self.device.type, self._dtype)
 
     def _to_device(self, batch: Any) -> Any:
+        device = self.device
+        if device.type == "cpu":
+            return map_tensors(lambda tensor: tensor.to(device), batch)
         # Only a copy towards an accelerator is safe to leave unfinished.
-        early = self.device.type != "cpu"
-        return map_tensors(lambda tensor: tensor.to(self.device, non_blocking=early), batch)
+        return map_tensors(
+            lambda tensor: tensor.to(device, non_blocking=True),
+            batch,
+            lambda other: other.to(device) if callable(getattr(other, "to", None)) else other,
+        )
 
     def _next_group(self, batches: Iterable[Any]) -> Group | None:
         model = unwrap(self.model)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 from torch import Tensor, strided
+from torch.nn.utils.rnn import PackedSequence
 
 _SCALARS = frozenset({int, float, str, bool, type(None)})
 _LONG = 8  # items
@@ -39,23 +40,35 @@ def tensors_in(value: Any, in_objects: bool = False) -> list[Tensor]:
     return found
 
 
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def map_tensors(
+    function: Callable[[Tensor], Any], value: Any, on_others: Callable[[Any], Any] = _unchanged
+) -> Any:
     """A copy of `value`, of the same types, with `function` applied to each tensor."""
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, (tuple, list)):
-        items = [*value] if _is_flat(value) else [map_tensors(function, own) for own in value]
+        if isinstance(value, PackedSequence):  # its batch sizes must stay on the CPU
+            return type(value)(
+                function(value.data), value.batch_sizes, *map_tensors(function, value[2:])
+            )
+        flat = _is_flat(value)
+        items = [*value] if flat else [map_tensors(function, own, on_others) for own in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if type(value) is dict:  # the usual batch, and far quicker than what follows
-        return {key: map_tensors(function, item) for key, item in value.items()}
+        return {key: map_tensors(function, item, on_others) for key, item in value.items()}
     if isinstance(value, Mapping):
         mapping = copy.copy(value) if isinstance(value, MutableMapping) else {}
         for key, item in value.items():
-            mapping[key] = map_tensors(function, item)
+            mapping[key] = map_tensors(function, item, on_others)
         return mapping
     if dataclasses.is_dataclass(type(value)):
         value = copy.copy(value)
         for field in dataclasses.fields(value):
             item = getattr(value, field.name, None)
-            object.__setattr__(value, field.name, map_tensors(function, item))
-    return value
+            object.__setattr__(value, field.name, map_tensors(function, item, on_others))
+        return value
+    return on_others(value)

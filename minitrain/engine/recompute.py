@@ -69,7 +69,7 @@ def _around(
     run = functools.partial(_run, module, forward, {k: b.clone() for k, b in estimates.items()})
     if torch.compiler.is_dynamo_compiling() or not torch.is_grad_enabled():
         return checkpoint(run, *args, use_reentrant=False, **kwargs)
-    return checkpointed(type(module).__name__, run, args, kwargs, _starts_in_place(module))
+    return checkpointed(module, run, args, kwargs, _starts_in_place(module))
 
 
 def _starts_in_place(module: nn.Module) -> bool:

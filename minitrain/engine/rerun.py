@@ -1,5 +1,6 @@
 """Checkpoint one call, so that it runs again as it first ran. Warn where it cannot."""
 
+import itertools
 import random
 import warnings
 import weakref
@@ -55,10 +56,17 @@ def _in_objects(leaves: list[Any]) -> list[Tensor]:
     return tensors_in(objects, in_objects=True)
 
 
+def _marker(module: nn.Module, leaves: list[Any]) -> Tensor:
+    """torch restores the generator of a device only if a positional argument is on that device."""
+    tensors = *tensors_in(leaves), *itertools.islice(module.parameters(), 1)
+    return torch.empty(0, device=next((t.device for t in tensors if not t.is_cpu), "cpu"))
+
+
 def checkpointed(
-    name: str, run: Callable[..., Any], args: Any, kwargs: dict[str, Any], in_place: bool
+    module: nn.Module, run: Callable[..., Any], args: Any, kwargs: dict[str, Any], in_place: bool
 ) -> Any:
     """`in_place` says that `run` changes its first argument, so a copy of that is kept."""
+    name = type(module).__name__
     first = [(args, kwargs)]  # the caller's own, so that it sees any change
     copy = _exact_copy(args[0]) if in_place and args else None
     copied = copy is not None
@@ -68,7 +76,7 @@ def checkpointed(
     args, kwargs = _snapshot((args, kwargs), leaves)
     held = [weakref.ref(tensor) for tensor in _in_objects(leaves)]
 
-    def again(*args: Any, **kwargs: Any) -> Any:
+    def again(_: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         if first:
             args, kwargs = first.pop()
             return run(*args, **kwargs)
@@ -83,7 +91,7 @@ def checkpointed(
     # torch checks only plain arguments, and none inside another checkpoint.
     versions = [(t, t._version) for t in tensors_in(leaves) if not t.is_inference()]
     draws = host_draws()
-    output = checkpoint(again, *args, use_reentrant=False, **kwargs)
+    output = checkpoint(again, _marker(module, leaves), *args, use_reentrant=False, **kwargs)
     changed = any(tensor._version != version for tensor, version in versions)
     if (changed or host_draws() != draws) and any(t.requires_grad for t in tensors_in(output)):
         _warn(name, *(_IN_PLACE if changed else _DRAWS))

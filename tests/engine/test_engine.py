@@ -516,3 +516,33 @@ def test_a_schedule_that_returns_only_its_loss_is_told_so():
     engine = Engine(model, torch.optim.SGD(model.parameters()), nn.MSELoss(), schedule=Short())
     with pytest.raises(ValueError, match=r"must return \(output, label, loss\)"):
         engine.step(iter([(torch.ones(1, 2), torch.ones(1, 2))]))
+
+
+def test_a_block_that_is_given_only_keywords_is_recomputed_with_the_same_dropout(device):
+    class Drops(nn.Linear):
+        def forward(self, *, x):
+            return functional.dropout(super().forward(x)).square().mean()
+
+    trained = []
+    for classes in ([], ["Drops"]):
+        torch.manual_seed(0)
+        trained.append(model := Drops(8, 8).to(device))
+        Engine(model, sgd(model), activation_checkpointing=classes).step({"x": torch.randn(4, 8)})
+    same_weights(*trained)
+
+
+def test_a_batchs_parts_that_can_move_themselves_do():
+    class Graph:
+        def __init__(self, nodes):
+            self.nodes = nodes
+
+        def to(self, device):
+            return Graph(self.nodes.to(device))
+
+    class Reads(nn.Linear):
+        def forward(self, graph, text):
+            return graph.nodes.device.type, text.data.device.type, text.batch_sizes.device.type
+
+    model = Reads(1, 1, device="meta")
+    batch = {"graph": Graph(torch.ones(3)), "text": nn.utils.rnn.pack_sequence([torch.ones(2)])}
+    assert Trainer(Engine(model, sgd(model))).predict(batch) == ("meta", "meta", "cpu")
