@@ -1,5 +1,6 @@
 """Norms, clipping and muting of gradients, without an fp32 copy of a half-precision model."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -22,13 +23,20 @@ def local(tensor: Any) -> Tensor:
     return tensor.to_local() if is_shard(tensor) else tensor
 
 
-def _norms(tensor: Tensor) -> list[Tensor]:
-    tensor = tensor.coalesce().values() if tensor.is_sparse else local(tensor)
-    if tensor.dtype not in HALF:
-        return [torch.linalg.vector_norm(tensor)]
-    # CUDA widens as it sums. The CPU makes an fp32 copy first, so it gets one piece at a time.
-    pieces = tensor.reshape(-1).split(_CHUNK) if tensor.is_cpu else (tensor,)
-    return [torch.linalg.vector_norm(piece, dtype=torch.float32) for piece in pieces]
+def _norms(tensors: list[Tensor]) -> list[Tensor]:
+    """Of parts that make up the whole. On CUDA, each kind takes a few kernels in all."""
+    norms, kinds = [], defaultdict(list)
+    for tensor in tensors:
+        tensor = tensor.coalesce().values() if tensor.is_sparse else local(tensor)
+        dtype = torch.float32 if tensor.dtype in HALF else None
+        if dtype and tensor.is_cpu:  # CUDA widens as it sums, but the CPU makes an fp32 copy first
+            pieces = tensor.reshape(-1).split(_CHUNK)
+            norms += [torch.linalg.vector_norm(piece, dtype=dtype) for piece in pieces]
+        elif type(tensor) is Tensor:
+            kinds[dtype].append(tensor)
+        else:
+            norms.append(torch.linalg.vector_norm(tensor, dtype=dtype))
+    return norms + [n for dtype, own in kinds.items() for n in torch._foreach_norm(own, 2, dtype)]
 
 
 @torch.no_grad()
@@ -37,7 +45,7 @@ def total_norm(tensors: Iterable[Tensor]) -> Tensor:
     tensors = list(tensors)
     if not tensors:
         return torch.zeros(())
-    norm = torch.linalg.vector_norm(torch.stack([n for t in tensors for n in _norms(t)]))
+    norm = torch.linalg.vector_norm(torch.stack(_norms(tensors)))
     if is_shard(tensors[0]):
         distributed.all_reduce(norm.square_())
         norm.sqrt_()
