@@ -120,12 +120,13 @@ class Leaks(BaseHook):
 @pytest.mark.parametrize("warmup", [0, 2])
 def test_a_leak_stands_until_enough_steps_have_run_without_it(warmup):
     own = [f"profiler.warmup={warmup}", f"trainer.hooks.1={__name__}.Leaks"]
+    own.append("device=cpu")  # beside cuBLAS's workspaces, this leak would not be notable
     train(*own)
     train(*own, "--resume", "run", "trainer.max_steps=22")
     (finding,) = report("run")["findings"]
     assert (finding["kind"], finding["bytes"]) == ("leak", MIB)
     assert "Leaks.seen" in finding["message"] and "resume at step 20" in finding["message"]
-    train(own[0], "--resume", "run", "trainer.max_steps=40")
+    train(own[0], own[2], "--resume", "run", "trainer.max_steps=40")
     assert kinds(report("run")) == []
 
 

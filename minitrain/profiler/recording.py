@@ -146,7 +146,9 @@ class Recording:
         """For an error that the program or a prompt has caught. Only the first is noted."""
         if self.refusal and not self.noted_refusal:
             self.noted_refusal = True
-            self._writer.note(f"There was no memory for {self.refusal}.")
+            harmless = " A convolution may only have tried a kernel, and then taken another."
+            on_cuda = self._meter.device.type == "cuda"
+            self._writer.note(f"There was no memory for {self.refusal}.{harmless * on_cuda}")
 
     def _heartbeat(self) -> None:
         mode = self.mode or "train"

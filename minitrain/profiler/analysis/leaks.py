@@ -69,7 +69,8 @@ def _growth(rank: Rank) -> Iterator[Finding]:
     if leaked:
         yield leaked
     if process and (apart or not (leaked or (cycle and process.rate < 2 * cycle.bytes))):
-        yield process_finding(process, total if process.first.mode == "train" else None)
+        total = total if process.first.mode == "train" else None
+        yield process_finding(process, total, rank.start.device)
 
 
 def _of_process(rank: Rank, train: list[Step]) -> ProcessGrowth | None:

@@ -80,7 +80,7 @@ def _floors(steps: list[Step], width: int, size: Callable[[Step], int | None]) -
     return [min(size(step) or 0 for step in own) for own in (steps[:width], steps[-width:])]
 
 
-def process_finding(growth: ProcessGrowth, total: str | None) -> Finding:
+def process_finding(growth: ProcessGrowth, total: str | None, device: str) -> Finding:
     first, rate, in_workers = growth
     message = f"Process growth: {format_size(rate)} a step since "
     message += f"{step_name(first.step, first.mode)} or before"
@@ -88,8 +88,10 @@ def process_finding(growth: ProcessGrowth, total: str | None) -> Finding:
         return Finding("process_growth", round(rate), None, f"{message}, {_IN_WORKERS}")
     if first.end_bytes is None:
         message += ". This run could not count tensors, so look first for ones that are kept. "
-    else:
+    elif device == "cpu":
         message += ", and it is not tensors. "
+    else:
+        message += f". Only tensors on {device} are counted, so look first for .cpu() copies. "
     if first.mode == "train":
         message += f"{sum_advice(total)} {'If it still grows,' if total else 'Otherwise'} look"
     else:

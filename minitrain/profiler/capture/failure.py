@@ -15,7 +15,7 @@ from minitrain.engine.nested import tensors_in
 from minitrain.profiler.capture.census import Census, Label
 from minitrain.profiler.capture.ddp_buckets import with_rebuilt_buckets
 from minitrain.profiler.capture.meters import Reading
-from minitrain.profiler.capture.out_of_memory import is_out_of_memory
+from minitrain.profiler.capture.out_of_memory import is_of_the_host, is_out_of_memory
 from minitrain.profiler.capture.phases import OpenStep
 from minitrain.profiler.capture.source import is_users, source
 from minitrain.profiler.capture.tracing.places import Place
@@ -95,7 +95,7 @@ class FailureReporter:
         return sum(size for address, size in blocks.items() if address not in roles)
 
     def note_step_start(self, reading: Reading | None) -> None:
-        start = self._step_start
+        start, self._refusal = self._step_start, None
         if reading is not None and (start is None or start.live_bytes != reading.live_bytes):
             graded = {id(own) for own, _ in self._census.parameters() if own.grad is not None}
             states = sum(map(len, self._census.optimizer_states()))
@@ -129,6 +129,9 @@ class FailureReporter:
         module, line = self._from_traceback(error)
         if not is_out_of_memory(error):
             return replace(where, error=text, module=module, source=line)
+        if is_of_the_host(error) and self._census.meter.device.type != "cpu":
+            text = f"It is the host's memory that ran out, not the device's. {text}"
+            return replace(where, error=text, out_of_memory=True, module=module, source=line)
         refusal = self._refusal if not isinstance(error, MemoryError) else None
         if refusal is not None and refusal.node is not None and module is None:
             owners = {id(parameter): owner for parameter, owner in self._census.parameters()}

@@ -11,6 +11,7 @@ from typing import Any, final
 import msgspec
 import torch
 
+from minitrain.engine.intercept import never_compiled
 from minitrain.profiler.capture import native
 
 Event = tuple[int, int, int]  # time in ns, address, size (negative for a free)
@@ -181,7 +182,7 @@ class CudaMeter(Meter):
             self.live_bytes = native.cuda_live_bytes(device.index)
         except native.Unavailable:  # many CUDA images have no compiler
             self._counters = _counters_from_stats
-            self.live_bytes = lambda: self.read(reset_peak=False).live_bytes
+            self.live_bytes = never_compiled(lambda: self.read(reset_peak=False).live_bytes)
         # It cannot be detached again, which is why a device has one meter for good.
         torch._C._cuda_attach_out_of_memory_observer(self._refused)  # type: ignore[attr-defined]
 

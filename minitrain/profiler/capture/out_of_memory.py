@@ -4,13 +4,19 @@ import sys
 
 import torch
 
+_OF_CUDA = ("CUDA error: out of memory", "_STATUS_ALLOC_FAILED")  # from outside its allocator
+
 
 def is_out_of_memory(error: BaseException | None) -> bool:
     if error is None:
         return False
-    wording = "can't allocate memory" in str(error) or "CUDA error: out of memory" in str(error)
-    direct = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return direct or wording or is_out_of_memory(error.__cause__)
+    direct = isinstance(error, torch.OutOfMemoryError) or any(w in str(error) for w in _OF_CUDA)
+    return direct or is_of_the_host(error) or is_out_of_memory(error.__cause__)
+
+
+def is_of_the_host(error: BaseException) -> bool:
+    """Whether the system refused the process more memory."""
+    return isinstance(error, MemoryError) or "can't allocate memory" in str(error)
 
 
 def current_errors() -> list[BaseException]:

@@ -69,3 +69,11 @@ def test_growth_in_workers_is_placed_there(share):
 def test_mapped_weights_that_are_written_to_are_no_growth():
     steps = [step(n, 400, mapped_bytes=(200 - n) * MIB) for n in range(100)]
     assert run(steps, "finished").findings == []
+
+
+@pytest.mark.parametrize(("device", "words"), [("cpu", "not tensors"), ("cuda:0", ".cpu() copies")])
+def test_beside_a_gpu_the_hosts_growth_may_well_be_tensors(device, words):
+    steps = [step(number, 500 + 2 * number) for number in range(100)]
+    (finding,) = summarize([Rank(0, Start(device, 1, "", 0, 0), "finished", steps)]).findings
+    assert finding.bytes == 2 * MIB and words in finding.message
+    assert ("not tensors" in finding.message) == (device == "cpu")

@@ -482,3 +482,13 @@ def test_a_deleted_working_folder_hides_nothing(tmp_path, monkeypatch, device, c
     profiler.show()
     assert report(profiler)["failure"]["source"].startswith(__file__)
     assert "out of memory" in " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.filterwarnings("ignore:Per-step tensor figures")
+def test_when_the_host_runs_out_the_devices_tensors_are_not_blamed(capsys):
+    profiler = MemProfiler(nn.Linear(64, 64, device="meta"), trace=[])
+    with pytest.raises(RuntimeError, match="allocate"), profiler:
+        torch.empty(2**60, dtype=torch.uint8)
+    result, printed = report(profiler), capsys.readouterr().err
+    assert (result["status"], result["failure"]["categories"]) == ("out_of_memory", {})
+    assert "host's memory" in printed and "largest part" not in printed

@@ -293,7 +293,10 @@ def test_a_recomputed_op_keeps_its_line_beside_others_of_its_name(reentrant, dev
     loop(model, sgd(model), lambda m: (m(inputs) * 3).sum(), 1, log_dir="run")
     blocks = read_run(Path("run"))[0].traces[0].blocks
     (product,) = (block for block in blocks if block.recomputed and block.op == "aten::mul")
-    assert product.module == "" and product.source.endswith(line_of(Net.inner, "x * x"))
+    line = line_of(Net.inner, "x * x")
+    if reentrant and device.type == "cuda":  # its thread is followed from a module's call on
+        line = line_of(Net.forward, "checkpoint(")
+    assert product.module == "" and product.source.endswith(line)
 
 
 def test_checkpointing_the_gpt_lowers_its_peak_and_keeps_its_loss(device):
