@@ -16,6 +16,27 @@ class Place(NamedTuple):
     kind: str = "forward"  # or backward, or recompute
 
 
+class _Makers:
+    """Ops by the number of their first node."""
+
+    def __init__(self) -> None:
+        self._numbers: list[int] = []
+        self._ops: list[tuple[Op, Place]] = []
+
+    def add(self, op: Op, place: Place) -> None:
+        self._numbers.append(op.number)
+        self._ops.append((op, place))
+
+    def of(self, node: int) -> tuple[Op | None, Place]:
+        index = bisect_right(self._numbers, node)
+        return self._ops[index - 1] if index else (None, Place())
+
+    def passed(self, node: int, when: int) -> bool:
+        """Whether these ops had made later nodes by then."""
+        index = bisect_right(self._numbers, node)
+        return index < len(self._ops) and self._ops[index][0].start < when
+
+
 class Places:
     """Backward is charged to the forward op that made its node.
 
@@ -42,20 +63,18 @@ class Places:
             for stamp in stamps
             if stamp.module is not None or not stamp.recomputing
         ]
-        # Ops by the number of their first node. Recomputation counts apart, as on CUDA's thread.
-        self._made: dict[bool, tuple[list[int], list[tuple[Op, Place]]]] = {
-            False: ([], []),
-            True: ([], []),
-        }
+        # Recomputation counts apart, as on CUDA's thread.
+        self._made = {False: _Makers(), True: _Makers()}
+        self._made_in_graph_passes = _Makers()
         latest, backward_end = Place(kind="backward"), None
         resumes: dict[Op, int] = {}  # when a node goes on, after the recomputation that it set off
         for op in sorted(ops, key=attrgetter("start")):
             kind = "forward" if bisect_right(graph_passes, op.start) % 2 else "backward"
             if not op.is_node:
-                numbers, places = self._made[op.node is not None]
-                numbers.append(op.number)
                 place = self.of(op.start, op)
-                places.append((op, place))
+                self._made[op.node is not None].add(op, place)
+                if op.node is not None and place.kind == "forward":
+                    self._made_in_graph_passes.add(op, place)
                 if op.node is None:
                     self._lines.setdefault((place.module, op.name), {})[place.source] = None
                 else:
@@ -63,7 +82,7 @@ class Places:
             elif op.number < 0 or op.name.endswith("AccumulateGrad"):
                 self._nodes[op] = latest
             else:
-                maker, place = self.maker(op.number, op.node is not None)
+                maker, place = self._maker_of(op)
                 if maker is not None:
                     self.differentiated.add(maker)
                 latest = self._nodes[op] = place._replace(kind=kind)
@@ -83,11 +102,23 @@ class Places:
                 when, index = stamps[index].time, index + 1
             self.changes.append((when, self._nodes[node].module, "backward"))
 
-    def maker(self, node: int, recomputed: bool = False) -> tuple[Op | None, Place]:
-        """The op that made the autograd node with this number."""
-        numbers, places = self._made[recomputed]
-        index = bisect_right(numbers, node)
-        return places[index - 1] if index else (None, Place())
+    def maker(self, node: int) -> tuple[Op | None, Place]:
+        """The op outside backward that made the autograd node with this number."""
+        return self._made[False].of(node)
+
+    def _maker_of(self, node: Op) -> tuple[Op | None, Place]:
+        """CUDA's backward thread numbers its own nodes, so where two ops fit, the name decides."""
+        makers = self._made[node.node is not None]
+        first, second = makers.of(node.number), self._made_in_graph_passes.of(node.number)
+        other, op = first[0], second[0]
+        if op is None or (other is not None and other.number > op.number):
+            return first
+        name = op.name.removeprefix("aten::").replace("_", "")
+        if other is None or node.name.lower().startswith(f"{name}backward"):
+            return second
+        return (
+            first if other.number == op.number or makers.passed(node.number, op.start) else second
+        )
 
     def of(self, when: int, op: Op | None) -> Place:
         stamp = self._stamps[bisect_right(self._stamp_times, when) - 1]
