@@ -9,8 +9,9 @@ from minitrain.engine import parallel
 from minitrain.errors import UsageError
 from minitrain.job import Job
 from minitrain.profiler.capture.meters import meter_for
-from minitrain.profiler.run.folder import RunFolder, claim
-from minitrain.resume import ResumeRecord, only_job_in, run_to_resume
+from minitrain.profiler.mem_profiler import claim_for_job
+from minitrain.profiler.run.folder import RunFolder
+from minitrain.resume import ResumeRecord, is_yet_to_begin, only_job_in, run_to_resume
 from minitrain.trainer import Trainer
 from minitrain.trainer.hooks import MemTraceHook, TensorBoardHook
 from minitrain.trainer.randomness import seed_everything
@@ -60,13 +61,13 @@ def _folder(
     config: Config, document: Document, resume: str | None, locks: contextlib.ExitStack
 ) -> RunFolder:
     outcome: Any = None
+    starts = False
     if parallel.rank() == 0:
         try:
             log_dir = config.log_dir or f"runs/{document.path.stem}"
-            if resume:
-                outcome = run_to_resume(resume, config)
-            else:
-                outcome = claim(log_dir, 0, parallel.world_size()).path
+            # A job that is restarted or requeued has one command for each of its tries.
+            starts = not resume or is_yet_to_begin(resume, log_dir)
+            outcome = claim_for_job(log_dir).path if starts else run_to_resume(str(resume), config)
             locks.enter_context(only_job_in(outcome))
         except UsageError as error:
             outcome = error  # or the other ranks would wait for ever
@@ -74,7 +75,7 @@ def _folder(
     if isinstance(outcome, UsageError):
         raise outcome
     folder = RunFolder(outcome, parallel.rank())
-    if parallel.rank() == 0 and not resume:
+    if starts:
         copy = folder.path / "config.yaml"  # which may be the user's own file
         with folder.writing(), contextlib.suppress(FileExistsError), copy.open("x") as file:
             file.write(document.text())

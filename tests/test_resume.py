@@ -17,7 +17,7 @@ from tensorboard.backend.event_processing import plugin_event_accumulator
 from minitrain.cli import main
 from minitrain.trainer import load_weights
 from minitrain.trainer.hooks import BaseHook
-from tests.helpers import MIB, environment, kinds, report, train_steps, write
+from tests.helpers import MIB, environment, kinds, report, same_weights, train_steps, write
 from tests.trainer.parts import CONFIG
 
 
@@ -163,3 +163,13 @@ def test_a_resume_in_the_same_process_charts_each_step_once():
     shutil.rmtree("run/checkpoints/step-000008")
     train("--resume", "run", "trainer.max_steps=10")
     assert charted_steps() == [list(range(10))] * 2
+
+
+def test_one_command_starts_a_run_and_resumes_it(capsys):
+    assert train("--resume", "mistyped") == 2
+    for steps in (3, 6):
+        assert train("--resume", "run", f"trainer.max_steps={steps}") == 0
+    assert "Resuming from" in capsys.readouterr().err
+    train("log_dir=whole", "trainer.max_steps=6")
+    same_weights(load_weights("run"), load_weights("whole"))
+    assert "max_steps: 3" in Path("run/config.yaml").read_text()

@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 import time
+import uuid
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -25,6 +26,22 @@ def rank() -> int:
     return distributed.get_rank() if distributed.is_initialized() else 0
 
 
+def is_yet_to_join() -> bool:
+    """Whether torchrun has started several ranks, and this one has no process group."""
+    return os.environ.get("WORLD_SIZE", "1") != "1" and not distributed.is_initialized()
+
+
+def job_id() -> str | None:
+    """The same text on each of several ranks. It takes no collective: one alone may be asking."""
+    if world_size() == 1:
+        return None
+    store = distributed.distributed_c10d._get_default_store()
+    try:
+        return store.compare_set("minitrain/job", "", uuid.uuid4().hex).decode()
+    except RuntimeError:  # MPI has no store, and nor has torch's fake group
+        return None
+
+
 def _let_gloo_settle() -> None:
     # Just after a collective, gloo's thread enters Python to drop the tensors. Before 3.12, a
     # loader's worker that is forked at that moment can inherit a held lock, and never start:
@@ -42,7 +59,7 @@ def process_group(device: torch.device) -> Iterator[None]:
     """Under torchrun, join the job for the length of the block."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or distributed.is_initialized():
+    if not is_yet_to_join():
         yield
         return
     distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import json
+import multiprocessing.util
 import os
 import shutil
 import sys
@@ -143,6 +144,8 @@ class MemProfiler:
             return writer.close(End("finished", {}))
         self._recording = Recording(census, self.ophook, self._options, folder, self._counts, start)
         MemProfiler._active, self._resumed = self, False
+        if multiprocessing.parent_process() is not None:  # a forked one skips `atexit`
+            multiprocessing.util.Finalize(None, _close_at_exit, exitpriority=0)
 
     def _resume(self, folder: RunFolder, step: int) -> None:
         """Go on with the run in `folder`, from a checkpoint made after `step` steps."""
@@ -165,7 +168,7 @@ class MemProfiler:
                 weakref.finalize(self, _remove_scratch, log_dir, os.getpid())
             else:
                 log_dir = self._log_dir
-            self._folder = claim(log_dir, parallel.rank(), parallel.world_size())
+            self._folder = claim_for_job(log_dir)
         return self._folder
 
     def disable(self, error: BaseException | None = None) -> None:
@@ -245,6 +248,10 @@ class MemProfiler:
         writer.flush()
 
 
+def claim_for_job(log_dir: str | os.PathLike[str]) -> RunFolder:
+    return claim(log_dir, parallel.rank(), parallel.world_size(), parallel.job_id())
+
+
 def recording_profiler(model: nn.Module) -> MemProfiler | None:
     """The profiler that is recording `model` now, if there is one."""
     active = MemProfiler._active
@@ -260,6 +267,9 @@ def _remove_scratch(path: str, owner: int) -> None:
 def _close_at_exit() -> None:
     if (profiler := MemProfiler._active) is not None and (recording := profiler._recording):
         error = getattr(sys, "last_value", None)
+        if error is None and recording.refusal and multiprocessing.parent_process() is not None:
+            # multiprocessing has caught the error, and its tensors are gone.
+            error = torch.OutOfMemoryError(f"There was no memory for {recording.refusal}.")
         # At a prompt or in a notebook, an error ends nothing, and most are typing mistakes.
         outlived = recording.noted_refusal and not recording.refusal
         passing = hasattr(sys, "ps1") and (outlived or not is_out_of_memory(error))

@@ -14,8 +14,8 @@ from minitrain.engine import Engine, parallel
 from minitrain.engine.batch import split
 from minitrain.engine.group import Group
 from minitrain.errors import UsageError
-from minitrain.profiler.mem_profiler import recording_profiler
-from minitrain.profiler.run.folder import RunFolder, claim
+from minitrain.profiler.mem_profiler import claim_for_job, recording_profiler
+from minitrain.profiler.run.folder import RunFolder
 from minitrain.trainer import checkpoint
 from minitrain.trainer.changed_settings import group_setup
 from minitrain.trainer.data import Loader, length_of
@@ -295,7 +295,7 @@ class Trainer:
         try:
             hook_states = {} if resume is None else checkpoint.restore(self, resume)
             if self._folder is None and isinstance(self._log_dir, str | os.PathLike):
-                self._folder = claim(self._log_dir, parallel.rank(), parallel.world_size())
+                self._folder = claim_for_job(self._log_dir)
             before_attaching()
             with checkpoint.restoring_hooks(self, hook_states):
                 self._dispatcher.call("after_hook_is_attached", self)

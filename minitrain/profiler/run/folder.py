@@ -49,10 +49,12 @@ class RunFolder:
             warnings.warn(f"{message} Training goes on; the run is incomplete.", stacklevel=1)
 
 
-def claim(log_dir: str | os.PathLike[str], rank: int = 0, world_size: int = 1) -> RunFolder:
+def claim(
+    log_dir: str | os.PathLike[str], rank: int = 0, world_size: int = 1, job: str | None = None
+) -> RunFolder:
     """Take `log_dir` or, if it holds a run, the first of `log_dir-2`, `-3`... that does not.
 
-    The ranks of one job arrive at the same folder without talking to each other.
+    The ranks of one `job` arrive at the same folder without waiting for each other.
     """
     base = Path(os.path.abspath(os.path.expanduser(log_dir)))
     for number in itertools.count(1):
@@ -60,7 +62,7 @@ def claim(log_dir: str | os.PathLike[str], rank: int = 0, world_size: int = 1) -
         try:
             folder.path.mkdir(parents=True, exist_ok=True)
             with contextlib.suppress(FileExistsError):
-                _join(folder, world_size)
+                _join(folder, world_size, job)
                 if number > 1 and rank == 0:
                     print(f"{log_dir} holds a run, so this one is {folder.shown}.", file=sys.stderr)
                 return folder
@@ -69,8 +71,9 @@ def claim(log_dir: str | os.PathLike[str], rank: int = 0, world_size: int = 1) -
     raise AssertionError
 
 
-def _join(folder: RunFolder, world_size: int) -> None:
-    marker, text = folder.path / MARKER, json.dumps({"format": FORMAT, "world_size": world_size})
+def _join(folder: RunFolder, world_size: int, job: str | None) -> None:
+    facts = {"format": FORMAT, "world_size": world_size} | ({"job": job} if job else {})
+    marker, text = folder.path / MARKER, json.dumps(facts)
     try:
         with marker.open("x") as file:
             file.write(text)
