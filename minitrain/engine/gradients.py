@@ -1,5 +1,6 @@
 """Norms, clipping and muting of gradients, without an fp32 copy of a half-precision model."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -40,16 +41,28 @@ def _norms(tensors: list[Tensor]) -> list[Tensor]:
 
 
 @torch.no_grad()
-def total_norm(tensors: Iterable[Tensor]) -> Tensor:
+def total_norm(tensors: Iterable[Any]) -> Tensor:
     """The 2-norm of all `tensors` as one vector. If they are sharded, every rank must call it."""
-    tensors = list(tensors)
-    if not tensors:
-        return torch.zeros(())
-    norm = torch.linalg.vector_norm(torch.stack(_norms(tensors)))
-    if is_shard(tensors[0]):
-        distributed.all_reduce(norm.square_())
-        norm.sqrt_()
-    return norm
+    by_split: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        if is_shard(tensor) and any(own.is_partial() for own in tensor.placements):
+            tensor = tensor.full_tensor()
+        by_split[_split_over(tensor)].append(tensor)
+    parts = []
+    for groups, own in by_split.items():
+        parts.append(norm := torch.linalg.vector_norm(torch.stack(_norms(own))))
+        for group in groups:
+            distributed.all_reduce(norm.square_(), group=group)
+            norm.sqrt_()
+    return functools.reduce(torch.hypot, parts) if parts else torch.zeros(())
+
+
+def _split_over(tensor: Any) -> tuple[Any, ...]:
+    """The groups of ranks that each hold a part of it. The other ranks hold copies."""
+    placements = enumerate(tensor.placements if is_shard(tensor) else ())
+    return tuple(
+        tensor.device_mesh.get_group(dim) for dim, own in placements if not own.is_replicate()
+    )
 
 
 @torch.no_grad()

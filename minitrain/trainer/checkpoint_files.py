@@ -58,6 +58,12 @@ def _unread(path: Path, cause: BaseException) -> BaseException:
     # EINVAL is a seek to before the start of a file that is cut short.
     if isinstance(cause, OSError) and cause.errno not in (None, errno.ENOENT, errno.EINVAL):
         return UsageError(f"Cannot read {cause.filename or path}: {cause.strerror}.")
+    unknown = "Unsupported global" in str(cause)
+    if unknown or isinstance(cause, AttributeError | NotImplementedError):
+        return UsageError(
+            f"{path} has tensors of a subclass, such as quantized weights, which load only into "
+            "their own model. To export them, save the model's state_dict from a hook."
+        )
     return UsageError(f"{path} is damaged. Remove it to use the one before it.")
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from minitrain.engine import Engine
+from minitrain.engine import Engine, parallel
 from minitrain.engine.gradients import local
 from minitrain.engine.intercept import unwrap
 from minitrain.engine.optimizers import defaults_of, weights_of
@@ -49,10 +49,24 @@ def _optimizer_state(engine: Engine) -> tuple[dict[str, Any], Any]:
     return tensors, whole
 
 
+def _is_zero(optimizer: Any) -> bool:
+    """Whether each rank has the state of some weights, as in ZeroRedundancyOptimizer."""
+    return hasattr(optimizer, "consolidate_state_dict")
+
+
+def _consolidated_state(engine: Engine) -> tuple[dict[str, Any], Any]:
+    optimizer: Any = engine.optimizer
+    optimizer.consolidate_state_dict(to=0)
+    tensors, rest = _optimizer_state(engine) if parallel.rank() == 0 else ({}, None)
+    optimizer._all_state_dicts = []  # or rank 0 would keep all of it for good
+    return tensors, parallel.from_rank(0, rest)
+
+
 def gather(engine: Engine) -> tuple[dict[str, Any], dict[str, Any]]:
     """The tensors under their checkpoint keys, and the entries for a rank's own file."""
     weights, model = _split("model", unwrap(engine.model).state_dict())
-    tensors, optimizer = _optimizer_state(engine)
+    state_of = _consolidated_state if _is_zero(engine.optimizer) else _optimizer_state
+    tensors, optimizer = state_of(engine)
     setup = _optimizer_kind(engine), defaults_of(engine.optimizer)
     return weights | tensors, {"model": model, "optimizer": optimizer, "optimizer_setup": setup}
 
@@ -77,8 +91,10 @@ def restore(engine: Engine, path: Path, rest: dict[str, Any]) -> None:
             _, index, name = key.split("/", 2)
             size, dtype, like = saved[key].size, saved[key].properties.dtype, parameters[int(index)]
             # State of a parameter's shape is sharded as the parameter is.
-            empty = torch.empty_like(like, dtype=dtype) if size == like.shape else None
-            tensors[key] = torch.empty(size, dtype=dtype) if empty is None else empty
+            alike = size == like.shape and not _is_zero(engine.optimizer)  # that moves its share
+            tensors[key] = (
+                torch.empty_like(like, dtype=dtype) if alike else torch.empty(size, dtype=dtype)
+            )
             rest["optimizer"]["state"][int(index)][name] = tensors[key]
         dcp.load(tensors, checkpoint_id=path)
     _drop_loaded(state, model)

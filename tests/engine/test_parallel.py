@@ -11,8 +11,10 @@ import torch
 from torch.distributed.fsdp import FSDPModule
 
 from minitrain.cli import main
+from minitrain.profiler.run.folder import claim
 from minitrain.trainer import load_weights
-from tests.helpers import ROOT, kinds, report, same_weights, torchrun, train_steps, write
+from tests.engine import own_loops
+from tests.helpers import ROOT, kinds, python, report, same_weights, torchrun, train_steps, write
 from tests.trainer.parts import CONFIG, Net, Normed, Points, ledger
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
@@ -82,6 +84,7 @@ def runs(tmp_path_factory):
         commands.append([*BASE, *normed, "engine.parallel=fsdp", "log_dir=fsdp-normed"])
         commands.append([*BASE, "engine.parallel=fsdp", "trainer.max_steps=4", "log_dir=shrunk"])
         commands.append([*BASE, "engine.parallel=fsdp", "--resume", "grown"])
+        claim("taken", 0, 2)  # by an earlier job, which profiled rank 0 alone
         torchrun(Path(__file__).with_name("ranks.py"), json.dumps(commands))
         main([*BASE, "data.batch_size=16", "--resume", "shrunk"])
     return folder
@@ -168,10 +171,35 @@ def test_shards_count_at_their_local_size_and_buffers_are_named(runs, rank):
         assert set(kinds(result)) <= {"optimizer_peak"}
 
 
+@pytest.fixture(params=[0, 1])
+def of_own_loops(runs, request):
+    return json.loads((runs / f"own-{request.param}.json").read_text())
+
+
+def test_a_norm_counts_each_part_once_however_it_is_split(of_own_loops):
+    model = own_loops.model()
+    own_loops.loss_of(model).backward()
+    norm = torch.nn.utils.get_total_norm([weight.grad for weight in model.parameters()]).item()
+    assert of_own_loops["norms"] == pytest.approx([norm, norm], rel=1e-5)
+
+
+def test_weights_beside_tensor_parallel_ones_are_not_fsdps(of_own_loops):
+    assert "fsdp_gathered" not in of_own_loops["categories"]
+
+
+def test_no_rank_joins_the_run_of_an_earlier_job(of_own_loops):
+    assert of_own_loops["folder"] == "taken-2"
+
+
+def test_a_zero_redundancy_optimizer_resumes_exactly(runs):
+    same_weights(load_weights(runs / "zero-whole"), load_weights(runs / "zero-parts"))
+
+
 def test_rank_0_alone_prints_and_sets_the_ranks_side_by_side():
     small = ["model.layers=1", "trainer.max_steps=3", "data.test=null", "engine.parallel=fsdp"]
     printed = torchrun("-m", "minitrain", "train", ROOT / "configs/gpt.yaml", *small)
     assert printed.stderr.count("step 3/3") == printed.stdout.count("What the peak is made of") == 1
+    assert "MiB on rank 0]" in printed.stderr
     assert all(word in printed.stdout for word in ("rank 0", "rank 1", "highest"))
     assert [rank["status"] for rank in report("runs/gpt")["ranks"]] == ["finished"] * 2
 
@@ -185,3 +213,19 @@ def test_one_ranks_failure_ends_the_job_and_leaves_its_report(capsys):
     main(["show", "runs/c"])
     printed = capsys.readouterr().out
     assert "Out of memory on rank 1 in Trouble of step 3" in printed and "killed" not in printed
+
+
+FAKE_GROUP = """
+import torch
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from minitrain.profiler import MemProfiler
+
+torch.distributed.init_process_group("fake", rank=0, world_size=4, store=FakeStore())
+with MemProfiler(torch.nn.Linear(2, 2), log_dir="run", trace=[]) as profiler:
+    profiler.step()
+"""
+
+
+def test_a_group_with_no_store_is_profiled():
+    python("-c", FAKE_GROUP)
+    assert report("run")["status"] == "finished"

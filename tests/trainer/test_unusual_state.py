@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler, StepLR
 from torch.utils.data import DataLoader
 
 from minitrain.engine import Engine
+from minitrain.errors import UsageError
 from minitrain.trainer import Trainer, load_weights
 from minitrain.trainer.hooks import CheckpointHook, LRSchedulerHook
 from tests.helpers import same_weights
@@ -210,3 +211,16 @@ def test_an_optimizers_own_entry_that_is_not_plain_is_left_out_with_a_warning():
     with pytest.warns(UserWarning, match="optimizer's 'log' is not plain data"):
         model = fit("run", 1, optimize=Logs)
     same_weights(load_weights("run"), model)
+
+
+class Packed(torch.Tensor):
+    pass
+
+
+def test_a_checkpoint_that_cannot_be_exported_is_not_called_damaged():
+    model = nn.Linear(2, 2)
+    model.register_buffer("scale", Packed(torch.ones(2)))
+    engine = Engine(model, torch.optim.SGD(model.parameters()), nn.MSELoss())
+    Trainer(engine, [CheckpointHook()], "run").fit([(torch.ones(2), torch.ones(2))])
+    with pytest.raises(UsageError, match="tensors of a subclass"):
+        load_weights("run")

@@ -12,6 +12,7 @@ from minitrain.engine.gradients import is_shard
 from minitrain.engine.intercept import module_names
 from minitrain.engine.nested import tensors_in
 from minitrain.engine.optimizers import weights_of
+from minitrain.engine.parallel import is_sharded
 from minitrain.profiler.capture.heap import instances_of
 from minitrain.profiler.capture.meters import Meter
 from minitrain.profiler.run.records import Block
@@ -169,6 +170,7 @@ class Census:
     def _persistent(self) -> Iterator[tuple[Tensor, str, str | None]]:
         parameters = list(self.parameters())
         sharded = any(is_shard(parameter) for parameter, _ in parameters)
+        sharded = sharded and any(map(is_sharded, self.names))  # by FSDP, and not tensor parallel
         for parameter, module in parameters:
             gathered = sharded and not is_shard(parameter)
             yield parameter, "fsdp_gathered" if gathered else "parameters", module

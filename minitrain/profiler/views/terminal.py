@@ -6,7 +6,7 @@ from typing import Any
 from minitrain.profiler.analysis.finding import Finding, step_name
 from minitrain.profiler.analysis.peak import run_peak
 from minitrain.profiler.analysis.savings import with_savings
-from minitrain.profiler.analysis.summary import Summary, highest_rank
+from minitrain.profiler.analysis.summary import Summary, highest_rank, takes_part
 from minitrain.profiler.run.records import Failure, Start
 from minitrain.profiler.views import text
 from minitrain.profiler.views.printer import ROWS, Printer
@@ -32,9 +32,11 @@ def print_summary(summary: Summary, name: str) -> None:
         out.line(f"No findings{f' on rank {rank.rank}' * several}.")
     if several:
         out.heading("Ranks")
-        top = highest_rank(summary.ranks)
+        current = [own for own in summary.ranks if takes_part(own, summary.ranks)]
+        remarks = {own.rank: "left at a resume" * (own not in current) for own in summary.ranks}
+        remarks[highest_rank(current or summary.ranks).rank] = "highest"
         rows = [
-            (f"rank {own.rank}", format_size(run_peak(own)), own.status, "highest" * (own is top))
+            (f"rank {own.rank}", format_size(run_peak(own)), own.status, remarks[own.rank])
             for own in summary.ranks
         ]
         out.table([""] * 4, rows, "lrll")

@@ -9,7 +9,8 @@ from minitrain.profiler.analysis.summary import Summary, takes_part
 from minitrain.profiler.run.records import Failure, Rank, Start, Step, peak_phase
 from minitrain.sizes import format_size
 
-_LOST_PEER = re.compile(r"by peer|gloo/transport|DistBackendError|DistNetworkError")
+# How a rank fails when another is killed: by its connection, or by torchrun's SIGTERM.
+_LOST_PEER = re.compile(r"by peer|gloo/transport|DistBackendError|DistNetworkError|SystemExit: 143")
 
 
 def highest_step(summary: Summary) -> Step | None:
@@ -70,22 +71,22 @@ def untraced_peak(summary: Summary) -> str | None:
 def cut_off(summary: Summary) -> str | None:
     """Where a killed run was last seen, and which way its memory was going."""
     rank, who = summary.rank, "The run"
+    lost = [r for r in summary.ranks if r.status == "cut_off" and takes_part(r, summary.ranks)]
+    # After any other failure, it was torchrun that ended them.
+    if not all(_LOST_PEER.search(f.error) for f in summary.failures.values()):
+        return None
+    largest = max(lost, key=_last_size, default=rank)
     if rank.status != "cut_off":
-        lost = [r for r in summary.ranks if r.status == "cut_off" and takes_part(r, summary.ranks)]
-        # After any other failure, it was torchrun that ended them.
-        if not lost or not all(_LOST_PEER.search(f.error) for f in summary.failures.values()):
+        if not lost:
             return None
-        rank = max(lost, key=lambda own: (own.steps and own.steps[-1].process_bytes) or 0)
+        rank = largest
         who = f"Rank {rank.rank}" + f", the largest of {len(lost)}," * (len(lost) > 1)
     last, beat = rank.steps[-1] if rank.steps else None, rank.last_seen
     where = f"after {step_name(last.step, last.mode)}" if last else "before its first step ended"
     if beat and (last is None or (beat.mode == last.mode and beat.step > last.step)):
         where += f", in {beat.phase} of {step_name(beat.step, beat.mode)}"
-    # The heartbeat may be a second older than the last step.
-    stale = beat and any(s.mode == beat.mode and s.step >= beat.step for s in reversed(rank.steps))
-    newest = last if stale else beat
-    if newest and newest.process_bytes:
-        where += f", with the process at {format_size(newest.process_bytes)}"
+    if size := _last_size(rank):
+        where += f", with the process at {format_size(size)}"
     text = f"{who} was cut off, with no last record (killed, perhaps). Last seen {where}."
     recent = last_stretch(rank)[-100:]
     if len(recent) > 1:
@@ -99,7 +100,21 @@ def cut_off(summary: Summary) -> str | None:
         ]
         steps = f"{len(recent)} {'test ' * (recent[0].mode == 'test')}steps"
         text += f" Trend over its last {steps}: {', and '.join(trends)}."
+    # torchrun ends the others when one is killed.
+    if size and notable(_last_size(largest) - size, size):
+        text += (
+            f" Rank {largest.rank} was cut off with its process at "
+            f"{format_size(_last_size(largest))}, so it may have been the first."
+        )
     return text
+
+
+def _last_size(rank: Rank) -> int:
+    """Of the process. The heartbeat may be a second older than the last step."""
+    beat = rank.last_seen
+    stale = beat and any(s.mode == beat.mode and s.step >= beat.step for s in reversed(rank.steps))
+    newest = rank.steps[-1] if stale or (rank.steps and not beat) else beat
+    return (newest and newest.process_bytes) or 0
 
 
 def failure_sentence(rank: int | None, failure: Failure, limit: int | None) -> str:
@@ -131,10 +146,13 @@ _CHANGES = {
     "fsdp": (" with torchrun and engine.parallel=fsdp", " with FSDP"),
     "estimate": ("; minitrain estimate has the settings, and what each saves", ""),
 }
-_LESS_STATE = "freeze layers, take an optimizer with less state, or spread it over more devices"
+_FSDP_BACKWARD = (
+    "Under FSDP, these include whole gradients and the buffers that reduce them, which no batch "
+    "size changes: keep each sharded item small, and sync every micro-batch."
+)
 
 
-def _fixes(mode: str, start: Start) -> dict[str, str]:
+def _fixes(failure: Failure, start: Start) -> dict[str, str]:
     """By category, without the savings that the run has already."""
     words = {
         name: "" if name in start.savings else in_config if start.has_engine else in_loop
@@ -144,7 +162,12 @@ def _fixes(mode: str, start: Start) -> dict[str, str]:
     smaller = f"{words['batch']}, or use smaller samples"
     if not words["batch"]:
         smaller = "use smaller samples, or pack fewer into a row"
-    state = _LESS_STATE + words["fsdp"]
+    spread = f"or spread it over more devices{words['fsdp']}"
+    state = f"freeze layers, take an optimizer with less state, {spread}"
+    sizes = failure.categories
+    trained = sizes.get("gradients", 0) + sizes.get("optimizer_state", 0)
+    weights = "keep frozen weights in bf16 or quantize them, "
+    weights += state if notable(trained, sizes.get("parameters", 0)) else spread
     fixes = {
         "activations": less_kept + smaller + words["estimate"],
         "inputs": smaller,
@@ -153,9 +176,10 @@ def _fixes(mode: str, start: Start) -> dict[str, str]:
         "retained": "look for what your code keeps from set-up or from earlier steps",
         "fsdp_gathered": "FSDP gathers the items of an outermost ModuleList in turn and all the "
         "rest at once, so put the large layers in one, and keep each item small",
-        **dict.fromkeys(("parameters", "gradients", "optimizer_state", "ddp_buckets"), state),
+        "parameters": weights,
+        **dict.fromkeys(("gradients", "optimizer_state", "ddp_buckets"), state),
     }
-    if mode == "test":  # nothing is kept for backward, and nothing accumulates
+    if failure.mode == "test":  # nothing is kept for backward, and nothing accumulates
         if words["batch"]:
             smaller = f"evaluate in smaller batches{words['test_batch']}"
         fixes |= {"inputs": smaller, "activations": f"{smaller}, or gather fewer outputs"}
@@ -167,7 +191,7 @@ def failure_advice(failure: Failure, start: Start) -> str | None:
     if not any(failure.categories.values()):
         return None
     largest = max(failure.categories, key=failure.categories.__getitem__)
-    fixes = _fixes(failure.mode, start)
+    fixes = _fixes(failure, start)
     fix = f"The largest part is {largest}: {fixes[largest]}." if largest in fixes else None
     requested = failure.requested_bytes or 0
     scratch = failure.categories.get("temporaries", 0) + requested
@@ -182,7 +206,8 @@ def failure_advice(failure: Failure, start: Start) -> str | None:
     unnamed &= largest != "retained"  # which earlier steps made, so this one's trace cannot tell
     trace = f"A trace of the step names every tensor: profiler.trace=[{failure.step}]."
     unfused = failure.phase == "optimizer" and "fused" not in start.savings
-    parts = fused * unfused, fix, trace * (unnamed and start.traceable)
+    reducing = largest == "activations" and failure.phase == "backward" and "fsdp" in start.savings
+    parts = fused * unfused, fix, _FSDP_BACKWARD * reducing, trace * (unnamed and start.traceable)
     return " ".join(filter(None, parts)) or None
 
 
@@ -206,7 +231,8 @@ def reconciliation(summary: Summary) -> str | None:
         return f"{text}."
     if process < tensors:
         return f"{text}: less than the tensors, since untouched pages are not resident."
+    traces = ", traces" if summary.peaks else ""
     return (
         f"{text}: {format_size(tensors)} of tensors, and about {format_size(process - tensors)} "
-        "of Python, libraries, loader workers and the heap's slack."
+        f"of Python, libraries, loader workers{traces} and the heap's slack."
     )

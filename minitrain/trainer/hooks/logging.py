@@ -33,7 +33,8 @@ def _describe(metrics: dict[str, Any], loss: str, peak: int | None, room: float 
         loss in metrics and f"loss {metrics[loss]:.4f}",
         "accuracy" in metrics and f"accuracy {metrics['accuracy']:.2%}",
         rate is not None and f"{rate:,.{2 if rate < 10 else 0}f} samples/s",
-        peak is not None and f"peak {format_size(peak)}",
+        peak is not None
+        and f"peak {format_size(peak)}" + " on rank 0" * (parallel.world_size() > 1),
     ]
     while len(text := ", ".join(part for part in parts if part)) > room and len(parts) > 1:
         del parts[-2]

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from minitrain.profiler.analysis.summary import summarize
-from minitrain.profiler.run.records import Heartbeat, Kept, Rank, Start, Step, Trace
+from minitrain.profiler.run.records import End, Failure, Heartbeat, Kept, Rank, Start, Step, Trace
 from minitrain.profiler.views.text import cut_off
 from tests.helpers import MIB, python
 
@@ -77,3 +77,26 @@ def test_beside_a_gpu_the_hosts_growth_may_well_be_tensors(device, words):
     (finding,) = summarize([Rank(0, Start(device, 1, "", 0, 0), "finished", steps)]).findings
     assert finding.bytes == 2 * MIB and words in finding.message
     assert ("not tensors" in finding.message) == (device == "cpu")
+
+
+def ranks(*ends):
+    """Rank 0 has the higher peak, and rank 1 the larger process."""
+    beats = Heartbeat(1, "train", "data", 300 * MIB), Heartbeat(1, "train", "data", 600 * MIB)
+    steps = [Step(0, "train", {}, 2 * MIB, MIB, 300 * MIB)], [step(0, 300)]
+    start = Start("cpu", 2, "", 0, 0)
+    return summarize(
+        [
+            Rank(n, start, end.status if end else "cut_off", steps[n], [], end, beats[n])
+            for n, end in enumerate(ends)
+        ]
+    )
+
+
+def test_of_ranks_that_were_all_cut_off_the_swollen_one_is_named():
+    assert "Rank 1 was cut off with its process at 600.0 MiB" in cut_off(ranks(None, None))
+
+
+@pytest.mark.parametrize(("error", "killed"), [("ValueError", False), ("SystemExit: 143", True)])
+def test_a_rank_that_torchrun_ended_after_anothers_error_was_not_killed(error, killed):
+    failed = End("failed", {}, failure=Failure(1, "train", "data", error))
+    assert bool(cut_off(ranks(None, failed))) == killed

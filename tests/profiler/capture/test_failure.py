@@ -14,7 +14,7 @@ from minitrain.profiler import MemProfiler
 from minitrain.profiler.run.records import Block, Failure, Start
 from minitrain.profiler.views.text import failure_advice
 from tests import models
-from tests.helpers import MIB, ROOT, environment, line_of, loop, mlp, report
+from tests.helpers import MIB, ROOT, environment, line_of, loop, mlp, python, report
 
 START = Start("cpu", 1, "", 0, 0)
 
@@ -492,3 +492,39 @@ def test_when_the_host_runs_out_the_devices_tensors_are_not_blamed(capsys):
     result, printed = report(profiler), capsys.readouterr().err
     assert (result["status"], result["failure"]["categories"]) == ("out_of_memory", {})
     assert "host's memory" in printed and "largest part" not in printed
+
+
+CHILDREN = """
+import multiprocessing, torch
+from minitrain.profiler import MemProfiler
+
+def work(name, size):
+    profiler = MemProfiler(torch.nn.Linear(4, 4), log_dir=name, limit="1GiB", trace=[])
+    profiler.enable()
+    profiler.step()
+    try:
+        torch.empty(size)
+    except Exception:
+        raise SystemExit(1)  # as torch.multiprocessing.spawn does
+
+for job in (("fits", 1), ("too-large", 2**30)):
+    child = multiprocessing.get_context("fork").Process(target=work, args=job)
+    child.start()
+    child.join()
+"""
+
+
+def test_a_child_process_that_never_disables_still_records_how_it_ended():
+    assert "4.00 GiB" in python("-c", CHILDREN).stderr
+    assert [report(name)["status"] for name in ("fits", "too-large")] == [
+        "finished",
+        "out_of_memory",
+    ]
+
+
+@pytest.mark.parametrize("state", [0, 6 * MIB])
+def test_weights_with_nothing_to_train_are_not_told_to_freeze(state):
+    sizes = {"parameters": 8 * MIB, "optimizer_state": state}
+    failure = Failure(0, "train", "forward", "", True, categories=sizes)
+    advice = failure_advice(failure, Start("cpu", 1, "", 0, 0))
+    assert "quantize" in advice and ("freeze layers" in advice) == bool(state)

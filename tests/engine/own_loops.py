@@ -1,0 +1,64 @@
+"""What a rank's own code does with the package. It runs in one torchrun job, on two ranks."""
+
+import gc
+import json
+from pathlib import Path
+
+import torch
+from torch import distributed, nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import parallel
+
+from minitrain.engine import Engine, total_norm
+from minitrain.profiler import MemProfiler
+from minitrain.trainer import Trainer
+from minitrain.trainer.hooks import CheckpointHook
+from tests.helpers import loop, mlp
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def model():
+    torch.manual_seed(0)
+    return mlp(8, layers=3).to(DEVICE)
+
+
+def loss_of(own):
+    return own(torch.ones(4, 8, device=DEVICE)).square().sum()
+
+
+def norm_of(own):
+    loss_of(own).backward()
+    return total_norm(weight.grad for weight in own.parameters()).item()
+
+
+def hybrid():
+    mesh = distributed.init_device_mesh(DEVICE, (2, 1), mesh_dim_names=("copies", "shards"))
+    return fully_shard(model(), mesh=mesh)
+
+
+def tensor_parallel():
+    plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+    return parallel.parallelize_module(model(), distributed.init_device_mesh(DEVICE, (2,)), plan)
+
+
+def with_zero(log_dir, steps, resume=None):
+    own, inputs = model(), torch.randn(6, 2, 4, 8)[:, distributed.get_rank()]
+    optimizer = ZeroRedundancyOptimizer(own.parameters(), torch.optim.Adam, lr=0.01)
+    trainer = Trainer(Engine(own, optimizer, nn.MSELoss()), [CheckpointHook()], log_dir)
+    trainer.fit([(batch, batch) for batch in inputs], max_steps=steps, resume=resume)
+
+
+def main():
+    results = {"norms": [norm_of(hybrid()), norm_of(tensor_parallel())]}
+    own = tensor_parallel()
+    optimizer = torch.optim.SGD(own.parameters(), foreach=False)
+    results["categories"] = loop(own, optimizer, loss_of)["trace"]["categories"]
+    with_zero("zero-whole", 6)
+    with_zero("zero-parts", 3)
+    with_zero("zero-parts", 6, resume="zero-parts")
+    with MemProfiler(own, log_dir="taken") as profiler:
+        results["folder"] = profiler.log_dir.name
+    Path(f"own-{distributed.get_rank()}.json").write_text(json.dumps(results))
+    gc.collect()
