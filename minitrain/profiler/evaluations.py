@@ -6,10 +6,12 @@ _FREE_GUESSES = 2
 class Evaluations:
     def __init__(self) -> None:
         self.steps = 0  # of the one that is running, or has just ended
+        self.rolls_out = False  # the latest step began in eval mode, and then trained
         self._previous = self._guesses = 0
 
-    def add(self, mode: str) -> bool:
+    def add(self, mode: str, began_in_eval: bool) -> bool:
         """Count a finished step. True if it is the first train step after an evaluation."""
+        self.rolls_out = began_in_eval and mode == "train"
         if mode == "test":
             self.steps += 1
             return False
@@ -23,7 +25,7 @@ class Evaluations:
 
     def takes_for_test(self) -> bool:
         """Whether to trace a call in eval mode as a test. A loop may always train in that mode."""
-        if self._guesses >= _FREE_GUESSES and not self.steps:
+        if (self.rolls_out or self._guesses >= _FREE_GUESSES) and not self.steps:
             return False
         self._guesses += 1
         return True

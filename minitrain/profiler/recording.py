@@ -42,6 +42,13 @@ _FROZEN = (
     "Tensors from before gc.freeze() may be left out of every figure. Call it after the profiler "
     "is enabled."
 )
+_NO_GROUP = (
+    "This process is one of several, but is recorded as a run of its own. For one run with all "
+    "ranks, enable the profiler after init_process_group."
+)
+_LONG_ROLLOUT = (
+    "What a step runs in eval mode is too long to trace, so later traces start where it trains."
+)
 _EARLIER_ERROR = (
     "An earlier out-of-memory error may still keep its tensors, which count as retained. Start "
     "after the except block, or in a notebook, run 1/0 to replace it, and then gc.collect()."
@@ -69,6 +76,7 @@ class Recording:
         self.noted_refusal = False
         self._errors: set[str] = set()
         self._evaluations = Evaluations()
+        self._skips_rollouts = False  # once a trace has been cut short inside one
         self.start, self._thread = start, threading.current_thread()
         self._writer = RunWriter(folder, start)
         events = EventFile(folder, start.resumed_at)
@@ -81,6 +89,8 @@ class Recording:
             )
             lost += " are off" + (", and the limit" * bool(options.limit))
             self._writer.warn(f"{lost}: {self._meter.missing}.")
+        if parallel.is_yet_to_join():
+            self._writer.warn(_NO_GROUP)
         if self._meter.after_freeze:
             self._writer.warn(_FROZEN)
         # One walk over the heap serves all of these.
@@ -170,7 +180,7 @@ class Recording:
     def _trace_if_planned(self) -> None:
         mode = self.mode or "train"
         # In the middle of a plain loop's evaluation, the next step's calls have to tell.
-        likely = self.mode or self._evaluations.expects_training()
+        likely = self.mode or (self._evaluations.expects_training() and not self._skips_rollouts)
         if likely and self._watch.wants(mode, self._counts[mode]):
             self._traces.start()
 
@@ -180,7 +190,7 @@ class Recording:
             self._traces.start()
         if self.mode is not None or self.phases.tracer is not None:
             return
-        if self._evaluations.steps and self.latest is not None:
+        if (self._evaluations.steps or self._skips_rollouts) and self.latest is not None:
             trains = training or (is_grad_enabled() and not self.latest.eval_graph)
             if trains and self._watch.wants("train", self._counts["train"]):
                 return self._traces.start()
@@ -216,7 +226,7 @@ class Recording:
         seen, reading = self.phases.end_step()
         mode, self._traces.waiting = self._mode_of(seen), False
         number, trained = self._counts[mode], self._counts["train"]
-        missed = self._evaluations.add(mode) and self.phases.tracer is None
+        missed = self._evaluations.add(mode, seen.began_in_eval) and self.phases.tracer is None
         if missed and self._watch.postpone(number):
             self._writer.note(f"Step {number} began like a test step, so the next one is traced.")
         batch_bytes, batch_shape = seen.batch(mode)
@@ -270,9 +280,13 @@ class Recording:
     def _finish_trace(self, step: Step, seen: OpenStep, comparable: bool) -> Trace:
         """A failed step, or an evaluation's first, does not end as it began."""
         later = step.mode == "train" and step.step > self._first["train"]
+        cut_short = self.phases.tracer is not None and not self.phases.tracer.recording
         trace, nodes = self._traces.finish(step, later, comparable)
         if step.mode == "train" and nodes:
             self._failures.note_trace(trace, nodes, seen)
+        elif cut_short and self._evaluations.rolls_out:
+            self._skips_rollouts = True
+            self._writer.note(_LONG_ROLLOUT)
         return trace
 
     def close(self, error: BaseException | None) -> Failure | None:
@@ -285,7 +299,8 @@ class Recording:
         failure = unused = None
         try:
             if error is not None:
-                seen.trained |= self.phases.was_to_train(seen, self.latest)
+                rollout = self._evaluations.rolls_out and self.phases.has_trained
+                seen.trained |= rollout or self.phases.was_to_train(seen, self.latest)
                 mode, trace, held = self._mode_of(seen), None, 0
                 failure = Failure(self._counts[mode], mode, phase, type(error).__name__)
                 self._traces.give_up_if_foreign()

@@ -14,6 +14,11 @@ from minitrain.profiler.analysis.upcasts import find_upcasts
 from minitrain.profiler.run.records import Rank
 from minitrain.sizes import format_size
 
+_LARGEST_WEIGHT = (
+    ". If not, they follow the size of its largest weights: freeze those, or give them to an "
+    "optimizer that has it"
+)
+
 
 def find_all(rank: Rank, peaks: list[Peak]) -> list[Finding]:
     """Growth first, since it ends a run, then what raises the peak."""
@@ -81,6 +86,7 @@ def _optimizer_peak(rank: Rank, peak: Peak) -> Iterator[Finding]:
         if notable((run_peak(rank) or 0) - max([peak.bytes, *reached]), peak.bytes):
             return
         foreach = any("_foreach" in (block.op or "") for block in scratch)
+        other_way = ", or foreach=False" if foreach else _LARGEST_WEIGHT
         yield Finding(
             "optimizer_peak",
             size,
@@ -88,7 +94,7 @@ def _optimizer_peak(rank: Rank, peak: Peak) -> Iterator[Finding]:
             f"The optimizer sets the peak: {format_size(size)} of temporaries"
             f"{at(scratch[0].source)}, apart from its "
             f"{format_size(peak.categories['optimizer_state'])} of state. Give it fused=True, "
-            f"if it has that option{', or foreach=False' * foreach}.",
+            f"if it has that option{other_way}.",
         )
 
 

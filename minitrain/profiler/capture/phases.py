@@ -44,6 +44,7 @@ class OpenStep:
         self.batches: dict[str, tuple[int, list[int] | None]] = {}  # the largest, by mode
         self.collected_bytes = 0
         self.trained = self.evaluated = False
+        self.began_in_eval = False  # at the model's first call
         self.first_nodes: list[int] = []  # of each call of the model
         self.graphs = EvalGraphs(index)
 
@@ -87,6 +88,9 @@ class PhaseLog:
         ]
         if isinstance(census.model, nn.parallel.DistributedDataParallel):
             self._undo.append(observe(census.model.module, self))  # validation often calls that
+        # An adapter's `generate` calls the model inside it.
+        inner = [part for part in observable(census.model) if hasattr(type(part), "generate")]
+        self._undo += [observe(part, self) for part in inner if part is not census.model]
         if getattr(getattr(census.model, "forward", None), "__qualname__", None) in _NO_FORWARD:
             self._observe_parts()
 
@@ -181,6 +185,7 @@ class PhaseLog:
             return
         training = _is_training(module)
         if not self.step.trained:
+            self.step.began_in_eval |= not training
             self._on_call(training)
         self.step.trained |= training
         self.has_trained |= training

@@ -44,7 +44,7 @@ class Tracer:
         self._phases = [(0, phase)]
         self._labels: list[tuple[int, dict[int, Label]]] = []
         self._notes: list[str] = []
-        self._recording, self._calls = False, 0
+        self.recording, self._calls = False, 0
         self._ran_elsewhere = False
         self.held_bytes = 0  # what only the trace itself kept alive
         self.on_long_start: Callable[[], None] | None = None  # before any module has run
@@ -71,7 +71,7 @@ class Tracer:
         self._retained = False  # whether the latest backward left its graph whole
         self._unpatch = patch(torch.autograd, "_engine_run_backward", self._follow_passes)
         self._lines = LineLog(self._check_size)
-        self._recording = True
+        self.recording = True
 
     def _follow_passes(self, run: Callable[..., Any]) -> Callable[..., Any]:
         """Events do not show `retain_graph`, and `create_graph` looks like a recomputation."""
@@ -93,7 +93,7 @@ class Tracer:
         return self._lines.is_ours()
 
     def phase(self, name: str) -> None:
-        if self._recording:
+        if self.recording:
             self._phases.append((time.time_ns(), name))
 
     def note_inputs(self, tensors: Iterable[torch.Tensor]) -> None:
@@ -104,7 +104,7 @@ class Tracer:
         self._note(self._census.gradients)
 
     def _note(self, find: Callable[[], dict[int, Label]]) -> None:
-        if self._recording:
+        if self.recording:
             labels = find()
             self._labels.append((time.time_ns(), labels))
 
@@ -124,7 +124,7 @@ class Tracer:
         if is_long and self.on_long_start and not self._calls:
             self.on_long_start()
         # torch cannot stop inside backward.
-        if too_large and self._recording and autograd.running_backward() is None:
+        if too_large and self.recording and autograd.running_backward() is None:
             self._notes.append(
                 f"The trace was cut short: the step passed {MAX_ALLOCATIONS:,} allocations or "
                 f"{MAX_LINES:,} lines of Python. It may miss the step's peak."
@@ -134,8 +134,8 @@ class Tracer:
 
     @uninterrupted()
     def cancel(self) -> None:
-        if self._recording:
-            self._recording = False
+        if self.recording:
+            self.recording = False
             self._lines.stop()
             self._unpatch()
             self._stamps = self._ophook.stop()
@@ -156,7 +156,7 @@ class Tracer:
         self, step: int, mode: str, inspect: Callable[[int], bool], comparable: bool
     ) -> Trace:
         """`inspect(blocks gained)` decides whether to look for the holders of what was kept."""
-        whole = self._recording
+        whole = self.recording
         self._note(self._census.roles)
         self.cancel()
         if not whole:
