@@ -1,13 +1,13 @@
 """Norms, clipping and muting of gradients, without an fp32 copy of a half-precision model."""
 
-import functools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
 from torch.autograd.function import BackwardCFunction
 
 from minitrain.engine import autograd
@@ -24,8 +24,8 @@ def local(tensor: Any) -> Tensor:
     return tensor.to_local() if is_shard(tensor) else tensor
 
 
-def _norms(tensors: list[Tensor]) -> list[Tensor]:
-    """Of parts that make up the whole. On CUDA, each kind takes a few kernels in all."""
+def _norm(tensors: list[Tensor]) -> Tensor:
+    """Of what this rank holds. On CUDA, each kind takes a few kernels in all."""
     norms, kinds = [], defaultdict(list)
     for tensor in tensors:
         tensor = tensor.coalesce().values() if tensor.is_sparse else local(tensor)
@@ -33,36 +33,36 @@ def _norms(tensors: list[Tensor]) -> list[Tensor]:
         if dtype and tensor.is_cpu:  # CUDA widens as it sums, but the CPU makes an fp32 copy first
             pieces = tensor.reshape(-1).split(_CHUNK)
             norms += [torch.linalg.vector_norm(piece, dtype=dtype) for piece in pieces]
-        elif type(tensor) is Tensor:
+        elif type(tensor) in (Tensor, nn.Parameter):
             kinds[dtype].append(tensor)
         else:
             norms.append(torch.linalg.vector_norm(tensor, dtype=dtype))
-    return norms + [n for dtype, own in kinds.items() for n in torch._foreach_norm(own, 2, dtype)]
+    norms += [n for dtype, own in kinds.items() for n in torch._foreach_norm(own, 2, dtype)]
+    return torch.linalg.vector_norm(torch.stack(norms))
 
 
 @torch.no_grad()
 def total_norm(tensors: Iterable[Any]) -> Tensor:
     """The 2-norm of all `tensors` as one vector. If they are sharded, every rank must call it."""
-    by_split: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
+    tensors = list(tensors)
+    if not any(map(is_shard, tensors)):
+        return _norm(tensors) if tensors else torch.zeros(())
+    by_parts = defaultdict(list)
     for tensor in tensors:
         if is_shard(tensor) and any(own.is_partial() for own in tensor.placements):
             tensor = tensor.full_tensor()
-        by_split[_split_over(tensor)].append(tensor)
-    parts = []
-    for groups, own in by_split.items():
-        parts.append(norm := torch.linalg.vector_norm(torch.stack(_norms(own))))
-        for group in groups:
-            distributed.all_reduce(norm.square_(), group=group)
-            norm.sqrt_()
-    return functools.reduce(torch.hypot, parts) if parts else torch.zeros(())
+        by_parts[_parts(tensor)].append(tensor)
+    # The ranks that hold copies of a part each count their share of it, so all get one result.
+    ranks = distributed.get_world_size()
+    square: Any = sum(_norm(own).square() * (parts / ranks) for parts, own in by_parts.items())
+    distributed.all_reduce(square)
+    return square.sqrt_()
 
 
-def _split_over(tensor: Any) -> tuple[Any, ...]:
-    """The groups of ranks that each hold a part of it. The other ranks hold copies."""
+def _parts(tensor: Any) -> int:
+    """How many different parts of it the ranks hold."""
     placements = enumerate(tensor.placements if is_shard(tensor) else ())
-    return tuple(
-        tensor.device_mesh.get_group(dim) for dim, own in placements if not own.is_replicate()
-    )
+    return math.prod(tensor.device_mesh.size(n) for n, own in placements if not own.is_replicate())
 
 
 @torch.no_grad()
