@@ -1,5 +1,6 @@
 """What a batch means: the model's arguments, the label, and its weight in the loss."""
 
+import copy
 import warnings
 from collections.abc import Mapping
 from functools import partial
@@ -106,3 +107,15 @@ def _class_weights(criterion: Any) -> Tensor | None:
     if isinstance(criterion, partial) and criterion.func in _BY_CLASS:
         return criterion.keywords.get("weight")
     return None
+
+
+def moved(item: Any, device: torch.device) -> Any:
+    """A batch's item that is no tensor, such as a graph, on `device` if it has a `to` for that."""
+    if not callable(getattr(item, "to", None)):
+        return item
+    try:
+        own = copy.copy(item)  # `to` may work in place, and the data set may keep the item
+        result = own.to(device)
+    except TypeError:  # it wants other arguments, so the model must move it
+        return item
+    return own if result is None else result

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from minitrain.engine import parallel
-from minitrain.engine.batch import count_targets, is_summed, own_loss, split
+from minitrain.engine.batch import count_targets, is_summed, moved, own_loss, split
 from minitrain.engine.gradients import clip_gradients, muted
 from minitrain.engine.group import Group, form_group
 from minitrain.engine.intercept import compile_in_place, unwrap
@@ -190,7 +190,7 @@ class Engine:
         return map_tensors(
             lambda tensor: tensor.to(device, non_blocking=True),
             batch,
-            lambda other: other.to(device) if callable(getattr(other, "to", None)) else other,
+            lambda other: moved(other, device),
         )
 
     def _next_group(self, batches: Iterable[Any]) -> Group | None:

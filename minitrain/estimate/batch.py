@@ -87,9 +87,10 @@ def _tensor_grower(small: Any, larger: Any) -> Maker:
         # As arrays, so that they are not counted as tensors.
         parts.append((rises, None if tensor.is_floating_point() else tensor.numpy().copy()))
     small = map_tensors(lambda tensor: tensor.to("meta"), small)
+    packed = not all(tensor.is_meta for tensor in tensors_in(small))  # a PackedSequence's sizes
 
     def make(added: int) -> Any:
-        if opaque and added:
+        if packed or (opaque and added):
             name = type(small).__name__
             raise NeedsValues(f"An estimate cannot scale the tensors inside a {name}. {MEASURE}")
         known = iter(parts)

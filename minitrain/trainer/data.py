@@ -128,7 +128,7 @@ class Loader:
         return self._batches is not None
 
     def __len__(self) -> int:
-        return -(-len(self.inner) // (1 if self._batches else parallel.world_size()))
+        return -(-len(self.inner) // (1 if self.indexed else parallel.world_size()))
 
     def __iter__(self) -> Iterator[Any]:
         if self.indexed:

@@ -546,3 +546,24 @@ def test_a_batchs_parts_that_can_move_themselves_do():
     model = Reads(1, 1, device="meta")
     batch = {"graph": Graph(torch.ones(3)), "text": nn.utils.rnn.pack_sequence([torch.ones(2)])}
     assert Trainer(Engine(model, sgd(model))).predict(batch) == ("meta", "meta", "cpu")
+
+
+@pytest.mark.parametrize("takes_dtype", [False, True])
+def test_a_model_may_move_a_batchs_object_itself_and_the_original_stays(takes_dtype):
+    class InPlace:
+        nodes = torch.ones(3)
+
+        def to(self, device):
+            self.nodes = self.nodes.to(device)
+
+    class Typed(InPlace):
+        def to(self, device, dtype):
+            return self.nodes.to(device, dtype)
+
+    class Reads(nn.Linear):
+        def forward(self, graph):
+            return graph.to("meta", torch.half) if takes_dtype else graph.nodes
+
+    model, graph = Reads(1, 1, device="meta"), Typed() if takes_dtype else InPlace()
+    assert Trainer(Engine(model, sgd(model))).predict({"graph": graph}).is_meta
+    assert graph.nodes.is_cpu

@@ -16,6 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from minitrain.cli import main
 from minitrain.engine import NonPipelineSchedule
 from minitrain.estimate.batch import batch_maker
+from minitrain.estimate.errors import NeedsValues
 from minitrain.estimate.fake import FakeFloats
 from minitrain.estimate.sample import find_largest
 from minitrain.estimate.search import largest_fitting
@@ -904,3 +905,12 @@ def test_a_measured_peak_far_below_the_estimate_has_a_note(capsys):
     found = estimate(capsys, write("c.yaml", TOY), *own)
     assert found["measured_bytes"] < 0.7 * found["estimated_bytes"]
     assert any("go by the estimate" in note for note in found["notes"])
+
+
+def test_a_packed_sequence_is_left_to_a_measurement():
+    def collate(samples):
+        return nn.utils.rnn.pack_sequence(samples, enforce_sorted=False)
+
+    make = batch_maker(find_largest([torch.ones(n, 4) for n in (3, 5)], collate), collate)
+    with pytest.raises(NeedsValues, match="inside a PackedSequence"):
+        make(1)
