@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from torch.optim.lr_scheduler import LRScheduler
 
 from minitrain.engine import parallel
-from minitrain.engine.optimizers import groups_of
+from minitrain.engine.optimizers import groups_of, with_state
 from minitrain.profiler.run.folder import RunFolder, resolve_run
 from minitrain.trainer import checkpoint_files as files
 from minitrain.trainer import tensor_state
@@ -95,7 +95,7 @@ def restore(trainer: Trainer, resume: str | os.PathLike[str]) -> dict[str, Any]:
     rest = files.read_rest(path, rank if rank < manifest["world_size"] else 0)
     carry_over(engine.optimizer, _hooks_with_state(trainer), rest, manifest["step"])
     tensor_state.restore(engine, path, rest)
-    check_state(engine.optimizer)
+    check_state(with_state(engine.optimizer))
     restore_parts(engine, rest.get("parts", {}))
     if rest["scaler"]:
         engine.scaler.load_state_dict(rest["scaler"])

@@ -34,7 +34,7 @@ def _dcp() -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[Any]:
+def reading(path: Path, to_export: bool = False) -> Iterator[Any]:
     with _dcp() as dcp:
         try:
             yield dcp
@@ -48,10 +48,10 @@ def reading(path: Path) -> Iterator[Any]:
             raise _unread(path, error) from None
         except dcp.CheckpointException as error:
             cause, _stack = next(iter(error.failures.values()))
-            raise _unread(path, cause) from None
+            raise _unread(path, cause, to_export) from None
 
 
-def _unread(path: Path, cause: BaseException) -> BaseException:
+def _unread(path: Path, cause: BaseException, to_export: bool = False) -> BaseException:
     """The error to raise. Only damage may lead to advice to remove a checkpoint."""
     if is_out_of_memory(cause) or not isinstance(cause, Exception):
         return cause
@@ -59,10 +59,10 @@ def _unread(path: Path, cause: BaseException) -> BaseException:
     if isinstance(cause, OSError) and cause.errno not in (None, errno.ENOENT, errno.EINVAL):
         return UsageError(f"Cannot read {cause.filename or path}: {cause.strerror}.")
     unknown = "Unsupported global" in str(cause)
-    if unknown or isinstance(cause, AttributeError | NotImplementedError):
+    if to_export and (unknown or isinstance(cause, AttributeError | NotImplementedError)):
         return UsageError(
-            f"{path} has tensors of a subclass, such as quantized weights, which load only into "
-            "their own model. To export them, save the model's state_dict from a hook."
+            f"{path} is damaged, or has tensors of a subclass, such as quantized weights. Those "
+            "load only into their own model: to export them, save its state_dict from a hook."
         )
     return UsageError(f"{path} is damaged. Remove it to use the one before it.")
 

@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 from minitrain.engine import Engine, parallel
 from minitrain.engine.gradients import local
 from minitrain.engine.intercept import unwrap
-from minitrain.engine.optimizers import defaults_of, weights_of
+from minitrain.engine.optimizers import defaults_of, is_zero, weights_of, with_state
 from minitrain.errors import UsageError
 from minitrain.trainer import checkpoint_files as files
 from minitrain.trainer.plain_state import is_plain
@@ -27,9 +27,11 @@ def _split(prefix: str, state: dict[str, Any]) -> tuple[dict[str, Any], dict[str
     return tensors, {name: value for name, value in state.items() if not _is_dense(value)}
 
 
-def _optimizer_kind(engine: Engine) -> str:
-    sizes = [len(group["params"]) for group in engine.optimizer.param_groups]
-    return f"{type(engine.optimizer).__name__} with groups of {sizes} parameters"
+def _optimizer_kinds(optimizer: Any) -> list[str]:
+    """The first is saved. A checkpoint may also name a wrapper."""
+    sizes = [len(group["params"]) for group in optimizer.param_groups]
+    names = type(with_state(optimizer)).__name__, type(optimizer).__name__
+    return [f"{name} with groups of {sizes} parameters" for name in names]
 
 
 def _optimizer_state(engine: Engine) -> tuple[dict[str, Any], Any]:
@@ -49,11 +51,6 @@ def _optimizer_state(engine: Engine) -> tuple[dict[str, Any], Any]:
     return tensors, whole
 
 
-def _is_zero(optimizer: Any) -> bool:
-    """Whether each rank has the state of some weights, as in ZeroRedundancyOptimizer."""
-    return hasattr(optimizer, "consolidate_state_dict")
-
-
 def _consolidated_state(engine: Engine) -> tuple[dict[str, Any], Any]:
     optimizer: Any = engine.optimizer
     optimizer.consolidate_state_dict(to=0)
@@ -65,9 +62,9 @@ def _consolidated_state(engine: Engine) -> tuple[dict[str, Any], Any]:
 def gather(engine: Engine) -> tuple[dict[str, Any], dict[str, Any]]:
     """The tensors under their checkpoint keys, and the entries for a rank's own file."""
     weights, model = _split("model", unwrap(engine.model).state_dict())
-    state_of = _consolidated_state if _is_zero(engine.optimizer) else _optimizer_state
+    state_of = _consolidated_state if is_zero(engine.optimizer) else _optimizer_state
     tensors, optimizer = state_of(engine)
-    setup = _optimizer_kind(engine), defaults_of(engine.optimizer)
+    setup = _optimizer_kinds(engine.optimizer)[0], defaults_of(engine.optimizer)
     return weights | tensors, {"model": model, "optimizer": optimizer, "optimizer_setup": setup}
 
 
@@ -84,14 +81,16 @@ def restore(engine: Engine, path: Path, rest: dict[str, Any]) -> None:
             if room is None:
                 raise UsageError(f"{path} is of another model: {name} does not match.")
             state[name] = room
-        if (kind := rest["optimizer_setup"][0]) != _optimizer_kind(engine):
-            raise UsageError(f"{path} was saved with {kind}, not {_optimizer_kind(engine)}.")
+        kind, kinds = rest["optimizer_setup"][0], _optimizer_kinds(engine.optimizer)
+        if kind not in kinds:
+            raise UsageError(f"{path} was saved with {kind}, not {kinds[0]}.")
         tensors = {f"model/{name}": state[name] for name in entries}
         for key in saved.keys() - tensors.keys():
             _, index, name = key.split("/", 2)
             size, dtype, like = saved[key].size, saved[key].properties.dtype, parameters[int(index)]
-            # State of a parameter's shape is sharded as the parameter is.
-            alike = size == like.shape and not _is_zero(engine.optimizer)  # that moves its share
+            # State of a parameter's shape is sharded as the parameter is. ZeRO's waits on the
+            # host, from where each rank takes only its own share.
+            alike = size == like.shape and not is_zero(engine.optimizer)
             tensors[key] = (
                 torch.empty_like(like, dtype=dtype) if alike else torch.empty(size, dtype=dtype)
             )
@@ -105,6 +104,8 @@ def restore(engine: Engine, path: Path, rest: dict[str, Any]) -> None:
             raise
         raise UsageError(f"{path} is of another model: {name} does not match.") from None
     engine.optimizer.load_state_dict(rest["optimizer"])
+    if is_zero(engine.optimizer):
+        engine.optimizer.state.clear()  # torch leaves a second copy there, which nothing reads
 
 
 def _drop_loaded(state: dict[str, Any], model: nn.Module) -> None:

@@ -20,7 +20,7 @@ def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
             raise UsageError(f"{folder} has no checkpoint. Add CheckpointHook to trainer.hooks.")
         folder = found[-1]
     files.manifest(folder)
-    with files.reading(folder) as dcp:
+    with files.reading(folder, to_export=True) as dcp:
         saved = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
         tensors = {
             key: torch.empty(entry.size, dtype=entry.properties.dtype)

@@ -11,6 +11,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import parallel
 
 from minitrain.engine import Engine, total_norm
+from minitrain.errors import UsageError
 from minitrain.profiler import MemProfiler
 from minitrain.trainer import Trainer
 from minitrain.trainer.hooks import CheckpointHook
@@ -43,11 +44,17 @@ def tensor_parallel():
     return parallel.parallelize_module(model(), distributed.init_device_mesh(DEVICE, (2,)), plan)
 
 
-def with_zero(log_dir, steps, resume=None):
+def beside_a_plain_one():
+    plain = torch.full((4,), 3.0 * distributed.get_rank(), device=DEVICE)
+    return total_norm([plain, *fully_shard(model()).parameters()]).item()
+
+
+def with_zero(log_dir, steps, resume=None, kind=torch.optim.Adam):
     own, inputs = model(), torch.randn(6, 2, 4, 8)[:, distributed.get_rank()]
-    optimizer = ZeroRedundancyOptimizer(own.parameters(), torch.optim.Adam, lr=0.01)
+    optimizer = ZeroRedundancyOptimizer(own.parameters(), kind, lr=0.01)
     trainer = Trainer(Engine(own, optimizer, nn.MSELoss()), [CheckpointHook()], log_dir)
     trainer.fit([(batch, batch) for batch in inputs], max_steps=steps, resume=resume)
+    return optimizer
 
 
 def main():
@@ -57,7 +64,12 @@ def main():
     results["categories"] = loop(own, optimizer, loss_of)["trace"]["categories"]
     with_zero("zero-whole", 6)
     with_zero("zero-parts", 3)
-    with_zero("zero-parts", 6, resume="zero-parts")
+    results["spare_states"] = len(with_zero("zero-parts", 6, resume="zero-parts").state)
+    try:
+        with_zero("zero-parts", 6, resume="zero-parts", kind=torch.optim.SGD)
+    except UsageError as error:
+        results["refusal"] = str(error)
+    results["mixed_norm"] = beside_a_plain_one()
     with MemProfiler(own, log_dir="taken") as profiler:
         results["folder"] = profiler.log_dir.name
     Path(f"own-{distributed.get_rank()}.json").write_text(json.dumps(results))

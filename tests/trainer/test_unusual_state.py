@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -217,10 +218,19 @@ class Packed(torch.Tensor):
     pass
 
 
-def test_a_checkpoint_that_cannot_be_exported_is_not_called_damaged():
+def test_a_checkpoint_that_cannot_be_exported_is_not_said_to_need_removing():
     model = nn.Linear(2, 2)
     model.register_buffer("scale", Packed(torch.ones(2)))
     engine = Engine(model, torch.optim.SGD(model.parameters()), nn.MSELoss())
     Trainer(engine, [CheckpointHook()], "run").fit([(torch.ones(2), torch.ones(2))])
-    with pytest.raises(UsageError, match="tensors of a subclass"):
+    with pytest.raises(UsageError, match="tensors of a subclass") as refusal:
         load_weights("run")
+    assert "Remove" not in str(refusal.value)
+
+
+def test_a_resume_calls_a_garbled_name_damage():
+    fit("run", 1)
+    file = next(Path("run").glob("checkpoints/*/*.distcp"))
+    file.write_bytes(file.read_bytes().replace(b"_rebuild_tensor", b"_rebuild_tensos"))
+    with pytest.raises(UsageError, match="Remove it"):
+        fit("run", 2, resume="run")
