@@ -7,6 +7,7 @@ class Evaluations:
     def __init__(self) -> None:
         self.steps = 0  # of the one that is running, or has just ended
         self.rolls_out = False  # the latest step began in eval mode, and then trained
+        self.too_long = False  # a trace has been cut short in a rollout
         self._previous = self._guesses = 0
 
     def add(self, mode: str, began_in_eval: bool) -> bool:
@@ -21,7 +22,10 @@ class Evaluations:
 
     def expects_training(self) -> bool:
         """None is running, or it is as long by now as the one before it was."""
-        return self.steps in (0, self._previous)
+        return self.steps in (0, self._previous) and not self.skips_rollout()
+
+    def skips_rollout(self) -> bool:
+        return self.rolls_out and self.too_long
 
     def takes_for_test(self) -> bool:
         """Whether to trace a call in eval mode as a test. A loop may always train in that mode."""

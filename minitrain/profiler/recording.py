@@ -46,9 +46,7 @@ _NO_GROUP = (
     "This process is one of several, but is recorded as a run of its own. For one run with all "
     "ranks, enable the profiler after init_process_group."
 )
-_LONG_ROLLOUT = (
-    "What a step runs in eval mode is too long to trace, so later traces start where it trains."
-)
+_LONG_ROLLOUT = "What a step runs in eval mode is too long to trace, so traces start after it."
 _EARLIER_ERROR = (
     "An earlier out-of-memory error may still keep its tensors, which count as retained. Start "
     "after the except block, or in a notebook, run 1/0 to replace it, and then gc.collect()."
@@ -76,7 +74,6 @@ class Recording:
         self.noted_refusal = False
         self._errors: set[str] = set()
         self._evaluations = Evaluations()
-        self._skips_rollouts = False  # once a trace has been cut short inside one
         self.start, self._thread = start, threading.current_thread()
         self._writer = RunWriter(folder, start)
         events = EventFile(folder, start.resumed_at)
@@ -180,7 +177,7 @@ class Recording:
     def _trace_if_planned(self) -> None:
         mode = self.mode or "train"
         # In the middle of a plain loop's evaluation, the next step's calls have to tell.
-        likely = self.mode or (self._evaluations.expects_training() and not self._skips_rollouts)
+        likely = self.mode or self._evaluations.expects_training()
         if likely and self._watch.wants(mode, self._counts[mode]):
             self._traces.start()
 
@@ -190,9 +187,12 @@ class Recording:
             self._traces.start()
         if self.mode is not None or self.phases.tracer is not None:
             return
-        if (self._evaluations.steps or self._skips_rollouts) and self.latest is not None:
+        skipped = self._evaluations.skips_rollout()
+        if (self._evaluations.steps or skipped) and self.latest is not None:
             trains = training or (is_grad_enabled() and not self.latest.eval_graph)
             if trains and self._watch.wants("train", self._counts["train"]):
+                if skipped:
+                    self._writer.note(_LONG_ROLLOUT)
                 return self._traces.start()
         wanted = not training and self._watch.wants("test", self._counts["test"])
         if wanted and self._evaluations.takes_for_test():
@@ -226,7 +226,8 @@ class Recording:
         seen, reading = self.phases.end_step()
         mode, self._traces.waiting = self._mode_of(seen), False
         number, trained = self._counts[mode], self._counts["train"]
-        missed = self._evaluations.add(mode, seen.began_in_eval) and self.phases.tracer is None
+        rolled_out = seen.began_in_eval and self.phases.has_trained  # some train in eval mode
+        missed = self._evaluations.add(mode, rolled_out) and self.phases.tracer is None
         if missed and self._watch.postpone(number):
             self._writer.note(f"Step {number} began like a test step, so the next one is traced.")
         batch_bytes, batch_shape = seen.batch(mode)
@@ -285,8 +286,7 @@ class Recording:
         if step.mode == "train" and nodes:
             self._failures.note_trace(trace, nodes, seen)
         elif cut_short and self._evaluations.rolls_out:
-            self._skips_rollouts = True
-            self._writer.note(_LONG_ROLLOUT)
+            self._evaluations.too_long = True
         return trace
 
     def close(self, error: BaseException | None) -> Failure | None:
@@ -299,8 +299,8 @@ class Recording:
         failure = unused = None
         try:
             if error is not None:
-                rollout = self._evaluations.rolls_out and self.phases.has_trained
-                seen.trained |= rollout or self.phases.was_to_train(seen, self.latest)
+                seen.trained |= self._evaluations.rolls_out
+                seen.trained |= self.phases.was_to_train(seen, self.latest)
                 mode, trace, held = self._mode_of(seen), None, 0
                 failure = Failure(self._counts[mode], mode, phase, type(error).__name__)
                 self._traces.give_up_if_foreign()

@@ -69,7 +69,7 @@ def test_after_a_rollout_that_was_too_long_a_trace_has_the_training(monkeypatch)
             train(profiler, model)
     result = report(profiler, step=2)
     assert result["trace"]["phase"] == "backward"
-    assert any("start where it trains" in note for note in result["notes"])
+    assert any("traces start after it" in note for note in result["notes"])
 
 
 @pytest.mark.parametrize("rolls_out", [True, False])
@@ -82,3 +82,49 @@ def test_running_out_in_a_rollout_is_a_failure_of_its_train_step(rolls_out):
         model.eval()(torch.ones(1, 64).expand(8 * MIB, 64))
     failure = report(profiler)["failure"]
     assert (failure["mode"], failure["step"]) == (("train", 2) if rolls_out else ("test", 0))
+
+
+def test_one_long_evaluation_before_training_takes_nothing_from_later_traces(monkeypatch):
+    monkeypatch.setattr(tracer, "MAX_ALLOCATIONS", 100)
+    model = Generator(64, 64)
+    with MemProfiler(model) as profiler:
+        model.eval().generate(1, tokens=200)
+        for _ in range(4):
+            torch.empty(MIB)
+            train(profiler, model)
+    result = report(profiler, step=2)
+    assert result["trace"]["phase"] == "data"
+    assert not any("start after it" in note for note in result["notes"])
+
+
+def test_a_frozen_teacher_is_no_rollout():
+    model = nn.ModuleDict({"teacher": nn.Linear(64, 64).eval(), "student": nn.Linear(64, 64)})
+    with contextlib.suppress(torch.OutOfMemoryError), MemProfiler(model, limit="1GiB") as profiler:
+        for _ in range(2):
+            with torch.no_grad():
+                model.teacher(torch.ones(64))
+            train(profiler, model.student)
+        model.eval().student(torch.ones(1, 64).expand(8 * MIB, 64))
+    assert report(profiler)["failure"]["mode"] == "test"
+
+
+def test_a_loop_that_trains_in_eval_mode_has_its_evaluation_traced():
+    model = nn.Linear(64, 64).eval()
+    with MemProfiler(model) as profiler:
+        for step in range(6):
+            with torch.set_grad_enabled(step != 1):
+                output = model(torch.ones(64))
+            if step != 1:
+                output.sum().backward()
+            profiler.step()
+    assert "test" in [trace["mode"] for trace in report(profiler)["traced"]]
+
+
+def test_a_part_that_runs_before_the_one_that_generates_is_in_forward():
+    model = Adapter()
+    model.vision = nn.Linear(8, 64)
+    with MemProfiler(model) as profiler:
+        for _ in range(2):
+            model.base(model.vision(torch.ones(4, 8))).sum().backward()
+            profiler.step()
+    assert report(profiler)["steps"][1]["batch_shape"] == [4, 8]

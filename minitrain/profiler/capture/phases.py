@@ -44,7 +44,8 @@ class OpenStep:
         self.batches: dict[str, tuple[int, list[int] | None]] = {}  # the largest, by mode
         self.collected_bytes = 0
         self.trained = self.evaluated = False
-        self.began_in_eval = False  # at the model's first call
+        self.began_in_eval = False  # the whole model, and not only a frozen part
+        self.called = False  # as a whole, and not only the part that generates
         self.first_nodes: list[int] = []  # of each call of the model
         self.graphs = EvalGraphs(index)
 
@@ -89,8 +90,11 @@ class PhaseLog:
         if isinstance(census.model, nn.parallel.DistributedDataParallel):
             self._undo.append(observe(census.model.module, self))  # validation often calls that
         # An adapter's `generate` calls the model inside it.
-        inner = [part for part in observable(census.model) if hasattr(type(part), "generate")]
-        self._undo += [observe(part, self) for part in inner if part is not census.model]
+        whole = census.model, unwrap(census.model)
+        inner = [p for p in observable(census.model) if hasattr(type(p), "generate")]
+        inner = [part for part in inner if part not in whole]
+        self._undo += [observe(part, self) for part in inner]
+        self._generating = set(map(id, inner))
         if getattr(getattr(census.model, "forward", None), "__qualname__", None) in _NO_FORWARD:
             self._observe_parts()
 
@@ -185,9 +189,10 @@ class PhaseLog:
             return
         training = _is_training(module)
         if not self.step.trained:
-            self.step.began_in_eval |= not training
+            self.step.began_in_eval |= not (training or _is_training(self._census.model))
             self._on_call(training)
         self.step.trained |= training
+        self.step.called |= id(module) not in self._generating
         self.has_trained |= training
         self.step.evaluated, self.step.graphs.unfinished = True, None
         count_received(self._meter)
@@ -235,7 +240,7 @@ class PhaseLog:
 
     @guarded
     def _before_backward(self) -> None:
-        if not self._parts_final and (self._parts or not self.step.evaluated):
+        if not self._parts_final and (self._parts or not self.step.called):
             # The loop never calls the model, but `model.encode(x)`. By now it has all its parts.
             self._parts_final = True
             self._observe_parts()
