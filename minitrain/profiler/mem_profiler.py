@@ -3,7 +3,7 @@
 import atexit
 import contextlib
 import json
-import multiprocessing.util
+import multiprocessing
 import os
 import shutil
 import sys
@@ -144,8 +144,6 @@ class MemProfiler:
             return writer.close(End("finished", {}))
         self._recording = Recording(census, self.ophook, self._options, folder, self._counts, start)
         MemProfiler._active, self._resumed = self, False
-        if multiprocessing.parent_process() is not None:  # a forked one skips `atexit`
-            multiprocessing.util.Finalize(None, _close_at_exit, exitpriority=0)
 
     def _resume(self, folder: RunFolder, step: int) -> None:
         """Go on with the run in `folder`, from a checkpoint made after `step` steps."""
@@ -267,9 +265,11 @@ def _remove_scratch(path: str, owner: int) -> None:
 def _close_at_exit() -> None:
     if (profiler := MemProfiler._active) is not None and (recording := profiler._recording):
         error = getattr(sys, "last_value", None)
-        if error is None and recording.refusal and multiprocessing.parent_process() is not None:
-            # multiprocessing has caught the error, and its tensors are gone.
-            error = torch.OutOfMemoryError(f"There was no memory for {recording.refusal}.")
+        if multiprocessing.parent_process() is not None:
+            recording.note(
+                "This process may have failed: multiprocessing hides its errors from a profiler "
+                "that is never disabled. Use it in a with block."
+            )
         # At a prompt or in a notebook, an error ends nothing, and most are typing mistakes.
         outlived = recording.noted_refusal and not recording.refusal
         passing = hasattr(sys, "ps1") and (outlived or not is_out_of_memory(error))

@@ -50,7 +50,7 @@ def _spike_among(steps: list[Step], rank: Rank, peaks: list[Peak]) -> Iterator[F
     traced = next((p for p in peaks if p.trace.step in alike and p.trace.mode == "train"), None)
     made = total_by((b for b in traced.blocks if b.start), lambda b: b.source) if traced else {}
     source = next((line for line in made if line), None)
-    shapes = _shapes(worst, steps[sizes.index(usual_peak)])
+    shapes = _shapes(worst, steps[rises.index(statistics.median_low(rises))])
     message = (
         f"Spike: step {worst.step} peaks {format_size(excess)} above the usual "
         f"{format_size(usual_peak)}, in {phase}{_rhythm(alike) if several else ''}. "

@@ -129,9 +129,8 @@ class FailureReporter:
         module, line = self._from_traceback(error)
         if not is_out_of_memory(error):
             return replace(where, error=text, module=module, source=line)
-        elsewhere = is_of_the_host(error) and self._census.meter.device.type != "cpu"
-        if elsewhere or (error.__traceback__ is None and self._refusal):  # or it is long over
-            text = "It is the host's memory that ran out, not the device's. " * elsewhere + text
+        if is_of_the_host(error) and self._census.meter.device.type != "cpu":
+            text = f"It is the host's memory that ran out, not the device's. {text}"
             return replace(where, error=text, out_of_memory=True, module=module, source=line)
         refusal = self._refusal if not isinstance(error, MemoryError) else None
         if refusal is not None and refusal.node is not None and module is None:

@@ -166,8 +166,10 @@ def _fixes(failure: Failure, start: Start) -> dict[str, str]:
     state = f"freeze layers, take an optimizer with less state, {spread}"
     sizes = failure.categories
     trained = sizes.get("gradients", 0) + sizes.get("optimizer_state", 0)
-    weights = "keep frozen weights in bf16 or quantize them, "
-    weights += state if notable(trained, sizes.get("parameters", 0)) else spread
+    weights = f"{state}; frozen weights can be quantized"
+    # The first step may not have made its gradients yet.
+    if failure.step and not notable(trained, sizes.get("parameters", 0)):
+        weights = f"keep frozen weights in fewer bits, as bf16 or quantized, {spread}"
     fixes = {
         "activations": less_kept + smaller + words["estimate"],
         "inputs": smaller,

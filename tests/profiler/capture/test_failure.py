@@ -14,7 +14,7 @@ from minitrain.profiler import MemProfiler
 from minitrain.profiler.run.records import Block, Failure, Start
 from minitrain.profiler.views.text import failure_advice
 from tests import models
-from tests.helpers import MIB, ROOT, environment, line_of, loop, mlp, python, report
+from tests.helpers import MIB, ROOT, environment, line_of, loop, mlp, python, report, write
 
 START = Start("cpu", 1, "", 0, 0)
 
@@ -494,37 +494,29 @@ def test_when_the_host_runs_out_the_devices_tensors_are_not_blamed(capsys):
     assert "host's memory" in printed and "largest part" not in printed
 
 
-CHILDREN = """
+CHILD = """
 import multiprocessing, torch
 from minitrain.profiler import MemProfiler
 
-def work(name, size):
-    profiler = MemProfiler(torch.nn.Linear(4, 4), log_dir=name, limit="1GiB", trace=[])
-    profiler.enable()
-    profiler.step()
-    try:
-        torch.empty(size)
-    except Exception:
-        raise SystemExit(1)  # as torch.multiprocessing.spawn does
+def work():
+    MemProfiler(torch.nn.Linear(4, 4), log_dir="run", limit="1GiB", trace=[]).enable()
+    torch.empty(2**30)
 
-for job in (("fits", 1), ("too-large", 2**30)):
-    child = multiprocessing.get_context("fork").Process(target=work, args=job)
-    child.start()
-    child.join()
+if __name__ == "__main__":
+    multiprocessing.get_context("spawn").Process(target=work).start()
 """
 
 
-def test_a_child_process_that_never_disables_still_records_how_it_ended():
-    assert "4.00 GiB" in python("-c", CHILDREN).stderr
-    assert [report(name)["status"] for name in ("fits", "too-large")] == [
-        "finished",
-        "out_of_memory",
-    ]
+def test_a_child_process_that_never_disables_is_not_taken_to_have_gone_well():
+    python(write("child.py", CHILD))
+    notes = " ".join(report("run")["notes"])
+    assert "may have failed" in notes and "no memory for 4.00 GiB" in notes
 
 
-@pytest.mark.parametrize("state", [0, 6 * MIB])
-def test_weights_with_nothing_to_train_are_not_told_to_freeze(state):
+@pytest.mark.parametrize(
+    ("step", "state", "trains"), [(3, 0, False), (3, 6 * MIB, True), (0, 0, True)]
+)
+def test_weights_with_nothing_to_train_are_not_told_to_freeze(step, state, trains):
     sizes = {"parameters": 8 * MIB, "optimizer_state": state}
-    failure = Failure(0, "train", "forward", "", True, categories=sizes)
-    advice = failure_advice(failure, Start("cpu", 1, "", 0, 0))
-    assert "quantize" in advice and ("freeze layers" in advice) == bool(state)
+    advice = failure_advice(Failure(step, "train", "forward", "", True, categories=sizes), START)
+    assert "quantize" in advice and ("freeze layers" in advice) == trains
