@@ -43,26 +43,28 @@ def _norm(tensors: list[Tensor]) -> Tensor:
 
 @torch.no_grad()
 def total_norm(tensors: Iterable[Any]) -> Tensor:
-    """The 2-norm of all `tensors` as one vector. If they are sharded, every rank must call it."""
+    """The 2-norm of all `tensors` as one vector.
+
+    If any is sharded, every rank must call it. Only what a mesh replicates then counts as a copy.
+    """
     tensors = list(tensors)
     if not any(map(is_shard, tensors)):
         return _norm(tensors) if tensors else torch.zeros(())
-    by_parts = defaultdict(list)
+    from torch.distributed.tensor import Replicate  # slow to import, and loaded by now
+
+    by_copies = defaultdict(list)
     for tensor in tensors:
         if is_shard(tensor) and any(own.is_partial() for own in tensor.placements):
-            tensor = tensor.full_tensor()
-        by_parts[_parts(tensor)].append(tensor)
-    # The ranks that hold copies of a part each count their share of it, so all get one result.
-    ranks = distributed.get_world_size()
-    square: Any = sum(_norm(own).square() * (parts / ranks) for parts, own in by_parts.items())
+            tensor = tensor.redistribute(placements=[Replicate()] * tensor.device_mesh.ndim)
+        by_copies[_copies(tensor)].append(tensor)
+    square: Any = sum(_norm(own).square() / copies for copies, own in by_copies.items())
     distributed.all_reduce(square)
     return square.sqrt_()
 
 
-def _parts(tensor: Any) -> int:
-    """How many different parts of it the ranks hold."""
+def _copies(tensor: Any) -> int:
     placements = enumerate(tensor.placements if is_shard(tensor) else ())
-    return math.prod(tensor.device_mesh.size(n) for n, own in placements if not own.is_replicate())
+    return math.prod(tensor.device_mesh.size(n) for n, own in placements if own.is_replicate())
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ import torch
 from torch import distributed, nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor import parallel
+from torch.distributed.tensor import DTensor, Partial, Replicate, parallel
 
 from minitrain.engine import Engine, total_norm
 from minitrain.errors import UsageError
@@ -39,8 +39,10 @@ def hybrid():
     return fully_shard(model(), mesh=mesh)
 
 
-def tensor_parallel():
+def tensor_parallel(last_is_plain=False):
     plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+    if not last_is_plain:
+        plan["4"] = parallel.ColwiseParallel(output_layouts=Replicate())
     return parallel.parallelize_module(model(), distributed.init_device_mesh(DEVICE, (2,)), plan)
 
 
@@ -59,7 +61,7 @@ def with_zero(log_dir, steps, resume=None, kind=torch.optim.Adam):
 
 def main():
     results = {"norms": [norm_of(hybrid()), norm_of(tensor_parallel())]}
-    own = tensor_parallel()
+    own = tensor_parallel(last_is_plain=True)
     optimizer = torch.optim.SGD(own.parameters(), foreach=False)
     results["categories"] = loop(own, optimizer, loss_of)["trace"]["categories"]
     with_zero("zero-whole", 6)
@@ -69,6 +71,9 @@ def main():
         with_zero("zero-parts", 6, resume="zero-parts", kind=torch.optim.SGD)
     except UsageError as error:
         results["refusal"] = str(error)
+    mesh = distributed.init_device_mesh(DEVICE, (2,))
+    summed = DTensor.from_local(torch.ones(4, device=DEVICE), mesh, [Partial()])
+    results["partial_norm"] = total_norm([summed]).item()
     results["mixed_norm"] = beside_a_plain_one()
     with MemProfiler(own, log_dir="taken") as profiler:
         results["folder"] = profiler.log_dir.name

@@ -181,12 +181,12 @@ def test_a_norm_counts_each_part_once_however_it_is_split(of_own_loops):
     own_loops.loss_of(model).backward()
     norm = torch.nn.utils.get_total_norm([weight.grad for weight in model.parameters()]).item()
     assert of_own_loops["norms"] == pytest.approx([norm, norm], rel=1e-5)
+    assert of_own_loops["partial_norm"] ** 2 == pytest.approx(4 * (1 + 1) ** 2)
 
 
 def test_all_ranks_get_one_norm_though_their_plain_tensors_differ(of_own_loops):
     sharded = sum(weight.square().sum().item() for weight in own_loops.model().parameters())
-    mean_of_plain = (0 + 4 * 3**2) / 2
-    assert of_own_loops["mixed_norm"] ** 2 == pytest.approx(sharded + mean_of_plain, rel=1e-5)
+    assert of_own_loops["mixed_norm"] ** 2 == pytest.approx(sharded + 4 * 3**2, rel=1e-5)
 
 
 def test_a_resumed_zero_optimizer_has_its_state_once_and_must_be_of_its_kind(of_own_loops):
