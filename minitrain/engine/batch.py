@@ -111,11 +111,12 @@ def _class_weights(criterion: Any) -> Tensor | None:
 
 def moved(item: Any, device: torch.device) -> Any:
     """A batch's item that is no tensor, such as a graph, on `device` if it has a `to` for that."""
-    if not callable(getattr(item, "to", None)):
+    if not callable(getattr(type(item), "to", None)):
         return item
     try:
         own = copy.copy(item)  # `to` may work in place, and the data set may keep the item
         result = own.to(device)
-    except TypeError:  # it wants other arguments, so the model must move it
+    except (TypeError, KeyError, RecursionError):
+        # `to` wants other arguments, or a `__getattr__` fails on the copy: the model must move it.
         return item
     return own if result is None else result

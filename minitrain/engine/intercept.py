@@ -79,14 +79,18 @@ def observe(module: nn.Module, observer: Observer) -> Callable[[], None]:
     interceptor = current if isinstance(current, _Interceptor) else _Interceptor(module)
     vars(module)[_SLOT] = interceptor
     interceptor.observers += (observer,)
+    placed = weakref.ref(interceptor)  # what it has compiled holds the module
 
     def stop() -> None:
-        interceptor.observers = tuple(o for o in interceptor.observers if o is not observer)
-        slots = getattr(interceptor.module(), "__dict__", {})  # held, it would keep the weights
-        if not interceptor.observers and slots.get(_SLOT) is interceptor:
+        if (own := placed()) is None:
+            return
+        own.observers = tuple(o for o in own.observers if o is not observer)
+        slots = getattr(own.module(), "__dict__", {})  # held, it would keep the weights
+        compiled = own.compiled
+        if not own.observers and slots.get(_SLOT) is own:
             del slots[_SLOT]
-            if interceptor.compiled is not None:
-                slots[_SLOT] = interceptor.compiled
+            if compiled is not None:
+                slots[_SLOT] = compiled
 
     return stop
 

@@ -567,3 +567,20 @@ def test_a_model_may_move_a_batchs_object_itself_and_the_original_stays(takes_dt
     model, graph = Reads(1, 1, device="meta"), Typed() if takes_dtype else InPlace()
     assert Trainer(Engine(model, sgd(model))).predict({"graph": graph}).is_meta
     assert graph.nodes.is_cpu
+
+
+@pytest.mark.parametrize("methods", [{}, {"to": lambda self, device: self}], ids=["plain", "to"])
+def test_a_batchs_object_may_look_its_attributes_up(methods):
+    class Fields:
+        def __init__(self):
+            self.known = {"size": 3}
+
+        def __getattr__(self, name):
+            return self.known[name]
+
+    class Reads(nn.Linear):
+        def forward(self, fields):
+            return fields.size
+
+    model, fields = Reads(1, 1, device="meta"), type("Own", (Fields,), methods)()
+    assert Trainer(Engine(model, sgd(model))).predict({"fields": fields}) == 3

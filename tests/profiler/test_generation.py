@@ -1,6 +1,8 @@
 """Loops that call `generate`, to evaluate or to roll out."""
 
 import contextlib
+import gc
+import weakref
 
 import pytest
 import torch
@@ -128,3 +130,13 @@ def test_a_part_that_runs_before_the_one_that_generates_is_in_forward():
             model.base(model.vision(torch.ones(4, 8))).sum().backward()
             profiler.step()
     assert report(profiler)["steps"][1]["batch_shape"] == [4, 8]
+
+
+def test_a_compiled_part_that_generates_is_freed_when_it_is_dropped():
+    model = Adapter()
+    model.base.compile(backend="eager")
+    weight = weakref.ref(model.base.weight)
+    with MemProfiler(model, trace=[]):
+        del model.base
+        gc.collect()
+        assert weight() is None
