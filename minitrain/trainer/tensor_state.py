@@ -28,7 +28,7 @@ def _split(prefix: str, state: dict[str, Any]) -> tuple[dict[str, Any], dict[str
 
 
 def _optimizer_kinds(optimizer: Any) -> list[str]:
-    """The first is saved. A checkpoint may also name a wrapper."""
+    """The first is saved. An older checkpoint names ZeRO's wrapper, and not what it wraps."""
     sizes = [len(group["params"]) for group in optimizer.param_groups]
     names = type(with_state(optimizer)).__name__, type(optimizer).__name__
     return [f"{name} with groups of {sizes} parameters" for name in names]
