@@ -489,7 +489,7 @@ def test_when_the_host_runs_out_the_devices_tensors_are_not_blamed(capsys):
     profiler = MemProfiler(nn.Linear(64, 64, device="meta"), trace=[])
     with pytest.raises(RuntimeError, match="allocate"), profiler:
         torch.empty(2**60, dtype=torch.uint8)
-    result, printed = report(profiler), capsys.readouterr().err
+    result, printed = report(profiler), " ".join(capsys.readouterr().err.split())
     assert (result["status"], result["failure"]["categories"]) == ("out_of_memory", {})
     assert "host's memory" in printed and "largest part" not in printed
 
