@@ -40,12 +40,12 @@ def tensors_in(value: Any, in_objects: bool = False) -> list[Tensor]:
     return found
 
 
-def _unchanged(value: Any) -> Any:
+def unchanged(value: Any) -> Any:
     return value
 
 
 def map_tensors(
-    function: Callable[[Tensor], Any], value: Any, on_others: Callable[[Any], Any] = _unchanged
+    function: Callable[[Tensor], Any], value: Any, on_others: Callable[[Any], Any] = unchanged
 ) -> Any:
     """A copy of `value`, of the same types, with `function` applied to each tensor."""
     if isinstance(value, Tensor):

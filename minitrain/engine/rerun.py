@@ -56,9 +56,9 @@ def _in_objects(leaves: list[Any]) -> list[Tensor]:
     return tensors_in(objects, in_objects=True)
 
 
-def _marker(module: nn.Module, leaves: list[Any]) -> Tensor:
+def _marker(module: nn.Module, inputs: list[Tensor]) -> Tensor:
     """torch restores the generator of a device only if a positional argument is on that device."""
-    tensors = *tensors_in(leaves), *itertools.islice(module.parameters(), 1)
+    tensors = *inputs, *itertools.islice(module.parameters(), 1)
     return torch.empty(0, device=next((t.device for t in tensors if not t.is_cpu), "cpu"))
 
 
@@ -88,10 +88,11 @@ def checkpointed(
             _warn(name, *_REPLACED)
         return run(*args, **kwargs)
 
+    inputs = tensors_in(leaves)
     # torch checks only plain arguments, and none inside another checkpoint.
-    versions = [(t, t._version) for t in tensors_in(leaves) if not t.is_inference()]
+    versions = [(t, t._version) for t in inputs if not t.is_inference()]
     draws = host_draws()
-    output = checkpoint(again, _marker(module, leaves), *args, use_reentrant=False, **kwargs)
+    output = checkpoint(again, _marker(module, inputs), *args, use_reentrant=False, **kwargs)
     changed = any(tensor._version != version for tensor, version in versions)
     if (changed or host_draws() != draws) and any(t.requires_grad for t in tensors_in(output)):
         _warn(name, *(_IN_PLACE if changed else _DRAWS))

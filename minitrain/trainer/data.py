@@ -16,6 +16,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from minitrain.engine import parallel
+from minitrain.engine.nested import unchanged
 from minitrain.trainer.randomness import Seeded, seed_everything
 
 
@@ -60,10 +61,6 @@ class _Fetch:
         if getattr(self.dataset, "__getitems__", None):
             return self.collate(self.dataset.__getitems__(indices))
         return self.collate([self.dataset[index] for index in indices])
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
 
 
 def _start_worker(_number: int) -> None:
@@ -120,7 +117,7 @@ class Loader:
             self._batches = _Batches(len(dataset), self.stride, shuffle, drop_last, seed)
             fetch: Any = _Fetch(dataset, collate)
             self.inner = DataLoader(
-                fetch, None, sampler=self._batches, collate_fn=_unchanged, **options
+                fetch, None, sampler=self._batches, collate_fn=unchanged, **options
             )
 
     @property

@@ -31,7 +31,8 @@ def find_spike(rank: Rank, peaks: list[Peak]) -> list[Finding]:
 def _spike_among(steps: list[Step], rank: Rank, peaks: list[Peak]) -> Iterator[Finding]:
     if len(steps) < _LEAST_STEPS:
         return
-    sizes, rises = [step.peak_bytes or 0 for step in steps], _rises(steps, rank)
+    sizes = [step.peak_bytes or 0 for step in steps]
+    rises = _rises(steps, sizes, rank)
     usual, top = sorted(rises)[int(0.75 * (len(rises) - 1))], max(rises)
     worst = steps[rises.index(top)]
     phase = peak_phase(worst.phases, worst.peak_bytes)
@@ -59,13 +60,12 @@ def _spike_among(steps: list[Step], rank: Rank, peaks: list[Peak]) -> Iterator[F
     yield Finding("spike", excess, source, message)
 
 
-def _rises(steps: list[Step], rank: Rank) -> list[int]:
+def _rises(steps: list[Step], sizes: list[int], rank: Rank) -> list[int]:
     """Over each step's start and end, so that neither a leak nor a late free is a spike."""
     ends = [step.end_bytes or 0 for step in (steps[0], *steps)]
     # An evaluation may still hold its outputs when the train step after it begins.
     tested = {s.after_steps: s.end_bytes or 0 for s in rank.steps if s.mode == "test"}
     starts = (tested.get(step.step, 0) for step in steps)
-    sizes = (step.peak_bytes or 0 for step in steps)
     return list(map(operator.sub, sizes, map(max, ends, ends[1:], starts)))
 
 

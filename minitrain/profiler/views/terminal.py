@@ -33,11 +33,12 @@ def print_summary(summary: Summary, name: str) -> None:
     if several:
         out.heading("Ranks")
         current = [own for own in summary.ranks if takes_part(own, summary.ranks)]
-        remarks = {own.rank: "left at a resume" * (own not in current) for own in summary.ranks}
+        remarks = {own.rank: "" for own in current}
         remarks[highest_rank(current or summary.ranks).rank] = "highest"
+        gone = "left at a resume"
         rows = [
-            (f"rank {own.rank}", format_size(run_peak(own)), own.status, remarks[own.rank])
-            for own in summary.ranks
+            (f"rank {r.rank}", format_size(run_peak(r)), r.status, remarks.get(r.rank, gone))
+            for r in summary.ranks
         ]
         out.table([""] * 4, rows, "lrll")
     if peak is not None:

@@ -101,10 +101,10 @@ def cut_off(summary: Summary) -> str | None:
         steps = f"{len(recent)} {'test ' * (recent[0].mode == 'test')}steps"
         text += f" Trend over its last {steps}: {', and '.join(trends)}."
     # torchrun ends the others when one is killed.
-    if size and notable(_last_size(largest) - size, size):
+    if size and notable((most := _last_size(largest)) - size, size):
         text += (
             f" Rank {largest.rank} was cut off with its process at "
-            f"{format_size(_last_size(largest))}, so it may have been the first."
+            f"{format_size(most)}, so it may have been the first."
         )
     return text
 
