@@ -1,6 +1,5 @@
 """What the profiler and the trainer cost."""
 
-import functools
 import importlib
 import logging
 import math
@@ -13,7 +12,7 @@ from typing import Any
 from benchmarks import workloads
 from benchmarks.peers import peers
 from benchmarks.race import Contender, interval, ratios, repeated, row, spread, steady
-from benchmarks.workloads import LARGE, MEDIUM, SHORTER, SMALL, WORKLOADS, Workload
+from benchmarks.workloads import LARGE, MEDIUM, SHORTER, SMALL, Workload
 from minitrain.engine import Engine
 from minitrain.profiler import MemProfiler
 from minitrain.trainer import Trainer
@@ -131,9 +130,10 @@ def trainer(device: str) -> None:
         "Lightning, barebones": _lightning,
         "minitrain with the profiler and TensorBoardHook, untraced": _as_launched,
     }
-    times = steady(contenders, functools.partial(WORKLOADS[SHORTER], device), 60, 10, 5)
-    base = times.pop("by hand")
-    against = f"against a hand-written step of {_milliseconds(base)}, in {len(base)} races"
-    row(against, "time", "95% interval", header=True)
-    for name, own in times.items():
-        row(name, spread(ratios(own, base)), interval(ratios(own, base)))
+    _, first, *others = contenders
+    row("workload", "races", "step by hand", first, "95% interval", *others, header=True)
+    for name, build in workloads.on(device, SHORTER, SMALL).items():
+        times = steady(contenders, build, 60, 10, 5)
+        base = times.pop("by hand")
+        ours, *rest = (ratios(own, base) for own in times.values())
+        row(name, len(base), _milliseconds(base), spread(ours), interval(ours), *map(spread, rest))
