@@ -117,7 +117,7 @@ class Predictor:
 
     def _traced_step(self, engine: Engine, census: Census, batch_size: int, step: int) -> Peak:
         meter = cast(FakeMeter, census.meter)
-        phases = PhaseLog(census, lambda _: None, _raise)
+        phases = PhaseLog(census, _raise)
         tracer = Tracer(census, MemTracerOpHook(), lambda _: DispatchRecorder(meter), "data")
         phases.tracer = tracer
         try:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Container
 from typing import Any
 
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
@@ -26,11 +26,11 @@ from minitrain.profiler.capture.source import source
 from minitrain.profiler.capture.tracing.ophook import MemTracerOpHook
 from minitrain.profiler.capture.tracing.other_profilers import OtherProfilers
 from minitrain.profiler.capture.unused_gradients import trainable_among, unused_gradients
-from minitrain.profiler.evaluations import Evaluations
 from minitrain.profiler.options import ProfilerOptions
 from minitrain.profiler.run.folder import RunFolder
 from minitrain.profiler.run.records import End, Failure, Heartbeat, Start, Step, Trace, gc_paused
 from minitrain.profiler.run.writer import RunWriter
+from minitrain.profiler.trace_starter import TraceStarter
 from minitrain.profiler.traces import Traces
 from minitrain.profiler.views.event_file import EventFile
 from minitrain.profiler.views.scalars import MemoryScalars
@@ -46,7 +46,6 @@ _NO_GROUP = (
     "This process is one of several, but is recorded as a run of its own. For one run with all "
     "ranks, enable the profiler after init_process_group."
 )
-_LONG_ROLLOUT = "What a step runs in eval mode is too long to trace, so traces start after it."
 _EARLIER_ERROR = (
     "An earlier out-of-memory error may still keep its tensors, which count as retained. Start "
     "after the except block, or in a notebook, run 1/0 to replace it, and then gc.collect()."
@@ -73,7 +72,6 @@ class Recording:
         self.refusal: str | None = None  # of the open step, in words
         self.noted_refusal = False
         self._errors: set[str] = set()
-        self._evaluations = Evaluations()
         self.start, self._thread = start, threading.current_thread()
         self._writer = RunWriter(folder, start)
         events = EventFile(folder, start.resumed_at)
@@ -104,10 +102,12 @@ class Recording:
         if ran_out and self._is_notable(self._failures.first_retained):
             self._writer.warn(_EARLIER_ERROR)
         self._monitor = AsyncMemoryMonitor(_SAMPLE_SECONDS, self._heartbeat)
-        self.phases = PhaseLog(census, self._on_call, self.on_error)
+        self.phases = PhaseLog(census, self.on_error)
         self._traces = Traces(
             census, ophook, self.phases, self._watch, self._writer, counts, profilers, sparse
         )
+        self._starter = TraceStarter(self._traces, self.phases, self._watch, self._writer, counts)
+        self.phases.on_call = self._starter.at_call
         self._monitor.start()
         self._meter.watch(options.limit, self._on_refusal)
         self.begin(None)
@@ -166,37 +166,12 @@ class Recording:
     def begin(self, mode: str | None) -> None:
         """Say which kind of step is open, and trace it if that is planned."""
         self.mode = mode
-        self._trace_if_planned()
+        self._starter.at_step(mode)
 
     @guarded
     def end_evaluation(self) -> None:
         """What hooks do after its last batch belongs to the next train step, and to its trace."""
-        if self._watch.wants("train", self._counts["train"]):
-            self._traces.start()
-
-    def _trace_if_planned(self) -> None:
-        mode = self.mode or "train"
-        # In the middle of a plain loop's evaluation, the next step's calls have to tell.
-        likely = self.mode or self._evaluations.expects_training()
-        if likely and self._watch.wants(mode, self._counts[mode]):
-            self._traces.start()
-
-    def _on_call(self, training: bool) -> None:
-        """A plain loop's step that begins in eval mode may yet turn out to train."""
-        if self._traces.waiting:
-            self._traces.start()
-        if self.mode is not None or self.phases.tracer is not None:
-            return
-        skipped = self._evaluations.skips_rollout()
-        if (self._evaluations.steps or skipped) and self.latest is not None:
-            trains = training or (is_grad_enabled() and not self.latest.eval_graph)
-            if trains and self._watch.wants("train", self._counts["train"]):
-                if skipped:
-                    self._writer.note(_LONG_ROLLOUT)
-                return self._traces.start()
-        wanted = not training and self._watch.wants("test", self._counts["test"])
-        if wanted and self._evaluations.takes_for_test():
-            self._traces.start()
+        self._starter.if_planned("train")
 
     @guarded
     def note_batches(self, batches: list[Any]) -> None:
@@ -220,16 +195,12 @@ class Recording:
             with uninterrupted(), gc_paused():
                 self._traces.give_up_if_foreign()
                 self._end_step()
-        self._trace_if_planned()
+        self._starter.at_step(self.mode)
 
     def _end_step(self) -> None:
         seen, reading = self.phases.end_step()
-        mode, self._traces.waiting = self._mode_of(seen), False
+        mode = self._mode_of(seen)
         number, trained = self._counts[mode], self._counts["train"]
-        rolled_out = seen.began_in_eval and self.phases.has_trained  # some train in eval mode
-        missed = self._evaluations.add(mode, rolled_out) and self.phases.tracer is None
-        if missed and self._watch.postpone(number):
-            self._writer.note(f"Step {number} began like a test step, so the next one is traced.")
         batch_bytes, batch_shape = seen.batch(mode)
         process_bytes = self._monitor.take_peak()
         mapped_bytes, worker_bytes = self._monitor._parts()
@@ -253,6 +224,7 @@ class Recording:
             worker_bytes=worker_bytes,
         )
         self._writer.step(step)
+        self._starter.after_step(step, seen.began_in_eval)
         if self.refusal:
             self.note_refusal()
             self.refusal = None
@@ -261,7 +233,7 @@ class Recording:
         self._failures.note_step_start(reading)
         try:
             if self.phases.tracer is not None:
-                self._finish_trace(step, seen, comparable=self._evaluations.steps != 1)
+                self._finish_trace(step, seen, comparable=self._starter.test_steps != 1)
         finally:
             self._counts[mode] += 1
         self._scalars.add(step)
@@ -285,8 +257,8 @@ class Recording:
         trace, nodes = self._traces.finish(step, later, comparable)
         if step.mode == "train" and nodes:
             self._failures.note_trace(trace, nodes, seen)
-        elif cut_short and self._evaluations.rolls_out:
-            self._evaluations.too_long = True
+        elif cut_short:
+            self._starter.after_cut()
         return trace
 
     def close(self, error: BaseException | None) -> Failure | None:
@@ -299,7 +271,7 @@ class Recording:
         failure = unused = None
         try:
             if error is not None:
-                seen.trained |= self._evaluations.rolls_out
+                seen.trained |= self._starter.rolls_out
                 seen.trained |= self.phases.was_to_train(seen, self.latest)
                 mode, trace, held = self._mode_of(seen), None, 0
                 failure = Failure(self._counts[mode], mode, phase, type(error).__name__)

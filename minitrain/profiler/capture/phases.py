@@ -57,13 +57,9 @@ class OpenStep:
 class PhaseLog:
     """A step starts in `data`. Calling the model starts `forward`, which includes the loss."""
 
-    def __init__(
-        self,
-        census: Census,
-        on_call: Callable[[bool], None],
-        on_error: Callable[[Exception], None],
-    ) -> None:
-        self.on_error, self._on_call = on_error, on_call
+    def __init__(self, census: Census, on_error: Callable[[Exception], None]) -> None:
+        self.on_error = on_error
+        self.on_call: Callable[[bool], None] = lambda _training: None  # until the step has trained
         self._census, self._meter = census, census.meter
         self.step = OpenStep()
         self.tracer: Tracer | None = None
@@ -190,7 +186,7 @@ class PhaseLog:
         training = _is_training(module)
         if not self.step.trained:
             self.step.began_in_eval |= not (training or _is_training(self._census.model))
-            self._on_call(training)
+            self.on_call(training)
         self.step.trained |= training
         self.step.called |= id(module) not in self._generating
         self.has_trained |= training
@@ -267,7 +263,7 @@ class PhaseLog:
         # The given one may wrap this one. Any other may only be adapting the model in a test.
         if optimizer is given or optimizer.param_groups is getattr(given, "param_groups", None):
             if waits:
-                self._on_call(True)
+                self.on_call(True)
             self.step.trained = True
         if self.tracer is not None:
             self.tracer.note_gradients()  # the loop may have assigned them itself
