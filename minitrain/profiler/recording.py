@@ -30,6 +30,7 @@ from minitrain.profiler.options import ProfilerOptions
 from minitrain.profiler.run.folder import RunFolder
 from minitrain.profiler.run.records import End, Failure, Heartbeat, Start, Step, Trace, gc_paused
 from minitrain.profiler.run.writer import RunWriter
+from minitrain.profiler.start import blind_spots, other_devices
 from minitrain.profiler.trace_starter import TraceStarter
 from minitrain.profiler.traces import Traces
 from minitrain.profiler.views.event_file import EventFile
@@ -38,14 +39,6 @@ from minitrain.profiler.watch import Watch
 from minitrain.sizes import format_size
 
 _SAMPLE_SECONDS = 0.1
-_FROZEN = (
-    "Tensors from before gc.freeze() may be left out of every figure. Call it after the profiler "
-    "is enabled."
-)
-_NO_GROUP = (
-    "This process is one of several, but is recorded as a run of its own. For one run with all "
-    "ranks, enable the profiler after init_process_group."
-)
 _EARLIER_ERROR = (
     "An earlier out-of-memory error may still keep its tensors, which count as retained. Start "
     "after the except block, or in a notebook, run 1/0 to replace it, and then gc.collect()."
@@ -78,16 +71,8 @@ class Recording:
         self._scalars = MemoryScalars(events.write, options.refreshrate)
         traces = options.trace if self._meter.traceable else []
         self._watch = Watch(traces, counts["train"], options.warmup)
-        if self._meter.missing:
-            lost = (
-                "Per-step tensor figures" if self._meter.traceable else "Tensor figures and traces"
-            )
-            lost += " are off" + (", and the limit" * bool(options.limit))
-            self._writer.warn(f"{lost}: {self._meter.missing}.")
-        if parallel.is_yet_to_join():
-            self._writer.warn(_NO_GROUP)
-        if self._meter.after_freeze:
-            self._writer.warn(_FROZEN)
+        for text in blind_spots(self._meter, options.limit):
+            self._writer.warn(text)
         # One walk over the heap serves all of these.
         found = instances_of(Tensor, DistributedDataParallel, OtherProfilers.KIND)
         with gc_paused():  # the search counts what was made before the allocator was set
@@ -228,8 +213,8 @@ class Recording:
         if self.refusal:
             self.note_refusal()
             self.refusal = None
-        if number == self._first[mode]:
-            self._check_devices()
+        if number == self._first[mode] and (text := other_devices(self._census)):
+            self._writer.warn(text)
         self._failures.note_step_start(reading)
         try:
             if self.phases.tracer is not None:
@@ -240,15 +225,6 @@ class Recording:
         if (news := self._watch.finished(step)) is not None:
             rank = f"rank {parallel.rank()}: " * (parallel.world_size() > 1)
             tqdm.write(f"minitrain: {rank}{plain(news)}", file=sys.stderr)
-
-    def _check_devices(self) -> None:
-        device = self._meter.device
-        others = {str(p.device) for p, _ in self._census.parameters() if p.device != device}
-        if names := ", ".join(sorted(others)):
-            self._writer.warn(
-                f"Only {device} is measured, but there are parameters on {names}. "
-                "Move the model to its device before the profiler starts."
-            )
 
     def _finish_trace(self, step: Step, seen: OpenStep, comparable: bool) -> Trace:
         """A failed step, or an evaluation's first, does not end as it began."""

@@ -1,14 +1,25 @@
-"""The record that begins a recording: which process it is, and what a report need not advise."""
+"""What a recording says as it begins: which process it is, and what it cannot measure."""
 
 import os
 import socket
+from collections.abc import Iterator
 
 import psutil
 
 from minitrain.engine import Engine, parallel
 from minitrain.engine.optimizers import defaults_of
 from minitrain.profiler.capture.census import Census
+from minitrain.profiler.capture.meters import Meter
 from minitrain.profiler.run.records import Start
+
+_FROZEN = (
+    "Tensors from before gc.freeze() may be left out of every figure. Call it after the profiler "
+    "is enabled."
+)
+_NO_GROUP = (
+    "This process is one of several, but is recorded as a run of its own. For one run with all "
+    "ranks, enable the profiler after init_process_group."
+)
 
 
 def engine_savings(engine: Engine) -> list[str]:
@@ -32,4 +43,26 @@ def start_record(
         traceable=census.meter.traceable,
         savings=[*(savings or ()), *on_state],
         has_engine=savings is not None,
+    )
+
+
+def blind_spots(meter: Meter, limit: int | None) -> Iterator[str]:
+    if meter.missing:
+        lost = "Per-step tensor figures" if meter.traceable else "Tensor figures and traces"
+        yield f"{lost} are off{', and the limit' * bool(limit)}: {meter.missing}."
+    if parallel.is_yet_to_join():
+        yield _NO_GROUP
+    if meter.after_freeze:
+        yield _FROZEN
+
+
+def other_devices(census: Census) -> str | None:
+    """Known only after a step, since the loop may move the model once the profiler is on."""
+    device = census.meter.device
+    others = sorted({str(p.device) for p, _ in census.parameters() if p.device != device})
+    if not others:
+        return None
+    return (
+        f"Only {device} is measured, but there are parameters on {', '.join(others)}. "
+        "Move the model to its device before the profiler starts."
     )
