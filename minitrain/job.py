@@ -11,7 +11,7 @@ from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from minitrain.builder import Builder, loss_arguments
 from minitrain.config import Config
-from minitrain.engine import BaseOpHook, BaseSchedule, Engine, parallel
+from minitrain.engine import BaseOpHook, BaseSchedule, Engine, parallel, sharding
 from minitrain.registry import DATASETS, HOOKS, MODELS, OPHOOKS, SCHEDULES, Registry
 from minitrain.trainer.data import Loader, length_of
 from minitrain.trainer.hooks import BaseHook, LRSchedulerHook
@@ -100,7 +100,7 @@ class Job:
         settings = self.config.engine
         if settings.parallel == "fsdp" and parallel.world_size() > 1:
             try:
-                parallel.shard(model, self.device)  # moves it block by block
+                sharding.shard(model, self.device)  # moves it block by block
             except ValueError as error:  # such as at a scalar parameter
                 raise self.document.error(
                     ("engine", "parallel"), f": {error} Or use ddp."

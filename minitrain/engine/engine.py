@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from minitrain.engine import parallel
+from minitrain.engine import parallel, sharding
 from minitrain.engine.batch import count_targets, is_summed, moved, own_loss, split
 from minitrain.engine.gradients import clip_gradients, muted
 from minitrain.engine.group import Group, form_group
@@ -83,13 +83,13 @@ class Engine:
         if compile:
             compile_in_place(model)
         self._runner = model
-        wrapped = parallel.is_sharded(model) or hasattr(model, "no_sync")
+        wrapped = sharding.is_sharded(model) or hasattr(model, "no_sync")
         if parallel.world_size() > 1 and not wrapped:
             self._runner = nn.parallel.DistributedDataParallel(
                 model, find_unused_parameters=find_unused_parameters
             )
-        elif find_unused_parameters and parallel.is_sharded(model):
-            parallel.reduce_unused_parameters(model)
+        elif find_unused_parameters and sharding.is_sharded(model):
+            sharding.reduce_unused_parameters(model)
         self._ophooks = OpHookSet(model)
         for hook in ophooks:
             self.add_hook(hook)

@@ -11,17 +11,10 @@ from torch import Tensor, distributed, nn
 from torch.autograd.function import BackwardCFunction
 
 from minitrain.engine import autograd
+from minitrain.engine.sharding import is_shard, local
 
 HALF = (torch.bfloat16, torch.float16)
 _CHUNK = 2**16  # elements that the CPU widens at a time
-
-
-def is_shard(tensor: Tensor) -> bool:
-    return hasattr(tensor, "to_local")
-
-
-def local(tensor: Any) -> Tensor:
-    return tensor.to_local() if is_shard(tensor) else tensor
 
 
 def _norm(tensors: list[Tensor]) -> Tensor:

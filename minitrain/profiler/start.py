@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import psutil
 
-from minitrain.engine import Engine, parallel
+from minitrain.engine import Engine, parallel, sharding
 from minitrain.engine.optimizers import defaults_of
 from minitrain.profiler.capture.census import Census
 from minitrain.profiler.capture.meters import Meter
@@ -31,7 +31,7 @@ def start_record(
 ) -> Start:
     """`savings` are the engine's, or None without one."""
     fused = defaults_of(census.optimizer).get("fused")
-    on_state = ["fsdp"] * parallel.is_sharded(census.model) + ["fused"] * bool(fused)
+    on_state = ["fsdp"] * sharding.is_sharded(census.model) + ["fused"] * bool(fused)
     return Start(
         device=str(census.meter.device),
         world_size=parallel.world_size(),

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from minitrain.engine import Engine, parallel
+from minitrain.engine import Engine, sharding
 from minitrain.engine.batch import split
 from minitrain.engine.group import Group
 from minitrain.errors import UsageError
@@ -186,8 +186,8 @@ class Trainer:
 
     def _test(self, loader: Iterable[Any]) -> None:
         self._note_scoring("test")
-        if parallel.is_sharded(self.engine.model):
-            parallel.share_statistics(self.engine.model)
+        if sharding.is_sharded(self.engine.model):
+            sharding.share_statistics(self.engine.model)
         with self._evaluating():
             self._set_mode("test")
             self._dispatcher.call("before_test", self)

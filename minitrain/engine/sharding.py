@@ -1,0 +1,64 @@
+"""FSDP: sharding a model, and telling what is sharded."""
+
+import warnings
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+
+from minitrain.engine.blocks import repeated_blocks
+from minitrain.engine.parallel import world_size
+from minitrain.engine.recompute import running_statistics
+
+
+def shard(model: nn.Module, device: torch.device) -> None:
+    """Apply FSDP2 to each item of the outermost lists of modules, and then to the rest."""
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = distributed.init_device_mesh(device.type, (world_size(),))
+    uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
+    in_place = any(vars(module).get("inplace") is True for module in model.modules())
+    for block in repeated_blocks(model):
+        own = Counter(id(p) for _, p in block.named_parameters(remove_duplicate=False))
+        if own and all(uses[key] == count for key, count in own.items()):  # no weight tied outside
+            if in_place:
+                block.register_forward_hook(_copy_view)
+            fully_shard(block, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+
+
+def _copy_view(_block: nn.Module, _args: Any, output: Any) -> Any:
+    """FSDP hooks a block's output, and a view loses its hooks when it is changed in place."""
+    view = isinstance(output, torch.Tensor) and output.requires_grad and output._base is not None
+    return output.clone() if view else output
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return hasattr(model, "set_requires_gradient_sync")
+
+
+def reduce_unused_parameters(model: Any) -> None:
+    """FSDP sends just the gradients that exist, so ranks that use other parameters mix them up."""
+    if hasattr(model, "set_reduce_scatter_unused_params"):
+        model.set_reduce_scatter_unused_params(True)
+    else:
+        warnings.warn(
+            "This torch's FSDP cannot find unused parameters: if the ranks use different ones, "
+            "their gradients get mixed up. Upgrade to torch 2.13, or use DDP.",
+            stacklevel=3,
+        )
+
+
+def share_statistics(model: nn.Module) -> None:
+    """Give every rank the running statistics that a checkpoint saves, rank 0's, as DDP does."""
+    for buffer in running_statistics(model).values():
+        distributed.broadcast(buffer, src=0)
+
+
+def is_shard(tensor: Tensor) -> bool:
+    return hasattr(tensor, "to_local")
+
+
+def local(tensor: Any) -> Tensor:
+    return tensor.to_local() if is_shard(tensor) else tensor
