@@ -16,7 +16,6 @@ from torch._C._dynamo import eval_frame
 from torch.compiler import is_dynamo_compiling
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_PARALLEL_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _SLOT = "_compiled_call_impl"
 # `torch.jit.script`, in the releases that have it, would fail on a module with this slot filled.
 getattr(sys.modules.get("torch.jit._recursive"), "ignored_attributes", []).append(_SLOT)
@@ -118,25 +117,3 @@ def observable(model: nn.Module) -> Iterator[nn.Module]:
             yield module
             if is_compiled(module):
                 inside.update(module.modules())
-
-
-def unwrap(model: nn.Module) -> nn.Module:
-    """The user's model inside any DistributedDataParallel and torch.compile wrappers."""
-    if "module" in model._modules and isinstance(model, _PARALLEL_WRAPPERS):
-        return unwrap(model.module)
-    return unwrap(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model
-
-
-def module_names(model: nn.Module) -> dict[nn.Module, str]:
-    """Names as in the user's own model, without the levels that DDP and torch.compile add."""
-    names: dict[nn.Module, str] = {}
-    pending = [("", model)]
-    while pending:
-        name, module = pending.pop()
-        if module not in names:
-            names[module] = name
-            wraps = isinstance(module, _PARALLEL_WRAPPERS)
-            for key, child in reversed(list(module.named_children())):
-                skip = wraps or key in ("_orig_mod", "_checkpoint_wrapped_module")
-                pending.append((name if skip else f"{name}.{key}".removeprefix("."), child))
-    return names

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from minitrain.engine import Engine, parallel
-from minitrain.engine.intercept import unwrap
 from minitrain.engine.optimizers import defaults_of, is_zero, weights_of, with_state
 from minitrain.engine.sharding import local
+from minitrain.engine.wrappers import unwrap
 from minitrain.errors import UsageError
 from minitrain.trainer import checkpoint_files as files
 from minitrain.trainer.plain_state import is_plain

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from minitrain.engine.intercept import module_names
 from minitrain.engine.nested import tensors_in
 from minitrain.engine.optimizers import weights_of
 from minitrain.engine.sharding import is_shard, is_sharded
+from minitrain.engine.wrappers import module_names
 from minitrain.profiler.capture.heap import instances_of
 from minitrain.profiler.capture.meters import Meter
 from minitrain.profiler.run.records import Block

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
 
-from minitrain.engine.intercept import unwrap
+from minitrain.engine.wrappers import unwrap
 from minitrain.profiler.capture.census import Census
 from minitrain.profiler.run.records import Block
 

@@ -10,8 +10,9 @@ from torch import nn
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from minitrain.engine import autograd
-from minitrain.engine.intercept import never_compiled, observable, observe, unwrap
+from minitrain.engine.intercept import never_compiled, observable, observe
 from minitrain.engine.nested import tensors_in
+from minitrain.engine.wrappers import unwrap
 from minitrain.profiler.capture.census import Census
 from minitrain.profiler.capture.collection_log import CollectionLog
 from minitrain.profiler.capture.eval_graphs import EvalGraphs, is_wanted

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from torch import nn
 from torch.optim import Optimizer
 
-from minitrain.engine.intercept import module_names
+from minitrain.engine.wrappers import module_names
 
 
 class Subject:

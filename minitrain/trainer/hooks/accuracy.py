@@ -10,7 +10,7 @@ from torch import Tensor
 from minitrain.engine import parallel
 from minitrain.engine.batch import loss_option
 from minitrain.engine.hugging_face import IGNORED, shifts_labels
-from minitrain.engine.intercept import unwrap
+from minitrain.engine.wrappers import unwrap
 from minitrain.errors import UsageError
 from minitrain.registry import HOOKS
 from minitrain.trainer.hooks.base import BaseHook

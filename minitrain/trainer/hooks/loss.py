@@ -8,7 +8,7 @@ from torch import Tensor
 
 from minitrain.engine import parallel
 from minitrain.engine.batch import is_summed
-from minitrain.engine.intercept import unwrap
+from minitrain.engine.wrappers import unwrap
 from minitrain.registry import HOOKS
 from minitrain.trainer.hooks.base import BaseHook
 
