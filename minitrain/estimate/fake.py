@@ -1,14 +1,10 @@
-"""A meter and a recorder for fake tensors, which have shapes and lifetimes but no memory."""
+"""Fake tensors, which have shapes and lifetimes but no memory, and where they differ from real."""
 
 import re
-import sys
-import time
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -16,17 +12,11 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
     UnsupportedOperatorException,
 )
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from minitrain.engine import autograd
-from minitrain.engine.gradients import HALF
 from minitrain.engine.nested import map_tensors, tensors_in
 from minitrain.profiler.capture.census import dtype_name
-from minitrain.profiler.capture.heap import instances_of
-from minitrain.profiler.capture.meters import Meter
 from minitrain.profiler.capture.source import calling_line
-from minitrain.profiler.capture.tracing.events import Events, Op, Use
 
 _MOST_REAL = 2**22  # elements
 _WRITES = ("index_put", "index_add", "index_copy")
@@ -75,7 +65,7 @@ class FakeFloats(FakeTensorMode):
         if func.__name__.startswith(_WRITES):
             _check_dtypes(func, args[0], tensors_in(args)[-1])
         unknown = types or "empty" in func.__name__
-        if unknown or not all(map(_is_index, tensors_in((args, kwargs)))):
+        if unknown or not all(map(is_index, tensors_in((args, kwargs)))):
             result = super().dispatch(func, types, args, kwargs or {})
             if func.is_view and type(args[0]) is torch.Tensor and "lift" not in func.__name__:
                 views = (t for t in tensors_in(result) if t.layout == torch.strided)
@@ -83,7 +73,7 @@ class FakeFloats(FakeTensorMode):
             return result
         try:
             fake = super().dispatch(func, types, args, kwargs or {})
-            if not all(_is_index(tensor) for tensor in tensors_in(fake)):
+            if not all(is_index(tensor) for tensor in tensors_in(fake)):
                 return fake
         except _NEEDS_VALUES:
             self.reads_values = self.reads_values or calling_line(own=True)
@@ -104,7 +94,7 @@ def _left_on_meta(tensor: torch.Tensor) -> bool:
     return not isinstance(tensor, FakeTensor) and tensor.is_meta
 
 
-def _is_index(tensor: torch.Tensor) -> bool:
+def is_index(tensor: torch.Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel() <= _MOST_REAL
 
 
@@ -116,96 +106,3 @@ def needs_values(error: BaseException) -> bool:
     # The last is of code that asked a tensor left on the meta device for its device.
     words = r"tensor subclasses|FakeTensor|meta tensor|device.*\bmeta\b"
     return isinstance(error, _NEEDS_VALUES) or bool(re.search(words, str(error)))
-
-
-class FakeMeter(Meter):
-    """Counts fake tensors, and older real ones with no stand-in: a data set, a loaded teacher."""
-
-    def __init__(self, device: torch.device, mode: FakeFloats) -> None:
-        super().__init__(device)
-        plain = (t for t in instances_of(torch.Tensor) if type(t) in (torch.Tensor, nn.Parameter))
-        real = (t for t in plain if t not in mode.stand_ins)
-        self._real = {t.untyped_storage()._cdata for t in real if t.layout == torch.strided}
-
-    def address(self, tensor: torch.Tensor) -> int:
-        key = tensor.untyped_storage()._cdata
-        if isinstance(tensor, FakeTensor):
-            mode = tensor.fake_mode  # torch.compile keeps some of its own
-            ours = isinstance(mode, FakeFloats) and tensor.untyped_storage() not in mode.mirrors
-            return key if ours and tensor.fake_device.type == self.device.type else 0
-        counts = key in self._real or _is_index(tensor)
-        return key if counts and tensor.device.type == self.device.type else 0
-
-    def adopt_quietly(self, address: int, storage: torch.UntypedStorage) -> bool:
-        """Adopt without logging it. False if the storage is not new."""
-        known, log, self._log = len(self._adopted), self._log, None
-        self.adopt(address, storage)
-        self._log = log
-        return len(self._adopted) > known
-
-
-class DispatchRecorder(TorchDispatchMode):
-    """Sees each op's results, and so not the scratch memory that a real kernel takes inside."""
-
-    def __init__(self, meter: FakeMeter) -> None:
-        super().__init__()
-        self._meter, self._events = meter, Events()
-        self._node: Op | None = None
-        self._number = -1
-        self.__enter__()
-
-    def stop(self) -> None:
-        self.__exit__(None, None, None)
-
-    stop_late = stop
-
-    def events(self) -> Events:
-        return self._events
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.prim.device.default:  # most calls, and no work
-            return args[0].fake_device if isinstance(args[0], FakeTensor) else func(*args)
-        lines = sys.gettrace()
-        sys.settrace(None)  # a fake kernel is hundreds of Python calls, none of them the user's
-        try:
-            op = self._begin(func._schema.name)
-            self._events.uses.append((op.start, 0, 0, op, list(self._uses(args))))
-            result = func(*args, **(kwargs or {}))
-            half = op.name == "aten::_to_copy" and args[0].dtype in HALF
-            self._note_results(op, result, dtype_name(args[0].dtype) if half else None)
-            return result
-        finally:
-            sys.settrace(lines)
-
-    def _begin(self, name: str) -> Op:
-        now, node = time.time_ns(), autograd.running_node()
-        if node is None:
-            self._node = None
-        elif self._node is None or self._node.number != autograd.node_number(node):
-            number = autograd.node_number(node)
-            self._node = Op(autograd.node_name(node), now, now, number, is_node=True)
-            self._events.ops.append(self._node)
-        recomputing = node is not None and torch.is_grad_enabled()
-        made = autograd.next_node_number() - 1  # autograd has made this op's node already
-        op = Op(name, now + 1, 0, made if node is None or recomputing else -1, False, self._node)
-        if op.number >= 0 and made != self._number:
-            self._number = made
-            self._events.ops.append(op)
-        return op
-
-    def _uses(self, value: Any) -> Iterator[Use]:
-        for tensor in tensors_in(value):
-            if tensor.layout == torch.strided and (address := self._meter.address(tensor)):
-                yield address, list(tensor.shape), tensor.dtype
-
-    def _note_results(self, op: Op, result: Any, cast: str | None) -> None:
-        now = time.time_ns()
-        for tensor in tensors_in(result):
-            if tensor.layout == torch.strided and (address := self._meter.address(tensor)):
-                storage = tensor.untyped_storage()
-                if self._meter.adopt_quietly(address, storage):
-                    self._events.memory.append((now, address, storage.nbytes(), op, cast))
-        self._events.uses.append((now + 1, 0, 0, op, list(self._uses(result))))
-        op.end = now + 1
-        if self._node is not None:
-            self._node.end = op.end

@@ -19,13 +19,8 @@ from minitrain.engine.optimizers import defaults_of
 from minitrain.engine.rerun import host_draws
 from minitrain.estimate.batch import batch_maker, outgrown_at
 from minitrain.estimate.errors import MEASURE, NeedsValues
-from minitrain.estimate.fake import (
-    DispatchRecorder,
-    FakeFloats,
-    FakeMeter,
-    lacks_kernel,
-    needs_values,
-)
+from minitrain.estimate.fake import FakeFloats, lacks_kernel, needs_values
+from minitrain.estimate.recorder import DispatchRecorder, FakeMeter
 from minitrain.estimate.sample import find_largest
 from minitrain.estimate.weightless import make_fake, movable_fakes, without_weights
 from minitrain.job import Job

@@ -1,0 +1,115 @@
+"""A meter and a recorder for fake tensors, in place of the allocator and torch's profiler."""
+
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import (
+    FakeTensor,
+)
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from minitrain.engine import autograd
+from minitrain.engine.gradients import HALF
+from minitrain.engine.nested import tensors_in
+from minitrain.estimate.fake import FakeFloats, is_index
+from minitrain.profiler.capture.census import dtype_name
+from minitrain.profiler.capture.heap import instances_of
+from minitrain.profiler.capture.meters import Meter
+from minitrain.profiler.capture.tracing.events import Events, Op, Use
+
+
+class FakeMeter(Meter):
+    """Counts fake tensors, and older real ones with no stand-in: a data set, a loaded teacher."""
+
+    def __init__(self, device: torch.device, mode: FakeFloats) -> None:
+        super().__init__(device)
+        plain = (t for t in instances_of(torch.Tensor) if type(t) in (torch.Tensor, nn.Parameter))
+        real = (t for t in plain if t not in mode.stand_ins)
+        self._real = {t.untyped_storage()._cdata for t in real if t.layout == torch.strided}
+
+    def address(self, tensor: torch.Tensor) -> int:
+        key = tensor.untyped_storage()._cdata
+        if isinstance(tensor, FakeTensor):
+            mode = tensor.fake_mode  # torch.compile keeps some of its own
+            ours = isinstance(mode, FakeFloats) and tensor.untyped_storage() not in mode.mirrors
+            return key if ours and tensor.fake_device.type == self.device.type else 0
+        counts = key in self._real or is_index(tensor)
+        return key if counts and tensor.device.type == self.device.type else 0
+
+    def adopt_quietly(self, address: int, storage: torch.UntypedStorage) -> bool:
+        """Adopt without logging it. False if the storage is not new."""
+        known, log, self._log = len(self._adopted), self._log, None
+        self.adopt(address, storage)
+        self._log = log
+        return len(self._adopted) > known
+
+
+class DispatchRecorder(TorchDispatchMode):
+    """Sees each op's results, and so not the scratch memory that a real kernel takes inside."""
+
+    def __init__(self, meter: FakeMeter) -> None:
+        super().__init__()
+        self._meter, self._events = meter, Events()
+        self._node: Op | None = None
+        self._number = -1
+        self.__enter__()
+
+    def stop(self) -> None:
+        self.__exit__(None, None, None)
+
+    stop_late = stop
+
+    def events(self) -> Events:
+        return self._events
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.prim.device.default:  # most calls, and no work
+            return args[0].fake_device if isinstance(args[0], FakeTensor) else func(*args)
+        lines = sys.gettrace()
+        sys.settrace(None)  # a fake kernel is hundreds of Python calls, none of them the user's
+        try:
+            op = self._begin(func._schema.name)
+            self._events.uses.append((op.start, 0, 0, op, list(self._uses(args))))
+            result = func(*args, **(kwargs or {}))
+            half = op.name == "aten::_to_copy" and args[0].dtype in HALF
+            self._note_results(op, result, dtype_name(args[0].dtype) if half else None)
+            return result
+        finally:
+            sys.settrace(lines)
+
+    def _begin(self, name: str) -> Op:
+        now, node = time.time_ns(), autograd.running_node()
+        if node is None:
+            self._node = None
+        elif self._node is None or self._node.number != autograd.node_number(node):
+            number = autograd.node_number(node)
+            self._node = Op(autograd.node_name(node), now, now, number, is_node=True)
+            self._events.ops.append(self._node)
+        recomputing = node is not None and torch.is_grad_enabled()
+        made = autograd.next_node_number() - 1  # autograd has made this op's node already
+        op = Op(name, now + 1, 0, made if node is None or recomputing else -1, False, self._node)
+        if op.number >= 0 and made != self._number:
+            self._number = made
+            self._events.ops.append(op)
+        return op
+
+    def _uses(self, value: Any) -> Iterator[Use]:
+        for tensor in tensors_in(value):
+            if tensor.layout == torch.strided and (address := self._meter.address(tensor)):
+                yield address, list(tensor.shape), tensor.dtype
+
+    def _note_results(self, op: Op, result: Any, cast: str | None) -> None:
+        now = time.time_ns()
+        for tensor in tensors_in(result):
+            if tensor.layout == torch.strided and (address := self._meter.address(tensor)):
+                storage = tensor.untyped_storage()
+                if self._meter.adopt_quietly(address, storage):
+                    self._events.memory.append((now, address, storage.nbytes(), op, cast))
+        self._events.uses.append((now + 1, 0, 0, op, list(self._uses(result))))
+        op.end = now + 1
+        if self._node is not None:
+            self._node.end = op.end
