@@ -2,8 +2,7 @@
 
 import itertools
 import re
-from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TextIO
 
 from rich.console import Console
@@ -13,15 +12,13 @@ from rich.text import Text
 from minitrain.errors import plain
 from minitrain.profiler.analysis.finding import Finding
 from minitrain.profiler.analysis.modules import (
-    ModuleFigures,
     fold,
-    kept_by_groups,
-    layer_kinds,
-    module_figures,
 )
-from minitrain.profiler.analysis.peak import NO_MODULE, Peak, module_label
+from minitrain.profiler.analysis.peak import Peak
 from minitrain.profiler.run.records import FAILURE_TENSORS, Block, Failure, Start, Step
 from minitrain.profiler.views import text
+from minitrain.profiler.views.advice import failure_advice
+from minitrain.profiler.views.module_rows import module_rows
 from minitrain.sizes import format_size
 
 _WIDTH = 80
@@ -102,7 +99,7 @@ class Printer:
             self.categories(failure.categories)
             self.line()
             self.tensors(failure.tensors, len(failure.tensors) == FAILURE_TENSORS)
-        if advice := text.failure_advice(failure, start):
+        if advice := failure_advice(failure, start):
             self.line()
             self.line(advice, "yellow")
 
@@ -113,7 +110,7 @@ class Printer:
             self.line(f"  Checkpointing recomputed {format_size(recomputed)} during backward.")
         self.heading("Modules, by their own bytes at the peak")
         header = ("module", "at the peak", "kept by fwd", "fwd peak", "bwd peak")
-        self.table(header, _module_rows(peak)[:ROWS], "Lrrrr")
+        self.table(header, module_rows(peak)[:ROWS], "Lrrrr")
         self.heading("Largest tensors at the peak")
         self.tensors(peak.blocks)
 
@@ -153,42 +150,3 @@ def _op(block: Block) -> str | None:
 
 def _file(source: str | None) -> str | None:
     return source and source.rpartition("/")[2]
-
-
-def _module_rows(peak: Peak) -> list[tuple[str, ...]]:
-    """Repeated blocks are folded: sizes are of them all, and peaks are the highest among them."""
-    figures = module_figures(peak)
-    names = {module_label(name): name for name in figures}
-    own, kinds = peak.modules, layer_kinds(peak.trace)
-    groups: dict[tuple[str, Hashable], list[str]] = {}
-    for label in own | names:
-        groups.setdefault((fold(label), kinds.get(label)), []).append(label)
-    patterns, rows = Counter(folded for folded, _ in groups), []
-    kept = kept_by_groups(
-        peak, {names[n]: key for key in groups for n in groups[key] if n in names}
-    )
-    for (folded, kind), labels in groups.items():
-        if own.keys().isdisjoint(labels):
-            continue
-        members: list[ModuleFigures] = [figures[names[n]] for n in labels if n != NO_MODULE]
-        sizes = [
-            sum(own.get(label, 0) for label in labels),
-            kept.get((folded, kind), 0) if members else None,
-            *(
-                max((p for m in members if (p := getattr(m, field)) is not None), default=None)
-                for field in ("forward_peak_bytes", "backward_peak_bytes")
-            ),
-        ]
-        name = folded if patterns[folded] == 1 else _numbered(folded, labels)
-        rows.append((f"{name} ({len(labels)})" if len(labels) > 1 else labels[0], sizes))
-    rows.sort(key=lambda row: -(row[1][0] or 0))
-    return [(name, *("-" if s is None else format_size(s) for s in sizes)) for name, sizes in rows]
-
-
-def _numbered(folded: str, labels: list[str]) -> str:
-    """`net.{0,2,4}`, where `net.*` would also cover layers of another kind."""
-    before, _, after = folded.partition("*")
-    numbers = [label.removeprefix(before).removesuffix(after) for label in labels]
-    numbers.sort(key=lambda number: (len(number), number))
-    shown = numbers[:4] + ["..."] * (len(numbers) > 4)
-    return f"{before}{{{','.join(shown)}}}{after}"

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from minitrain.cli import main
 from minitrain.profiler import MemProfiler
 from minitrain.profiler.run.records import Block, Failure, Start
-from minitrain.profiler.views.text import failure_advice
+from minitrain.profiler.views.advice import failure_advice
 from tests import models
 from tests.helpers import MIB, ROOT, environment, line_of, loop, mlp, python, report, write
 

@@ -16,6 +16,7 @@ from minitrain.profiler.analysis.summary import Summary, highest_rank, summarize
 from minitrain.profiler.run.reader import read_run
 from minitrain.profiler.run.records import Block, Rank, Step
 from minitrain.profiler.views import text
+from minitrain.profiler.views.advice import failure_advice
 from minitrain.profiler.views.as_json import failure_json, step_json
 from minitrain.sizes import format_size
 
@@ -91,7 +92,7 @@ class RunData:
         start, number = with_savings(failed, failure), failed.rank if len(self.ranks) > 1 else None
         return failure_json(failed.rank, failure) | {
             "sentence": text.failure_sentence(number, failure, start.limit_bytes),
-            "advice": text.failure_advice(failure, start),
+            "advice": failure_advice(failure, start),
         }
 
     def trace(self, rank: int | None, key: str | None) -> dict[str, Any]:

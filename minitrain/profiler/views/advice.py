@@ -1,0 +1,81 @@
+"""What to change after running out of memory."""
+
+from minitrain.profiler.analysis.finding import OWN_PHASES, notable
+from minitrain.profiler.run.records import Failure, Start
+
+# Each change in the words of a config, and in those of a loop that has no engine.
+_CHANGES = {
+    "checkpointing": ("set engine.activation_checkpointing", "checkpoint activations"),
+    "half": ("set engine.precision=bf16", "train in bf16"),
+    "batch": (
+        "lower data.batch_size and raise engine.gradient_accumulation",
+        "accumulate gradients over smaller batches",
+    ),
+    "test_batch": (" (data.batch_size sets those too)", ""),
+    "fsdp": (" with torchrun and engine.parallel=fsdp", " with FSDP"),
+    "estimate": ("; minitrain estimate has the settings, and what each saves", ""),
+}
+_FSDP_BACKWARD = (
+    "Under FSDP, these include whole gradients and the buffers that reduce them, which no batch "
+    "size changes: keep each sharded item small, and sync every micro-batch."
+)
+
+
+def _fixes(failure: Failure, start: Start) -> dict[str, str]:
+    """By category, without the savings that the run has already."""
+    words = {
+        name: "" if name in start.savings else in_config if start.has_engine else in_loop
+        for name, (in_config, in_loop) in _CHANGES.items()
+    }
+    less_kept = "".join(f"{words[name]}, " for name in ("checkpointing", "half") if words[name])
+    smaller = f"{words['batch']}, or use smaller samples"
+    if not words["batch"]:
+        smaller = "use smaller samples, or pack fewer into a row"
+    spread = f"or spread it over more devices{words['fsdp']}"
+    state = f"freeze layers, take an optimizer with less state, {spread}"
+    sizes = failure.categories
+    trained = sizes.get("gradients", 0) + sizes.get("optimizer_state", 0)
+    weights = f"{state}; frozen weights can be quantized"
+    # The first step may not have made its gradients yet.
+    if failure.step and not notable(trained, sizes.get("parameters", 0)):
+        weights = f"keep frozen weights in fewer bits, as bf16 or quantized, {spread}"
+    fixes = {
+        "activations": less_kept + smaller + words["estimate"],
+        "inputs": smaller,
+        "temporaries": "look at the line that failed, and run any model that needs no backward "
+        "under torch.no_grad()",
+        "retained": "look for what your code keeps from set-up or from earlier steps",
+        "fsdp_gathered": "FSDP gathers the items of an outermost ModuleList in turn and all the "
+        "rest at once, so put the large layers in one, and keep each item small",
+        "parameters": weights,
+        **dict.fromkeys(("gradients", "optimizer_state", "ddp_buckets"), state),
+    }
+    if failure.mode == "test":  # nothing is kept for backward, and nothing accumulates
+        if words["batch"]:
+            smaller = f"evaluate in smaller batches{words['test_batch']}"
+        fixes |= {"inputs": smaller, "activations": f"{smaller}, or gather fewer outputs"}
+    return fixes
+
+
+def failure_advice(failure: Failure, start: Start) -> str | None:
+    if not any(failure.categories.values()):
+        return None
+    largest = max(failure.categories, key=failure.categories.__getitem__)
+    fixes = _fixes(failure, start)
+    fix = f"The largest part is {largest}: {fixes[largest]}." if largest in fixes else None
+    requested = failure.requested_bytes or 0
+    scratch = failure.categories.get("temporaries", 0) + requested
+    if failure.phase not in OWN_PHASES and scratch > failure.categories[largest]:
+        fix = f"With that request, the largest part is temporaries: {fixes['temporaries']}."
+    if requested > failure.categories[largest]:
+        of_batch = failure.phase in ("data", "forward", "backward")
+        way = f"split it, or {fixes['inputs']}" if of_batch else "do that work in smaller pieces"
+        fix = f"That one request outweighs any part that was live: {way}."
+    fused = "If the optimizer has fused=True, that saves its temporaries."
+    unnamed = failure.mode == "train" and any(not block.category for block in failure.tensors)
+    unnamed &= largest != "retained"  # which earlier steps made, so this one's trace cannot tell
+    trace = f"A trace of the step names every tensor: profiler.trace=[{failure.step}]."
+    unfused = failure.phase == "optimizer" and "fused" not in start.savings
+    reducing = largest == "activations" and failure.phase == "backward" and "fsdp" in start.savings
+    parts = fused * unfused, fix, _FSDP_BACKWARD * reducing, trace * (unnamed and start.traceable)
+    return " ".join(filter(None, parts)) or None
