@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from minitrain.errors import UsageError, plain
+from minitrain.errors import UsageError
+from minitrain.printable import plain
 
 if TYPE_CHECKING:
     from minitrain.profiler.analysis.summary import Summary
@@ -134,7 +135,8 @@ def _report(args: argparse.Namespace) -> None:
 
 
 def _diff(args: argparse.Namespace) -> int:
-    from minitrain.profiler.analysis.diff import diff_runs, gate
+    from minitrain.profiler.analysis.diff import diff_runs
+    from minitrain.profiler.analysis.gate import gate
     from minitrain.profiler.views.terminal import print_diff
 
     (base, base_name), (new, new_name) = _summary(args.base), _summary(args.new)

@@ -1,8 +1,6 @@
 """Mistakes that the user can correct, and how they are worded."""
 
-import contextlib
 import difflib
-import os
 from collections.abc import Iterable
 
 
@@ -27,20 +25,3 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     by_lower = {choice.lower(): choice for choice in choices}
     near = difflib.get_close_matches(word.lower(), by_lower, n=1)
     return f" Did you mean {by_lower[near[0]]}?" if near else ""
-
-
-def as_typed(path: str) -> str:
-    """A path without the working folder before it."""
-    with contextlib.suppress(OSError):  # that folder has been deleted
-        return path.removeprefix(os.getcwd() + os.sep)
-    return path
-
-
-def encodable(text: str) -> str:
-    """A file's name may hold bytes that are not Unicode. They are spelt out."""
-    return text.encode(errors="backslashreplace").decode()
-
-
-def plain(text: str) -> str:
-    """Users' text, with what would steer a terminal spelt out."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from minitrain.config import Config, differences, load_config
-from minitrain.errors import UsageError, plain
+from minitrain.errors import UsageError
+from minitrain.printable import plain
 from minitrain.profiler.run.folder import MARKER, RunFolder, find_runs, rank_folders, resolve_run
 from minitrain.profiler.run.writer import add_note
 from minitrain.trainer import Trainer, checkpoint_files

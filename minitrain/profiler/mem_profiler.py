@@ -20,7 +20,7 @@ from torch import nn
 
 from minitrain.engine import Engine, parallel
 from minitrain.engine.engine import device_of
-from minitrain.errors import encodable
+from minitrain.printable import encodable
 from minitrain.profiler.analysis.savings import with_savings
 from minitrain.profiler.analysis.summary import Summary, summarize
 from minitrain.profiler.capture.census import Census

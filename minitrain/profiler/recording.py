@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
 from minitrain.engine import parallel
-from minitrain.errors import plain
+from minitrain.printable import plain
 from minitrain.profiler.analysis.finding import notable, step_name
 from minitrain.profiler.capture.census import Census, compressed_bytes
 from minitrain.profiler.capture.ddp_buckets import name_buckets

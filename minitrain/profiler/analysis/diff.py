@@ -1,18 +1,15 @@
 """What changed between two runs, or two traced steps."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
-from minitrain.errors import UsageError
 from minitrain.profiler.analysis.moved import moved_lines
-from minitrain.profiler.analysis.peak import NO_MODULE, Peak, lower_since_resume, run_peak, total_by
+from minitrain.profiler.analysis.peak import Peak, lower_since_resume, run_peak, total_by
 from minitrain.profiler.analysis.summary import Summary, missing_ranks
 from minitrain.profiler.run.records import FORMAT
-from minitrain.sizes import format_size, parse_size
+from minitrain.sizes import format_size
 
 NO_LINE = "(no line)"
-_UNFINISHED = {"out_of_memory": "ran out of memory", "failed": "failed", "cut_off": "was cut off"}
 
 
 def _totals(peak: Peak, lines: dict[str, str]) -> dict[str, dict[str, int]]:
@@ -91,39 +88,3 @@ def _unlike(name: str, own: Summary, other: Summary) -> Iterator[str]:
     steady = [any(s.mode == "train" and s.step for s in run.rank.steps) for run in (own, other)]
     if steady == [False, True]:
         yield f"The {name} run has no second train step, which often peaks higher than the first."
-
-
-def gate(changes: dict[str, Any], new_status: str, threshold: str) -> str | None:
-    """Why the new run fails `--fail-above`, or None if it passes."""
-    base, new = changes["peak_bytes"]["base"], changes["peak_bytes"]["new"]
-    allowed = _allowed_growth(threshold, base or 0)
-    if new_status in _UNFINISHED:  # its peak stopped short of what it needed
-        return f"FAILED: the new run {_UNFINISHED[new_status]}."
-    if base is None or new is None:
-        raise UsageError("--fail-above needs a peak in both runs, and one has none.")
-    if new - base <= allowed:
-        return None
-    unit = " bytes" * threshold.strip().isdecimal()
-    text = f"FAILED: the peak grew by {format_size(new - base)}, more than {threshold}{unit}."
-    for group, label, nameless in (("modules", "module", NO_MODULE), ("sources", "line", NO_LINE)):
-        grown = (row for row in changes[group] if row["change"] > 0 and row["name"] != nameless)
-        if row := next(grown, None):
-            text += f" The {label} that grew most: {row['name']} (+{format_size(row['change'])})."
-    return text
-
-
-def _allowed_growth(threshold: str, base_bytes: int) -> float:
-    """The bytes that `2%` or `10MiB` allows."""
-    text = threshold.strip()
-    try:
-        if text.endswith("%"):
-            share = float(text[:-1])
-            if 0 <= share < math.inf:
-                return base_bytes * share / 100
-        else:
-            return 0 if text.rstrip(" bB") == "0" else parse_size(text)
-    except ValueError:
-        pass
-    raise UsageError(
-        f"--fail-above takes a share such as 2% or a size such as 10MiB, not {text!r}."
-    )

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from minitrain.errors import as_typed, encodable
+from minitrain.printable import as_typed, encodable
 
 _PACKAGE = Path(__file__).parents[2]
 _ZOO = f"{_PACKAGE / 'zoo'}{os.sep}"

@@ -10,7 +10,8 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from minitrain.errors import UsageError, as_typed
+from minitrain.errors import UsageError
+from minitrain.printable import as_typed
 from minitrain.profiler.run.records import FORMAT
 
 MARKER = "run.json"

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from minitrain.errors import plain
+from minitrain.printable import plain
 from minitrain.profiler.analysis.finding import Finding
 from minitrain.profiler.analysis.modules import (
     fold,

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from minitrain.errors import UsageError, plain
+from minitrain.errors import UsageError
+from minitrain.printable import plain
 from minitrain.profiler.analysis.diff import diff_runs
 from minitrain.profiler.analysis.summary import analysing
 from minitrain.profiler.run.folder import find_runs, last_written, logs_of

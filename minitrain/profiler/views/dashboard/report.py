@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from minitrain.errors import plain
+from minitrain.printable import plain
 from minitrain.profiler.analysis.summary import analysing
 from minitrain.profiler.views.dashboard.assets import STATIC, plotly_js
 from minitrain.profiler.views.dashboard.data import RunData
