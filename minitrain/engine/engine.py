@@ -14,8 +14,8 @@ from minitrain.engine import parallel, sharding
 from minitrain.engine.batch import count_targets, is_summed, moved, own_loss, split
 from minitrain.engine.gradients import clip_gradients, muted
 from minitrain.engine.group import Group, form_group
+from minitrain.engine.hook_methods import warn_of_unknown_events
 from minitrain.engine.intercept import compile_in_place
-from minitrain.engine.misnamed import warn_of_unknown_events
 from minitrain.engine.nested import map_tensors
 from minitrain.engine.ophook import BaseOpHook, OpHookSet
 from minitrain.engine.optimizers import weights_of

@@ -8,13 +8,13 @@ from typing import Any
 from torch import Tensor, strided
 from torch.nn.utils.rnn import PackedSequence
 
-_SCALARS = frozenset({int, float, str, bool, type(None)})
+SCALARS = frozenset({int, float, str, bytes, bool, type(None)})
 _LONG = 8  # items
 
 
 def _is_flat(items: Sequence[Any]) -> bool:
     """Token ids or coordinates, which are looked through in C."""
-    return len(items) > _LONG and _SCALARS.issuperset(map(type, items))
+    return len(items) > _LONG and SCALARS.issuperset(map(type, items))
 
 
 def tensors_in(value: Any, in_objects: bool = False) -> list[Tensor]:
@@ -35,7 +35,7 @@ def tensors_in(value: Any, in_objects: bool = False) -> list[Tensor]:
     for item in items:
         if isinstance(item, Tensor):
             found.append(item)
-        elif type(item) not in _SCALARS:
+        elif type(item) not in SCALARS:
             found += tensors_in(item, in_objects)
     return found
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from minitrain.engine import autograd
 from minitrain.engine.backward_calls import BackwardCalls
+from minitrain.engine.hook_methods import overrides
 from minitrain.engine.intercept import never_compiled, observable, observe
 
 
@@ -63,11 +64,8 @@ class OpHookSet:
 
     def _set(self, hooks: tuple[BaseOpHook, ...]) -> None:
         self.hooks = hooks
-        self._follows_backward = any(
-            getattr(getattr(hook, name), "__func__", None) is not getattr(BaseOpHook, name)
-            for hook in hooks
-            for name in ("pre_bwd_exec", "post_bwd_exec")
-        )
+        events = "pre_bwd_exec", "post_bwd_exec"
+        self._follows_backward = any(overrides(h, BaseOpHook, e) for h in hooks for e in events)
         while self._stops:
             self._stops.pop()()
         if hooks:

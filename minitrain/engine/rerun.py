@@ -12,9 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from minitrain.engine.nested import tensors_in
+from minitrain.engine.nested import SCALARS, tensors_in
 
-_SCALARS = {int, float, bool, str, bytes, type(None)}
 _IN_PLACE = "changes its input in place", "Make that op out of place"
 _REPLACED = "is given an object whose tensors are then replaced", "Pass them in a dict"
 _DRAWS = "may draw from Python's or NumPy's generator", "Draw with torch"  # or a thread did
@@ -40,7 +39,7 @@ def _snapshot(value: Any, leaves: list[Any]) -> Any:
         return kind([_snapshot(item, leaves) for item in value])
     if kind is dict:
         return {key: _snapshot(item, leaves) for key, item in value.items()}
-    if kind not in _SCALARS:
+    if kind not in SCALARS:
         leaves.append(value)
     return value
 

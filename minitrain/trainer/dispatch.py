@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from minitrain.engine.misnamed import warn_of_unknown_events
+from minitrain.engine.hook_methods import overrides, warn_of_unknown_events
 from minitrain.engine.nested import map_tensors
 from minitrain.trainer.hooks import BaseHook
 
@@ -33,8 +33,7 @@ class Dispatcher:
         self._listeners = {event: self._listen(event) for event in _EVENTS}
 
     def _listen(self, event: str) -> list[tuple[str, list[Callable[..., None]]]]:
-        default = getattr(BaseHook, event)
-        hooks = [h for h in self.hooks if getattr(getattr(h, event), "__func__", 0) is not default]
+        hooks = [hook for hook in self.hooks if overrides(hook, BaseHook, event)]
         return [
             (phase, [getattr(hook, event) for hook in neighbours])
             for phase, neighbours in itertools.groupby(hooks, _phase_of)

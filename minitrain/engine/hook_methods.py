@@ -1,4 +1,4 @@
-"""Catch a hook's misnamed methods, for ophooks and trainer hooks alike."""
+"""Which events a hook's methods answer, for ophooks and trainer hooks alike."""
 
 import inspect
 import warnings
@@ -6,6 +6,10 @@ from collections.abc import Iterable, Iterator
 from types import CodeType
 
 from minitrain.errors import did_you_mean
+
+
+def overrides(hook: object, base: type, event: str) -> bool:
+    return getattr(getattr(hook, event), "__func__", None) is not getattr(base, event)
 
 
 def _names_in(codes: Iterable[CodeType]) -> Iterator[str]:
