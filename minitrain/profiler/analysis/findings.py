@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from minitrain.profiler.analysis.buildup import find_buildup
 from minitrain.profiler.analysis.finding import Finding, at, notable
 from minitrain.profiler.analysis.leaks import find_growth
-from minitrain.profiler.analysis.peak import Peak, module_label, phase_at, run_peak
+from minitrain.profiler.analysis.peak import Peak, highest_peak, module_label, phase_at, run_peak
 from minitrain.profiler.analysis.spikes import find_spike
 from minitrain.profiler.analysis.upcasts import find_upcasts
 from minitrain.profiler.run.records import Rank
@@ -22,7 +22,7 @@ _LARGEST_WEIGHT = (
 
 def find_all(rank: Rank, peaks: list[Peak]) -> list[Finding]:
     """Growth first, since it ends a run, then what raises the peak."""
-    highest = max(peaks, key=lambda peak: (peak.bytes, peak.trace.step), default=None)
+    highest = highest_peak(peaks)
     growth = list(find_growth(rank))
     in_cycles = any(finding.kind == "reference_cycle" for finding in growth)
     leaks = {finding.source for finding in growth if finding.kind == "leak"}

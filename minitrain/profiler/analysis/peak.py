@@ -74,6 +74,11 @@ def find_peak(trace: Trace) -> Peak:
     return Peak(trace, live, moment, live[moment], phase_at(trace, moment), live_at(trace, moment))
 
 
+def highest_peak(peaks: list[Peak]) -> Peak | None:
+    """Of several that are as high, the last."""
+    return max(reversed(peaks), key=lambda peak: peak.bytes, default=None)
+
+
 def run_peak(rank: Rank) -> int | None:
     peaks = [step.peak_bytes for step in rank.steps if step.peak_bytes is not None]
     ends = [*rank.earlier_ends, rank.end_phases]

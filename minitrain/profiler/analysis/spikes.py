@@ -51,11 +51,10 @@ def _spike_among(steps: list[Step], rank: Rank, peaks: list[Peak]) -> Iterator[F
     traced = next((p for p in peaks if p.trace.step in alike and p.trace.mode == "train"), None)
     made = total_by((b for b in traced.blocks if b.start), lambda b: b.source) if traced else {}
     source = next((line for line in made if line), None)
-    shapes = _shapes(worst, steps[rises.index(statistics.median_low(rises))])
     message = (
         f"Spike: step {worst.step} peaks {format_size(excess)} above the usual "
         f"{format_size(usual_peak)}, in {phase}{_rhythm(alike) if several else ''}. "
-        f"{shapes}{cap or _next_move(worst, phase, traced, source)}"
+        f"{_shapes(worst, typical)}{cap or _next_move(worst, phase, traced, source)}"
     )
     yield Finding("spike", excess, source, message)
 
@@ -89,8 +88,8 @@ def _rhythm(alike: list[int]) -> str:
     return f", and it {lasts} steps"
 
 
-def _shapes(worst: Step, median: Step) -> str:
-    shape, usual = worst.batch_shape, median.batch_shape
+def _shapes(worst: Step, typical: Step) -> str:
+    shape, usual = worst.batch_shape, typical.batch_shape
     if not shape or not usual:
         return ""
     if shape == usual:

@@ -8,7 +8,7 @@ from minitrain.errors import UsageError
 from minitrain.profiler.analysis.finding import Finding
 from minitrain.profiler.analysis.findings import find_all
 from minitrain.profiler.analysis.leaks import find_growth
-from minitrain.profiler.analysis.peak import Peak, find_peak, run_peak
+from minitrain.profiler.analysis.peak import Peak, find_peak, highest_peak, run_peak
 from minitrain.profiler.run.records import Failure, Rank, gc_paused
 
 _WORST_FIRST = ("out_of_memory", "failed", "cut_off", "running", "finished")
@@ -131,7 +131,7 @@ def _with_growth_elsewhere(findings: list[Finding], others: list[Rank]) -> list[
 
 def _choose(peaks: list[Peak], step: int | None, mode: str, traceable: bool) -> Peak | None:
     if step is None:
-        return max(reversed(peaks), key=lambda peak: peak.bytes, default=None)
+        return highest_peak(peaks)
     for peak in peaks:
         if (peak.trace.step, peak.trace.mode) == (step, mode):
             return peak
