@@ -15,7 +15,7 @@ LAYERS = [
     ("profiler.analysis",),
     ("profiler.run",),
     ("engine",),
-    ("errors", "sizes", "output_file", "registry", "__init__"),
+    ("errors", "printable", "sizes", "output_file", "registry", "__init__"),
 ]
 FORBIDDEN = {
     "profiler.capture": ("minitrain.profiler.analysis", "minitrain.profiler.views"),
