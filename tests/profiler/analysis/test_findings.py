@@ -371,13 +371,14 @@ def test_an_upcast_in_an_evaluation_gives_its_share_of_that_step():
 )
 def test_an_upcast_in_an_evaluation_counts_unless_training_is_higher(train_rows, test_rows, found):
     gc.collect()
-    model = nn.Linear(4, 4096).bfloat16()
+    # Not a Linear: on some processors, its bf16 product takes an fp32 buffer too.
+    model = nn.Embedding(4, 4096).bfloat16()
     with MemProfiler(model) as profiler:
-        model(torch.ones(train_rows, 4, dtype=torch.bfloat16)).sum().backward()
+        model(torch.ones(train_rows, dtype=torch.long)).sum().backward()
         profiler.step()
         for rows in test_rows:
             with torch.no_grad():
-                model.eval()(torch.ones(rows, 4, dtype=torch.bfloat16)).float().softmax(1)
+                model.eval()(torch.ones(rows, dtype=torch.long)).float().softmax(1)
             profiler.step()
     messages = [finding["message"] for finding in report(profiler)["findings"]]
     assert ["of the peak of test step 0." in message for message in messages] == [True] * found
