@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable
+from itertools import zip_longest
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -66,37 +67,48 @@ class Places:
         # Recomputation counts apart, as on CUDA's thread.
         self._made = {False: _Makers(), True: _Makers()}
         self._made_in_graph_passes = _Makers()
-        latest, backward_end = Place(kind="backward"), None
-        resumes: dict[Op, int] = {}  # when a node goes on, after the recomputation that it set off
-        for op in sorted(ops, key=attrgetter("start")):
-            kind = "forward" if bisect_right(graph_passes, op.start) % 2 else "backward"
+        ops = sorted(ops, key=attrgetter("start"))
+        self._place(ops, graph_passes)
+        self._end_passes(ops)
+        self._resume_nodes(ops)
+
+    def _place(self, ops: list[Op], graph_passes: list[int]) -> None:
+        latest = Place(kind="backward")
+        for op in ops:
             if not op.is_node:
-                place = self.of(op.start, op)
-                self._made[op.node is not None].add(op, place)
-                if op.node is not None and place.kind == "forward":
-                    self._made_in_graph_passes.add(op, place)
-                if op.node is None:
-                    self._lines.setdefault((place.module, op.name), {})[place.source] = None
-                else:
-                    resumes[op.node] = max(op.start, op.end)
-            elif op.number < 0 or op.name.endswith("AccumulateGrad"):
-                self._nodes[op] = latest
-            else:
+                self._add_maker(op)
+                continue
+            kind = "forward" if bisect_right(graph_passes, op.start) % 2 else "backward"
+            if op.node is None and kind == "backward":
+                self.backward_starts.append(op.start)
+            if op.number >= 0 and not op.name.endswith("AccumulateGrad"):
                 maker, place = self._maker_of(op)
                 if maker is not None:
                     self.differentiated.add(maker)
-                latest = self._nodes[op] = place._replace(kind=kind)
+                latest = place._replace(kind=kind)
                 self.changes.append((op.start, latest.module, "backward"))
-            if op.is_node and op.node is None:
-                self.backward_starts += [op.start] * (kind == "backward")
-                backward_end = op.end
-            elif op.node is None and backward_end is not None:
-                self.changes.append((backward_end, None, "forward"))
-                backward_end = None
-        if backward_end is not None:
-            self.changes.append((backward_end, None, "forward"))
-        for node, when in resumes.items():
-            # The modules that were recomputed return after their last op.
+            self._nodes[op] = latest
+
+    def _add_maker(self, op: Op) -> None:
+        place = self.of(op.start, op)
+        self._made[op.node is not None].add(op, place)
+        if op.node is None:
+            self._lines.setdefault((place.module, op.name), {})[place.source] = None
+        elif place.kind == "forward":
+            self._made_in_graph_passes.add(op, place)
+
+    def _end_passes(self, ops: list[Op]) -> None:
+        """No module runs after the last node of a backward pass."""
+        outermost = [op for op in ops if op.node is None]
+        for op, following in zip_longest(outermost, outermost[1:]):
+            if op.is_node and not (following and following.is_node):
+                self.changes.append((op.end, None, "forward"))
+
+    def _resume_nodes(self, ops: list[Op]) -> None:
+        """A node goes on once the modules that it recomputed have returned, after their last op."""
+        stamps = self._stamps
+        for node, last in {op.node: op for op in ops if op.node and not op.is_node}.items():
+            when = max(last.start, last.end)
             index = bisect_right(self._stamp_times, when)
             while index < len(stamps) and stamps[index - 1].module and stamps[index].recomputing:
                 when, index = stamps[index].time, index + 1
