@@ -60,7 +60,8 @@ class PhaseLog:
 
     def __init__(self, census: Census, on_error: Callable[[Exception], None]) -> None:
         self.on_error = on_error
-        self.on_call: Callable[[bool], None] = lambda _training: None  # until the step has trained
+        # Told of each call of the model, until one of them has made this a train step.
+        self.on_call: Callable[[bool], None] = lambda _training: None
         self._census, self._meter = census, census.meter
         self.step = OpenStep()
         self.tracer: Tracer | None = None

@@ -11,9 +11,7 @@ from rich.text import Text
 
 from minitrain.printable import plain
 from minitrain.profiler.analysis.finding import Finding
-from minitrain.profiler.analysis.modules import (
-    fold,
-)
+from minitrain.profiler.analysis.modules import fold
 from minitrain.profiler.analysis.peak import Peak
 from minitrain.profiler.run.records import FAILURE_TENSORS, Block, Failure, Start, Step
 from minitrain.profiler.views import text
