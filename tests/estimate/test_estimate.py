@@ -1,8 +1,10 @@
 import gc
 import itertools
 import json
+import multiprocessing.util
 import random
 import shlex
+import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -470,6 +472,14 @@ def test_a_batch_in_an_object_is_left_to_real_steps(capsys):
     assert "SimpleNamespace. Add --measure" in capsys.readouterr().err
     found = toy_peak(capsys, *parts, "data.batch_size=1", "--fit", "1MiB", "--measure")
     assert (found["batch_size"], found["estimated_bytes"]) == (64, None)
+
+
+def test_measuring_works_in_a_temporary_folder_with_an_apostrophe(capsys, monkeypatch):
+    multiprocessing.util.get_temp_dir()  # the fork server's socket needs a short path that lasts
+    (folder := Path("o'brien").absolute()).mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    found = toy_peak(capsys, "--measure")
+    assert found["out_of_memory"] is False and found["measured_bytes"] > 0
 
 
 def test_real_steps_are_measured_though_the_estimate_fails(capsys):
