@@ -37,11 +37,14 @@ class TraceStarter:
         if self._watch.wants(mode, self._counts[mode]):
             self._traces.start()
 
+    def _skips_rollout(self) -> bool:
+        return self.rolls_out and self._too_long
+
     def at_step(self, mode: str | None) -> None:
         self._told = mode is not None
         # In the middle of a plain loop's evaluation, the next step's calls have to tell.
         between_evaluations = self.test_steps in (0, self._previous_test_steps)
-        if mode or (between_evaluations and not (self.rolls_out and self._too_long)):
+        if mode or (between_evaluations and not self._skips_rollout()):
             self.if_planned(mode or "train")
 
     def at_call(self, training: bool) -> None:
@@ -50,7 +53,7 @@ class TraceStarter:
             self._traces.start()
         if self._told or self._phases.tracer is not None:
             return
-        skipped = self.rolls_out and self._too_long
+        skipped = self._skips_rollout()
         if self.test_steps or skipped:
             trains = training or (is_grad_enabled() and not self._wasted_graph)
             if trains and self._watch.wants("train", self._counts["train"]):
@@ -66,6 +69,7 @@ class TraceStarter:
     def after_step(self, step: Step, began_in_eval: bool) -> None:
         """Call it before the step's trace is finished."""
         self._traces.waiting, self._wasted_graph = False, step.eval_graph is not None
+        # A loop that has never been in train mode has no rollouts: it trains in eval mode.
         self.rolls_out = began_in_eval and step.mode == "train" and self._phases.has_trained
         if step.mode == "test":
             self.test_steps += 1

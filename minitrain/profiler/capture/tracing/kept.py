@@ -4,7 +4,6 @@ import bisect
 import dataclasses
 import math
 from collections import Counter
-from typing import Any
 
 from minitrain.engine.nested import tensors_in
 from minitrain.profiler.capture.census import Census
@@ -70,8 +69,17 @@ def find_kept(
         joined = any(_joined(b) and (comparable or b.category != "inputs") for b in blocks)
         if passing and not certain and not joined:
             continue
-        details = {"entries": first.entries, "bounded": first.bounded, "how": first.how}
-        kept.append(_kept(blocks, holder, via=via, unsure=unsure, **details))
+        kept.append(
+            _kept(
+                blocks,
+                holder,
+                entries=first.entries,
+                bounded=first.bounded,
+                how=first.how,
+                via=via,
+                unsure=unsure,
+            )
+        )
     if saved and comparable:
         kept.append(_kept(saved, unsure=bool(sure)))
     kept += _added_state(census, live) + _added_weights(census, before, live)
@@ -192,7 +200,15 @@ def _root(probes: list[Probe], saved: list[Block]) -> Probe | None:
     return max(ranks, key=ranks.__getitem__, default=None)
 
 
-def _kept(blocks: list[Block], holder: str | None = None, **details: Any) -> Kept:
+def _kept(
+    blocks: list[Block],
+    holder: str | None = None,
+    entries: int | None = None,
+    bounded: bool = False,
+    how: str | None = None,
+    via: str | None = None,
+    unsure: bool = False,
+) -> Kept:
     by_source = bytes_by(blocks, lambda block: block.source)
     source = next((source for source, _ in by_source.most_common() if source), None)
-    return Kept(source, by_source.total(), len(blocks), holder, **details)
+    return Kept(source, by_source.total(), len(blocks), holder, entries, bounded, how, via, unsure)
