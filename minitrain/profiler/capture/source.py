@@ -10,19 +10,19 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from inspect import CO_OPTIMIZED
-from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
 
+import minitrain
 from minitrain.printable import as_typed, encodable
 
-_PACKAGE = Path(__file__).parents[2]
-_ZOO = f"{_PACKAGE / 'zoo'}{os.sep}"
-_FRAMEWORKS = tuple(f"{path}{os.sep}" for path in (_PACKAGE, Path(torch.__file__).parent))
+# As text: a code object keeps the "./" of an entry of `sys.path`, which `Path` would drop.
+_FRAMEWORKS = tuple(os.path.dirname(own.__file__ or "") + os.sep for own in (minitrain, torch))
+_ZOO = f"{_FRAMEWORKS[0]}zoo{os.sep}"
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_INSTALLED = f"-packages{os.sep}"
+_INSTALLED = re.compile(r".*(?:site|dist)-packages[/\\]")
 # Inductor names its files by a hash, in a cache that may be anywhere.
 _GENERATED = re.compile(r"^<frozen|^<eval_with_key|torchinductor_|\bc[a-z2-7]{51}\.py$")
 _LOCALS = frozenset({"locals", "vars"})
@@ -34,13 +34,13 @@ def is_users(filename: str) -> bool:
     if filename.startswith(_FRAMEWORKS):
         return filename.startswith(_ZOO)
     if filename.startswith(_STANDARD_LIBRARY):
-        return _INSTALLED in filename
+        return bool(_INSTALLED.match(filename))
     return not _GENERATED.search(filename)
 
 
 def is_own_code(filename: str) -> bool:
     """The user's, and not of an installed library."""
-    return is_users(filename) and _INSTALLED not in filename and not filename.startswith(_ZOO)
+    return is_users(filename) and not _INSTALLED.match(filename) and not filename.startswith(_ZOO)
 
 
 def _cell(filename: str) -> str | None:
@@ -54,10 +54,10 @@ def _cell(filename: str) -> str | None:
 def _short(filename: str) -> str:
     if cell := _cell(filename):
         return cell
-    if _INSTALLED in filename:
-        return filename.rpartition(_INSTALLED)[2]
-    if _ZOO in filename:
-        return filename.removeprefix(f"{_PACKAGE.parent}{os.sep}")
+    if folder := _INSTALLED.match(filename):
+        return filename[folder.end() :]
+    if filename.startswith(_ZOO):
+        return os.path.join("minitrain", "zoo", filename.removeprefix(_ZOO))
     return as_typed(filename)
 
 
