@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
+from importlib import resources
 from pathlib import Path
 
 import torch
@@ -59,9 +60,9 @@ def cuda_live_bytes(index: int) -> Callable[[], int]:
 
 
 def _load(stem: str) -> ctypes.PyDLL:
-    source = Path(__file__).with_name(f"{stem}.cpp")
+    source = resources.files(__package__).joinpath(f"{stem}.cpp").read_bytes()
     build = f"{torch.__version__} {torch.version.git_version} {_TORCH} {_FLAGS}".encode()
-    name = f"{stem}-{hashlib.sha256(source.read_bytes() + build).hexdigest()[:16]}.so"
+    name = f"{stem}-{hashlib.sha256(source + build).hexdigest()[:16]}.so"
     try:
         path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "minitrain", name)
         # It may be missing, or from a node with newer system libraries that shares this home.
@@ -70,11 +71,12 @@ def _load(stem: str) -> ctypes.PyDLL:
         _compile(source, path)
         return ctypes.PyDLL(str(path))
     except (OSError, RuntimeError) as error:  # the second if the user has no home
-        raise Unavailable(f"{error}. Point XDG_CACHE_HOME at a writable folder") from error
+        way_out = "Point XDG_CACHE_HOME at a folder that is writable, and not mounted noexec"
+        raise Unavailable(f"{str(error).rstrip('.')}. {way_out}") from error
 
 
-def _compile(source: Path, path: Path) -> None:
-    candidates = [shlex.split(os.environ.get("CXX") or "c++"), ["g++"], ["clang++"]]
+def _compile(source: bytes, path: Path) -> None:
+    candidates = [shlex.split(os.environ.get("CXX", "")) or ["c++"], ["g++"], ["clang++"]]
     compiler = next((words for words in candidates if shutil.which(words[0])), None)
     if compiler is None:
         raise Unavailable("there is no C++ compiler on PATH. Install g++ or clang++")
@@ -82,13 +84,22 @@ def _compile(source: Path, path: Path) -> None:
     # Ranks that start together each build their own copy, and the rename is atomic.
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         draft = Path(scratch, path.name)
-        command = [*compiler, *_FLAGS, str(source), f"-o{draft}"]
-        command += [f"-I{_TORCH / 'include'}", f"-L{_TORCH / 'lib'}", "-lc10"]
-        command += [f"-Wl,-rpath,{_TORCH / 'lib'}"]
+        draft.with_suffix(".cpp").write_bytes(source)
+        command = [*compiler, *_FLAGS, str(draft.with_suffix(".cpp")), f"-o{draft}", *_c10_flags()]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if result.returncode:
             cause = next((line for line in result.stderr.splitlines() if "error" in line), "")
-            raise Unavailable(f"{compiler[0]} failed ({cause}). Install a C++20 compiler")
+            way_out = "Install a C++20 compiler, or set CXX to one"
+            raise Unavailable(f"{compiler[0]} failed ({cause}). {way_out}")
         with draft.open("rb") as built:  # loading one that a crash cut short is a bus error
             os.fsync(built.fileno())
         draft.replace(path)
+
+
+def _c10_flags() -> list[str]:
+    """conda keeps c10 and its headers outside the package, which only links to the library.
+
+    `torch.utils.cpp_extension` knows that too, but importing it can start CUDA's driver.
+    """
+    roots = [_TORCH, *(link.resolve().parents[1] for link in _TORCH.glob("lib/libc10.*"))]
+    return [*(f"-I{root / 'include'}" for root in roots), f"-L{_TORCH / 'lib'}", "-lc10"]

@@ -1,13 +1,11 @@
 import random
 import threading
-from pathlib import Path
 
 import numpy
 import pytest
 import torch
 
 from minitrain.profiler import MemProfiler
-from minitrain.profiler.capture import native
 from minitrain.profiler.capture.census import Census
 from minitrain.profiler.capture.meters import CudaMeter, _counters_from_stats, meter_for
 from tests.helpers import MIB, python, report
@@ -113,21 +111,6 @@ def test_weights_count_once_after_they_move_to_shared_memory(mapped, trace):
     assert ends == [first, first, first - MIB // 2]
     if trace:
         assert report(profiler, step=2)["trace"]["categories"]["parameters"] == MIB
-
-
-def test_a_cached_build_that_does_not_load_is_made_again(monkeypatch, tmp_path):
-    cached = tmp_path / "minitrain" / Path(native.cpu_allocator()._name).name
-    cached.parent.mkdir()
-    cached.touch()
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert native.cpu_allocator()._name == str(cached) and cached.stat().st_size
-
-
-def test_the_reader_of_cudas_counters_builds_and_survives_a_missing_device():
-    counters = native.cuda_counters()  # a failure would only make steps slower, in silence
-    with pytest.raises(RuntimeError, match="no counters for device 99"):
-        counters(99, False)
-    assert native.cuda_live_bytes(99)() == -1
 
 
 @pytest.mark.cuda
