@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,11 +15,11 @@ from minitrain.engine.blocks import block_classes
 from minitrain.engine.rerun import checkpointed
 from minitrain.errors import UsageError, did_you_mean
 
-_Buffers = dict[tuple[nn.Module, str], Tensor]  # by owner and name
+_Tensors = dict[tuple[nn.Module, str], Tensor]  # by owner and name
 _ESTIMATORS = {"_SpectralNorm", "ObserverBase", "FakeQuantizeBase"}
 
 
-def _buffers(module: nn.Module, of: Callable[[nn.Module], bool]) -> _Buffers:
+def _buffers(module: nn.Module, of: Callable[[nn.Module], bool]) -> _Tensors:
     return {
         (owner, name): buffer
         for owner in module.modules()
@@ -28,7 +28,7 @@ def _buffers(module: nn.Module, of: Callable[[nn.Module], bool]) -> _Buffers:
     }
 
 
-def running_statistics(module: nn.Module) -> _Buffers:
+def running_statistics(module: nn.Module) -> _Tensors:
     return _buffers(module, lambda owner: getattr(owner, "track_running_stats", False))
 
 
@@ -39,10 +39,32 @@ def _refines_an_estimate(module: nn.Module) -> bool:
     return older_kind or not _ESTIMATORS.isdisjoint(_class_names(module))
 
 
+def _lent_weights(module: nn.Module) -> _Tensors:
+    """The tensors that `functional_call` has put in place of parameters, until it returns."""
+    return {
+        (owner, name): weight
+        for owner in module.modules()
+        for name, weight in owner._parameters.items()
+        if weight is not None and not isinstance(weight, nn.Parameter)
+    }
+
+
+def _swap(tensors: _Tensors) -> _Tensors:
+    """Put them in place, and return those that were there."""
+    before = {(owner, name): getattr(owner, name) for owner, name in tensors}
+    for (owner, name), tensor in tensors.items():
+        if name in owner._parameters:
+            owner._parameters[name] = cast(nn.Parameter, tensor)  # `setattr` takes no other
+        else:
+            setattr(owner, name, tensor)
+    return before
+
+
 def _run(
     module: nn.Module,
     forward: Callable[..., Any],
-    estimates: _Buffers,
+    estimates: _Tensors,
+    weights: _Tensors,
     /,
     *args: Any,
     **kwargs: Any,
@@ -51,14 +73,11 @@ def _run(
         return forward(*args, **kwargs)
     # The batch must not count twice, so the recomputation updates copies.
     starts = running_statistics(module) | estimates
-    real = {(owner, name): getattr(owner, name) for owner, name in starts}
-    for (owner, name), buffer in starts.items():
-        setattr(owner, name, buffer.clone())
+    real = _swap({key: buffer.clone() for key, buffer in starts.items()} | weights)
     try:
         return forward(*args, **kwargs)
     finally:
-        for (owner, name), buffer in real.items():
-            setattr(owner, name, buffer)
+        _swap(real)
 
 
 def _around(
@@ -68,7 +87,8 @@ def _around(
     estimates = _buffers(module, _refines_an_estimate) if refines else {}
     run = functools.partial(_run, module, forward, {k: b.clone() for k, b in estimates.items()})
     if torch.compiler.is_dynamo_compiling() or not torch.is_grad_enabled():
-        return checkpoint(run, *args, use_reentrant=False, **kwargs)
+        return checkpoint(functools.partial(run, {}), *args, use_reentrant=False, **kwargs)
+    run = functools.partial(run, _lent_weights(module))
     return checkpointed(module, run, args, kwargs, _starts_in_place(module))
 
 

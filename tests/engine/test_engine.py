@@ -584,3 +584,37 @@ def test_a_batchs_object_may_look_its_attributes_up(methods):
 
     model, fields = Reads(1, 1, device="meta"), type("Own", (Fields,), methods)()
     assert Trainer(Engine(model, sgd(model))).predict({"fields": fields}) == 3
+
+
+class MetaLearner(nn.Module):
+    """MAML: two inner steps, each with the weights that the one before it gave."""
+
+    def __init__(self):
+        super().__init__()
+        blocks = (nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)) for _ in range(2))
+        self.blocks = nn.ModuleList(blocks)
+
+    def run(self, weights, x):
+        for block, own in zip(self.blocks, weights, strict=True):
+            x = torch.func.functional_call(block, own, x)
+        return x
+
+    def forward(self, x):
+        weights = [dict(block.named_parameters()) for block in self.blocks]
+        for _ in range(2):
+            loss = (self.run(weights, x) - x).square().mean()
+            for own in weights:
+                slopes = torch.autograd.grad(loss, [*own.values()], create_graph=True)
+                own.update(
+                    {name: own[name] - slope for name, slope in zip(own, slopes, strict=True)}
+                )
+        return self.run(weights, x)
+
+
+def test_a_block_is_recomputed_with_the_weights_that_functional_call_gave_it(device):
+    model, batch = MetaLearner().to(device), torch.randn(2, 16, 8, device=device).unbind()
+    plain, own = copy.deepcopy(model), [*model.parameters()]
+    Engine(model, sgd(model), nn.MSELoss(), activation_checkpointing=["Sequential"]).step(batch)
+    plain_updates(plain, nn.MSELoss(), [[batch]])
+    same_weights(model, plain, **CLOSE)
+    assert [*map(id, model.parameters())] == [*map(id, own)]
