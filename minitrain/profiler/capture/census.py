@@ -32,6 +32,11 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def gradient_of(weight: Tensor) -> Tensor | None:
+    """An update outside `no_grad` gives a weight a history, and torch warns if that is asked."""
+    return weight.grad if weight.is_leaf else None
+
+
 def _parts(tensor: Any) -> Iterable[Tensor]:
     """The plain tensors that hold a tensor's memory: a shard, or a sparse tensor's arrays."""
     if type(tensor) not in _PLAIN:
@@ -156,9 +161,9 @@ class Census:
 
     def gradients(self) -> dict[int, Label]:
         return self.label(
-            (parameter.grad, "gradients", module)
+            (gradient, "gradients", module)
             for parameter, module in self.parameters()
-            if parameter.grad is not None
+            if (gradient := gradient_of(parameter)) is not None
         )
 
     def roles(self) -> dict[int, Label]:
@@ -192,7 +197,8 @@ class Census:
         among = instances_of(Tensor) if among is None else among
         tensors = [item for item in among if issubclass(type(item), Tensor)]
         # A gradient has no Python object until someone asks for it.
-        tensors += [t.grad for t in tensors if type(t) is nn.Parameter and t.grad is not None]
+        gradients = [gradient_of(t) for t in tensors if type(t) is nn.Parameter]
+        tensors += [gradient for gradient in gradients if gradient is not None]
         found: dict[int, list[Tensor]] = {}
         # Slices of a NumPy array are storages too. They add nothing once the whole is known.
         for tensor in sorted(tensors, key=_storage_bytes, reverse=True):

@@ -12,7 +12,7 @@ from torch import nn
 
 from minitrain.engine import autograd
 from minitrain.engine.nested import tensors_in
-from minitrain.profiler.capture.census import Census, Label
+from minitrain.profiler.capture.census import Census, Label, gradient_of
 from minitrain.profiler.capture.ddp_buckets import with_rebuilt_buckets
 from minitrain.profiler.capture.meters import Reading
 from minitrain.profiler.capture.out_of_memory import is_of_the_host, is_out_of_memory
@@ -97,7 +97,7 @@ class FailureReporter:
     def note_step_start(self, reading: Reading | None) -> None:
         start, self._refusal = self._step_start, None
         if reading is not None and (start is None or start.live_bytes != reading.live_bytes):
-            graded = {id(own) for own, _ in self._census.parameters() if own.grad is not None}
+            graded = {id(w) for w, _ in self._census.parameters() if gradient_of(w) is not None}
             states = sum(map(len, self._census.optimizer_states()))
             self._step_start = _StepStart(reading.live_bytes, graded, states)
 

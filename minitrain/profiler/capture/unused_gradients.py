@@ -7,7 +7,7 @@ from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from minitrain.engine.optimizers import weights_of
-from minitrain.profiler.capture.census import Census
+from minitrain.profiler.capture.census import Census, gradient_of
 from minitrain.profiler.capture.heap import instances_of
 
 
@@ -19,9 +19,8 @@ class Writes(NamedTuple):
 
 
 def _writes(weight: Parameter) -> Writes:
-    return Writes(
-        *(0 if t is None or t.is_inference() else t._version for t in (weight, weight.grad))
-    )
+    both = weight, gradient_of(weight)
+    return Writes(*(0 if t is None or t.is_inference() else t._version for t in both))
 
 
 def trainable_among(objects: list[Any]) -> dict[int, Writes]:
@@ -47,7 +46,9 @@ def unused_gradients(census: Census, at_start: dict[int, Writes]) -> tuple[str |
         found = (weight for weight in instances_of(Parameter) if id(weight) in outside)
         weights |= {id(w): (w, None) for w in found if _only_accumulates(w, at_start[id(w)])}
     others = (weights[key] for key in weights.keys() - census.optimized)
-    idle = [(w, w.grad, name) for w, name in others if w.requires_grad and w.grad is not None]
+    idle = [
+        (w, g, name) for w, name in others if w.requires_grad and (g := gradient_of(w)) is not None
+    ]
     if not idle:
         return None
     # One may never have stepped, or have been given more weights since it did.

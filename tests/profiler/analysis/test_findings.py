@@ -913,3 +913,21 @@ def test_process_growth_rules_tensors_out_only_if_they_were_counted(tensors):
     (finding,) = find_all(Rank(0, Start("cpu", 1, "", 0, 0), "finished", steps), [])
     words = "it is not tensors" if tensors else "could not count tensors"
     assert (finding.kind, finding.bytes) == ("process_growth", MIB) and words in finding.message
+
+
+@pytest.mark.parametrize("in_model", [False, True])
+def test_an_average_that_is_updated_with_gradients_on_is_a_leak_and_nothing_warns(
+    in_model, recwarn
+):
+    trained, average = mlp(), mlp().requires_grad_(False)
+    model = nn.ModuleList([trained, average]) if in_model else trained
+
+    def update(_step):
+        for mean, weight in zip(average.parameters(), trained.parameters(), strict=True):
+            mean.mul_(0.99).add_(0.01 * weight)
+
+    update(None)
+    optimizer = torch.optim.SGD(trained.parameters())
+    result = loop(model, optimizer, lambda _: trained(torch.ones(64)).sum(), 30, update)
+    assert only(result, "leak")["source"].endswith(line_of(update, "mul_"))
+    assert not recwarn
