@@ -11,13 +11,10 @@ from minitrain.profiler.analysis.leaks import find_growth
 from minitrain.profiler.analysis.peak import Peak, highest_peak, module_label, run_peak
 from minitrain.profiler.analysis.spikes import find_spike
 from minitrain.profiler.analysis.upcasts import find_upcasts
-from minitrain.profiler.run.records import Rank, phase_at
+from minitrain.profiler.run.records import Block, Rank, phase_at
 from minitrain.sizes import format_size
 
-_LARGEST_WEIGHT = (
-    ". If not, they follow the size of its largest weights: freeze those, or give them to an "
-    "optimizer that has it"
-)
+_SPARSE_OPS = ("aten::coalesce", "aten::sparse_mask")
 
 
 def find_all(rank: Rank, peaks: list[Peak]) -> list[Finding]:
@@ -85,17 +82,27 @@ def _optimizer_peak(rank: Rank, peak: Peak) -> Iterator[Finding]:
         reached = ((own.get("optimizer") or (0, 0))[0] for own in phases)
         if notable((run_peak(rank) or 0) - max([peak.bytes, *reached]), peak.bytes):
             return
-        foreach = any("_foreach" in (block.op or "") for block in scratch)
-        other_way = ", or foreach=False" if foreach else _LARGEST_WEIGHT
         yield Finding(
             "optimizer_peak",
             size,
             scratch[0].source,
             f"The optimizer sets the peak: {format_size(size)} of temporaries"
             f"{at(scratch[0].source)}, apart from its "
-            f"{format_size(peak.categories['optimizer_state'])} of state. Give it fused=True, "
-            f"if it has that option{other_way}.",
+            f"{format_size(peak.categories['optimizer_state'])} of state. {_less_scratch(scratch)}",
         )
+
+
+def _less_scratch(scratch: list[Block]) -> str:
+    sparse = sum(block.bytes for block in scratch if block.op in _SPARSE_OPS)
+    if notable(sparse, sum(block.bytes for block in scratch)):
+        return "With sparse gradients, they follow the rows that a step looks up: shrink the batch."
+    fused = "Give it fused=True, if it has that option"
+    if any("_foreach" in (block.op or "") for block in scratch):
+        return f"{fused}, or foreach=False."
+    return (
+        f"{fused}. If not, they follow the size of its largest weights: freeze those, or give them "
+        "to an optimizer that has it."
+    )
 
 
 def _fragmentation(rank: Rank) -> Iterator[Finding]:

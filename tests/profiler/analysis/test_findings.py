@@ -931,3 +931,16 @@ def test_an_average_that_is_updated_with_gradients_on_is_a_leak_and_nothing_warn
     result = loop(model, optimizer, lambda _: trained(torch.ones(64)).sum(), 30, update)
     assert only(result, "leak")["source"].endswith(line_of(update, "mul_"))
     assert not recwarn
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SparseAdam, torch.optim.Adagrad])
+def test_a_sparse_optimizers_peak_follows_the_batch_and_the_advice_says_so(kind):
+    def scratch(rows):
+        model = nn.EmbeddingBag(8192, 32, sparse=True)
+        ids = torch.arange(rows).view(-1, 8)
+        result = loop(model, kind(model.parameters()), lambda m: m(ids).sum())
+        finding = only(result, "optimizer_peak")
+        assert "shrink the batch" in finding["message"] and "fused" not in finding["message"]
+        return finding["bytes"]
+
+    assert scratch(8192) == pytest.approx(2 * scratch(4096), rel=0.01)
