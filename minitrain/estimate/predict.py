@@ -34,6 +34,7 @@ from minitrain.profiler.capture.tracing.tracer import Tracer
 
 _NO_VALUES = f"needs real values, which an estimate does not have. {MEASURE}"
 _NO_KERNEL = f"uses an op that has no fake kernel, so an estimate cannot run it. {MEASURE}"
+_PARTS = {"clip_gradients": "engine.gradient_clipping", "optimizer_step": "The optimizer"}
 
 
 class Predictor:
@@ -169,5 +170,5 @@ def _explain(error: BaseException) -> str:
     frame = next((frame for frame in reversed(frames) if is_users(frame.filename)), None)
     if frame is not None:
         return f"{source(frame.filename, frame.lineno)}: `{frame.line}` {cause}"
-    optimizing = any(frame.name == "optimizer_step" for frame in frames)
-    return f"{'The optimizer' if optimizing else 'The model'} {cause}"
+    parts = (_PARTS[frame.name] for frame in reversed(frames) if frame.name in _PARTS)
+    return f"{next(parts, 'The model')} {cause}"

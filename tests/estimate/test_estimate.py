@@ -640,6 +640,12 @@ def test_what_one_fake_step_cannot_show_is_named(how, words, capsys):
     assert [words in note for note in notes if "--measure" in note] == [True] * bool(words)
 
 
+def test_clipping_is_named_when_it_cannot_run_on_fake_sparse_gradients(capsys):
+    settings = *UNSURE, f"model={{type: {HERE}.Unsure, how: sparse}}", "engine.gradient_clipping=1"
+    assert main(["estimate", write("c.yaml", TOY), *settings, "device=cpu"]) == 2
+    assert "engine.gradient_clipping uses an op" in capsys.readouterr().err
+
+
 def test_measuring_sees_what_only_distinct_samples_take(capsys):
     found = toy_peak(capsys, *UNSURE, f"model={{type: {HERE}.Unsure, how: values}}", "--measure")
     assert found["estimated_bytes"] == pytest.approx(MIB, rel=0.01)
