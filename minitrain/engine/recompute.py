@@ -42,7 +42,7 @@ def _refines_an_estimate(module: nn.Module) -> bool:
 def _lent_weights(module: nn.Module) -> _Tensors:
     """The tensors that `functional_call` has put in place of parameters, until it returns."""
     return {
-        (owner, name): weight
+        (owner, name): cast(Tensor, weight)
         for owner in module.modules()
         for name, weight in owner._parameters.items()
         if weight is not None and not isinstance(weight, nn.Parameter)
