@@ -45,7 +45,7 @@ def _let_gloo_settle() -> None:
         time.sleep(0.01)
 
 
-if sys.version_info < (3, 12):
+if sys.version_info < (3, 12) and sys.platform != "win32":
     os.register_at_fork(before=_let_gloo_settle)
 
 

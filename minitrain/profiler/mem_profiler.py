@@ -285,4 +285,5 @@ def _detach_in_child() -> None:
         profiler._recording = None
 
 
-os.register_at_fork(after_in_child=_detach_in_child)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_detach_in_child)
