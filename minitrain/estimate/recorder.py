@@ -1,7 +1,6 @@
 """A meter and a recorder for fake tensors, in place of the allocator and torch's profiler."""
 
 import sys
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +14,7 @@ from minitrain.engine.gradients import HALF
 from minitrain.engine.nested import tensors_in
 from minitrain.estimate.fake import FakeFloats, is_index
 from minitrain.profiler.capture.census import dtype_name
+from minitrain.profiler.capture.clock import now_ns
 from minitrain.profiler.capture.heap import instances_of
 from minitrain.profiler.capture.meters import Meter
 from minitrain.profiler.capture.tracing.events import Events, Op, Use
@@ -80,7 +80,7 @@ class DispatchRecorder(TorchDispatchMode):
             sys.settrace(lines)
 
     def _begin(self, name: str) -> Op:
-        now, node = time.time_ns(), autograd.running_node()
+        now, node = now_ns(), autograd.running_node()
         if node is None:
             self._node = None
         elif self._node is None or self._node.number != autograd.node_number(node):
@@ -101,7 +101,7 @@ class DispatchRecorder(TorchDispatchMode):
                 yield address, list(tensor.shape), tensor.dtype
 
     def _note_results(self, op: Op, result: Any, cast: str | None) -> None:
-        now = time.time_ns()
+        now = now_ns()
         for tensor in tensors_in(result):
             if tensor.layout == torch.strided and (address := self._meter.address(tensor)):
                 storage = tensor.untyped_storage()

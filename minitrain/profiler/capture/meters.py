@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import gc
-import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, final
@@ -13,6 +12,7 @@ import torch
 
 from minitrain.engine.intercept import never_compiled
 from minitrain.profiler.capture import native
+from minitrain.profiler.capture.clock import now_ns
 
 Event = tuple[int, int, int]  # time in ns, address, size (negative for a free)
 _FROZEN_AT_START = 10_000  # objects; Python 3.12 freezes some hundred of its own
@@ -80,13 +80,13 @@ class Meter:
         if address in self._adopted:
             return False
         if self._log is not None:
-            self._log.append((time.time_ns(), address, size))
+            self._log.append((now_ns(), address, size))
         return True
 
     def _drop(self, address: int) -> None:
         size, _ = self._adopted.pop(address)
         if self._log is not None:
-            self._log.append((time.time_ns(), address, -size))
+            self._log.append((now_ns(), address, -size))
 
     def blocks(self) -> dict[int, int]:
         """The size of each live block, by address."""

@@ -8,7 +8,6 @@ import contextlib
 import gc
 import sys
 import threading
-import time
 from bisect import bisect_right
 from collections.abc import Callable
 from inspect import CO_GENERATOR
@@ -19,6 +18,7 @@ from torch._dynamo.callback import callback_handler
 
 from minitrain.engine import autograd
 from minitrain.engine.intercept import never_compiled
+from minitrain.profiler.capture.clock import now_ns
 from minitrain.profiler.capture.source import is_users, shares_variables, source, stack, variables
 
 _CHECK_EVERY = 4096
@@ -190,7 +190,7 @@ class LineLog:
             self._lines.append(self._lines[caller])
         else:
             return
-        self._times.append(time.time_ns())
+        self._times.append(now_ns())
         if not len(self._times) % _CHECK_EVERY:
             self._checking = id(frame)
             self._check(len(self._times))

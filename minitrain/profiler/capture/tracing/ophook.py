@@ -1,12 +1,12 @@
 """The ophook that tells a trace which module is running."""
 
-import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from minitrain.engine.ophook import BaseOpHook
+from minitrain.profiler.capture.clock import now_ns
 from minitrain.registry import OPHOOKS
 
 
@@ -51,13 +51,13 @@ class MemTracerOpHook(BaseOpHook):
     def pre_fwd_exec(self, module: nn.Module, *args: Any) -> None:
         if self._on_enter is not None:
             self._stack.append((name := self._name(module), module))
-            self._stamps.append(Stamp(time.time_ns(), name, self.recomputing))
+            self._stamps.append(Stamp(now_ns(), name, self.recomputing))
             self._on_enter()
 
     def post_fwd_exec(self, module: nn.Module, *args: Any) -> None:
         if self._on_enter is not None and len(self._stack) > 1:
             self._stack.pop()
-            self._stamps.append(Stamp(time.time_ns(), self._stack[-1][0], self.recomputing))
+            self._stamps.append(Stamp(now_ns(), self._stack[-1][0], self.recomputing))
 
     def _name(self, module: nn.Module) -> str | None:
         """One that several parents share is named under the parent that calls it."""

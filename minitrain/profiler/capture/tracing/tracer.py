@@ -1,7 +1,6 @@
 """Trace one step: every allocation and free, joined to modules, lines and what each tensor is."""
 
 import functools
-import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ from minitrain.engine import autograd
 from minitrain.engine.intercept import is_compiled, never_compiled
 from minitrain.engine.ophook import OpHookSet
 from minitrain.profiler.capture.census import Census, Label
+from minitrain.profiler.capture.clock import now_ns
 from minitrain.profiler.capture.interrupts import uninterrupted
 from minitrain.profiler.capture.patch import patch
 from minitrain.profiler.capture.tracing.events import Events, Recorder
@@ -81,11 +81,11 @@ class Tracer:
             self._retained = bool(args[2] if len(args) > 2 else kwargs.get("keep_graph"))
             if not (args[3] if len(args) > 3 else kwargs.get("create_graph")):
                 return run(*args, **kwargs)
-            self._graph_passes.append(time.time_ns())
+            self._graph_passes.append(now_ns())
             try:
                 return run(*args, **kwargs)
             finally:
-                self._graph_passes.append(time.time_ns())
+                self._graph_passes.append(now_ns())
 
         return followed
 
@@ -94,7 +94,7 @@ class Tracer:
 
     def phase(self, name: str) -> None:
         if self.recording:
-            self._phases.append((time.time_ns(), name))
+            self._phases.append((now_ns(), name))
 
     def note_inputs(self, tensors: Iterable[torch.Tensor]) -> None:
         self._note(lambda: self._census.label((tensor, "inputs", None) for tensor in tensors))
@@ -106,7 +106,7 @@ class Tracer:
     def _note(self, find: Callable[[], dict[int, Label]]) -> None:
         if self.recording:
             labels = find()
-            self._labels.append((time.time_ns(), labels))
+            self._labels.append((now_ns(), labels))
 
     def _on_module(self) -> None:
         self._lines.follow_this_thread()
