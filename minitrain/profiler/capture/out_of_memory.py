@@ -5,6 +5,7 @@ import sys
 import torch
 
 _OF_CUDA = ("CUDA error: out of memory", "_STATUS_ALLOC_FAILED")  # from outside its allocator
+_OF_THE_HOST = ("can't allocate memory", "DefaultCPUAllocator: not enough memory")  # by the build
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
@@ -16,7 +17,7 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 def is_of_the_host(error: BaseException) -> bool:
     """Whether the system refused the process more memory."""
-    return isinstance(error, MemoryError) or "can't allocate memory" in str(error)
+    return isinstance(error, MemoryError) or any(words in str(error) for words in _OF_THE_HOST)
 
 
 def current_errors() -> list[BaseException]:

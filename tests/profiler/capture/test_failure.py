@@ -84,6 +84,13 @@ def test_a_real_refusal_by_the_system_is_out_of_memory_too():
     assert (failure["out_of_memory"], failure["requested_bytes"]) == (True, 2**60)
 
 
+def test_a_refusal_in_the_words_of_windows_and_mimalloc_is_out_of_memory():
+    words = "DefaultCPUAllocator: not enough memory: you tried to allocate 4096 bytes."
+    with pytest.raises(RuntimeError), MemProfiler(mlp()) as profiler:
+        raise RuntimeError(f"[enforce fail at alloc_cpu.cpp:121] data. {words}")
+    assert report(profiler)["failure"]["out_of_memory"]
+
+
 KILLED = """
 import time, torch
 from minitrain.profiler import MemProfiler
