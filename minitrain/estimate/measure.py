@@ -70,6 +70,8 @@ def measure(path: str, overrides: Sequence[str], limit: int | None) -> Outcome:
 
     The largest samples miss what depends on a batch's values, such as which experts it wakes.
     """
+    if sys.platform == "win32":
+        raise UsageError("--measure does not run on Windows. Use WSL.")
     overrides = [*overrides, *[f"profiler.limit={limit}"] * (limit is not None)]
     # Shuffled, some batches would miss the longest samples.
     own = ["data.shuffle=false", "trainer.epochs=null"]

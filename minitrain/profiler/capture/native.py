@@ -8,6 +8,7 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from importlib import resources
@@ -60,6 +61,8 @@ def cuda_live_bytes(index: int) -> Callable[[], int]:
 
 
 def _load(stem: str) -> ctypes.PyDLL:
+    if sys.platform == "win32":
+        raise Unavailable("the counters do not build on Windows. Use WSL")
     source = resources.files(__package__).joinpath(f"{stem}.cpp").read_bytes()
     build = f"{torch.__version__} {torch.version.git_version} {_TORCH} {_FLAGS}".encode()
     name = f"{stem}-{hashlib.sha256(source + build).hexdigest()[:16]}.so"
