@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from minitrain.profiler.analysis.buildup import find_buildup
 from minitrain.profiler.analysis.finding import Finding, at, notable
 from minitrain.profiler.analysis.leaks import find_growth
-from minitrain.profiler.analysis.peak import Peak, highest_peak, module_label, run_peak
+from minitrain.profiler.analysis.peak import Peak, highest_peak, module_label, phase_at, run_peak
 from minitrain.profiler.analysis.spikes import find_spike
 from minitrain.profiler.analysis.upcasts import find_upcasts
-from minitrain.profiler.run.records import Block, Rank, phase_at
+from minitrain.profiler.run.records import Block, Rank
 from minitrain.sizes import format_size
 
 _SPARSE_OPS = ("aten::coalesce", "aten::sparse_mask")

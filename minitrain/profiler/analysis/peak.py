@@ -1,13 +1,15 @@
 """What a trace's memory is made of, at its peak or at any other moment."""
 
 import itertools
+from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any
 
 from minitrain.profiler.analysis.finding import notable
 from minitrain.profiler.analysis.stretches import steps_since_resume
-from minitrain.profiler.run.records import CATEGORIES, Block, Rank, Trace, bytes_by, phase_at
+from minitrain.profiler.run.records import CATEGORIES, Block, Rank, Trace, bytes_by
 
 ROOT = "(model)"
 NO_MODULE = "(no module)"
@@ -31,6 +33,10 @@ def live_at(trace: Trace, moment: int) -> list[Block]:
     """Largest first."""
     live = [b for b in trace.blocks if b.start <= moment and (b.end is None or moment < b.end)]
     return sorted(live, key=lambda block: -block.bytes)
+
+
+def phase_at(trace: Trace, moment: int) -> str:
+    return trace.phases[bisect_right(trace.phases, moment, key=itemgetter(0)) - 1][1]
 
 
 def total_by(blocks: Iterable[Block], key: Callable[[Block], Any]) -> dict[Any, int]:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from minitrain.profiler.analysis.finding import OWN_PHASES, Finding, at, notable, step_name
-from minitrain.profiler.analysis.peak import Peak, curve
-from minitrain.profiler.run.records import Block, Rank, phase_at
+from minitrain.profiler.analysis.peak import Peak, curve, phase_at
+from minitrain.profiler.run.records import Block, Rank
 from minitrain.sizes import format_size
 
 _COPIES = ("activations", "temporaries", "retained")

@@ -19,15 +19,7 @@ from minitrain.profiler.capture.out_of_memory import is_of_the_host, is_out_of_m
 from minitrain.profiler.capture.phases import OpenStep
 from minitrain.profiler.capture.source import is_users, source
 from minitrain.profiler.capture.tracing.places import Place
-from minitrain.profiler.run.records import (
-    FAILURE_TENSORS,
-    Block,
-    Failure,
-    Trace,
-    bytes_by,
-    lineage,
-    phase_at,
-)
+from minitrain.profiler.run.records import FAILURE_TENSORS, Block, Failure, Trace, bytes_by, lineage
 
 _NEARBY = 50  # autograd nodes searched for a parameter
 
@@ -64,16 +56,13 @@ def _sizes(blocks: list[Block]) -> Counter[str]:
     return bytes_by(blocks, lambda block: block.category)
 
 
-def _as_traced(trace: Trace, live: int, buckets: int, phase: str, batch: int) -> list[Block]:
-    traced = with_rebuilt_buckets([block for block in trace.blocks if block.end is None], buckets)
-    if sum(b.bytes for b in traced) != live:  # it was cut short
+def _as_traced(live: int, traced: list[Block], phase: str, batch: int) -> list[Block]:
+    if sum(b.bytes for b in traced) != live:  # none, or cut short
         return []
 
     def category(block: Block) -> str:
         if block.start and block.category == "retained":  # it outlived a step that ended early
-            # L-BFGS calls the model between its iterations, and stores its history only at the end.
-            held = phase != "optimizer" and phase_at(trace, block.start) == "optimizer"
-            return "optimizer_state" if held else _made_in(phase)
+            return _made_in(phase)
         if not block.start and block.category == "inputs" and block.bytes > batch:
             return "retained"  # the loss reads it, but a smaller batch would not shrink it
         return block.category
@@ -159,10 +148,11 @@ class FailureReporter:
         blocks = list(self._census.describe(self._census.meter.blocks(), roles).values())
         reading = refusal.reading if refusal else self._census.meter.read(reset_peak=False)
         batch, _ = seen.batch(mode)
-        live = _sizes(blocks).total() + held
-        if trace and (listed := _as_traced(trace, live, self._bucket_bytes, phase, batch)):
+        traced = [block for block in trace.blocks if block.end is None] if trace else []
+        traced = with_rebuilt_buckets(traced, self._bucket_bytes)
+        if listed := _as_traced(_sizes(blocks).total() + held, traced, phase, batch):
             sizes = _sizes(listed)
-            if reading and (gone := reading.live_bytes - sizes.total()) > 0:
+            if trace and reading and (gone := reading.live_bytes - sizes.total()) > 0:
                 sizes[_made_in(phase)] += gone  # freed as the error unwound
                 listed += _unwound(trace.blocks, gone, phase)
             categories = {"retained": 0, "inputs": 0, _made_in(phase): 0, **sizes}

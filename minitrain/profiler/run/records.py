@@ -5,12 +5,10 @@ A trace's records come by the thousand, so they are named tuples, which JSON wri
 
 import functools
 import gc
-from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import msgspec
@@ -201,10 +199,6 @@ def bytes_by(blocks: Iterable[Block], key: Callable[[Block], Any]) -> Counter[An
     for block in blocks:
         totals[key(block)] += block.bytes
     return totals
-
-
-def phase_at(trace: Trace, moment: int) -> str:
-    return trace.phases[bisect_right(trace.phases, moment, key=itemgetter(0)) - 1][1]
 
 
 def peak_phase(phases: Phases, size: int | None) -> str | None:

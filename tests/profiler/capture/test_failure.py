@@ -1,5 +1,4 @@
 import gc
-import itertools
 import re
 import signal
 import subprocess
@@ -528,23 +527,3 @@ def test_weights_with_nothing_to_train_are_not_told_to_freeze(step, state, train
     sizes = {"parameters": 8 * MIB, "optimizer_state": state}
     advice = failure_advice(Failure(step, "train", "forward", "", True, categories=sizes), START)
     assert "quantize" in advice and ("freeze layers" in advice) == trains
-
-
-def test_the_history_that_lbfgs_holds_in_its_first_step_is_optimizer_state():
-    model, inputs, calls = mlp(), torch.randn(8, 64), itertools.count()
-    optimizer = torch.optim.LBFGS(model.parameters(), lr=0.01, max_iter=50, tolerance_change=0)
-
-    def closure():
-        optimizer.zero_grad()
-        loss = (model(inputs) - inputs).square().mean()
-        torch.empty(2**30 * (next(calls) == 20))
-        loss.backward()
-        return loss
-
-    profiler = MemProfiler(model, optimizer, limit="1GiB")
-    with pytest.raises(torch.OutOfMemoryError), profiler:
-        optimizer.step(closure)
-    sizes = report(profiler)["failure"]["categories"]
-    # Each iteration after the first adds two vectors, and a few more are its working state.
-    assert 2 * 19 <= sizes["optimizer_state"] / sizes["parameters"] <= 2 * 19 + 5
-    assert sizes["activations"] < sizes["parameters"]
