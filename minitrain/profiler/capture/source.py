@@ -10,17 +10,18 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from inspect import CO_OPTIMIZED
+from os.path import dirname
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
 
-import minitrain
 from minitrain.printable import as_typed, encodable
 
 # As text: a code object keeps the "./" of an entry of `sys.path`, which `Path` would drop.
-_FRAMEWORKS = tuple(os.path.dirname(own.__file__ or "") + os.sep for own in (minitrain, torch))
-_ZOO = f"{_FRAMEWORKS[0]}zoo{os.sep}"
+_PACKAGE = dirname(dirname(dirname(__file__))) + os.sep
+_FRAMEWORKS = _PACKAGE, dirname(torch.__file__) + os.sep
+_ZOO = f"{_PACKAGE}zoo{os.sep}"
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _INSTALLED = re.compile(r".*(?:site|dist)-packages[/\\]")
 # Inductor names its files by a hash, in a cache that may be anywhere.

@@ -3,9 +3,9 @@ import pytest
 from minitrain.profiler.capture.source import is_own_code, source
 from tests.helpers import ROOT, python, write
 
-DOTTED = f"""\
+SCRIPT = """\
 import sys
-sys.path.insert(0, "{ROOT}/.")
+{setup}
 import torch
 from tests.helpers import loop
 model = torch.nn.Linear(64, 4096)
@@ -26,5 +26,15 @@ def test_only_pythons_own_folders_of_packages_hold_libraries(filename, own, show
     assert (is_own_code(filename), source(filename, 3)) == (own, shown)
 
 
-def test_a_dot_in_the_path_of_minitrain_does_not_make_its_lines_the_users():
-    assert python(write("dotted.py", DOTTED)).stdout.split() == ["dotted.py:6"]
+@pytest.mark.parametrize(
+    "setup",
+    [
+        f"sys.path.insert(0, '{ROOT}/.')",
+        # An editable install is a namespace package to a script that lies beside the clone.
+        "import minitrain; minitrain.__file__ = None",
+    ],
+    ids=["dot", "namespace"],
+)
+def test_the_users_line_is_found_however_minitrain_was_imported(setup):
+    script = write("script.py", SCRIPT.format(setup=setup))
+    assert python(script).stdout.split() == ["script.py:6"]
