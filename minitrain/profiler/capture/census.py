@@ -34,7 +34,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def gradient_of(weight: Tensor) -> Tensor | None:
     """An update outside `no_grad` gives a weight a history, and torch warns if that is asked."""
-    return weight.grad if weight.is_leaf else None
+    return weight.grad if weight.is_leaf or weight.retains_grad else None
 
 
 def _parts(tensor: Any) -> Iterable[Tensor]:

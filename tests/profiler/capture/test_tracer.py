@@ -676,3 +676,11 @@ with MemProfiler(torch.nn.Identity(), trace=[0]):
     child.join()
 """
     assert python("-c", script, CUDA_VISIBLE_DEVICES="").stdout == "1\n"
+
+
+def test_the_retained_gradient_of_an_optimized_tensor_counts_as_a_gradient(device):
+    latent = torch.ones(MIB // 4, device=device, requires_grad=True).clone()
+    latent.retain_grad()
+    model = nn.Identity()
+    result = loop(model, torch.optim.Adam([latent]), lambda m: m(latent).sum())
+    assert result["trace"]["categories"]["gradients"] == MIB
