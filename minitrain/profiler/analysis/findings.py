@@ -94,7 +94,7 @@ def _optimizer_peak(rank: Rank, peak: Peak) -> Iterator[Finding]:
 
 def _less_scratch(scratch: list[Block]) -> str:
     sparse = sum(block.bytes for block in scratch if block.op in _SPARSE_OPS)
-    if notable(sparse, sum(block.bytes for block in scratch)):
+    if sparse > sum(block.bytes for block in scratch) / 2:
         return "With sparse gradients, they follow the rows that a step looks up: shrink the batch."
     fused = "Give it fused=True, if it has that option"
     if any("_foreach" in (block.op or "") for block in scratch):

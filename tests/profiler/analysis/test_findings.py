@@ -944,3 +944,10 @@ def test_a_sparse_optimizers_peak_follows_the_batch_and_the_advice_says_so(kind)
         return finding["bytes"]
 
     assert scratch(8192) == pytest.approx(2 * scratch(4096), rel=0.01)
+
+
+def test_a_dense_weight_beside_sparse_ones_is_not_told_to_shrink_the_batch():
+    model = nn.ModuleList([nn.EmbeddingBag(8192, 32, sparse=True), nn.Linear(32, 2**16, False)])
+    ids, optimizer = torch.arange(8192).view(-1, 8), torch.optim.Adagrad(model.parameters())
+    result = loop(model, optimizer, lambda m: m[1](m[0](ids).mean(0)).sum())
+    assert "its largest weights" in only(result, "optimizer_peak")["message"]
