@@ -121,9 +121,9 @@ class FailureReporter:
         where: Failure,
         seen: OpenStep,
         trace: Trace | None,
-        held: int,
+        at_end: Reading | None,
     ) -> Failure:
-        """`trace` is that of the step that failed, if it has one. Its end freed `held` bytes."""
+        """`trace` is that of the step that failed, if it has one, and `at_end` its last reading."""
         mode, phase = where.mode, where.phase
         text = traceback.format_exception_only(error)[0].strip().partition("\n")[0][:500]
         module, line = self._from_traceback(error)
@@ -150,8 +150,9 @@ class FailureReporter:
         batch, _ = seen.batch(mode)
         traced = [block for block in trace.blocks if block.end is None] if trace else []
         traced = with_rebuilt_buckets(traced, self._bucket_bytes)
-        if listed := _as_traced(_sizes(blocks).total() + held, traced, phase, batch):
-            sizes = _sizes(listed)
+        live = at_end.live_bytes if at_end else _sizes(blocks).total()
+        if listed := _as_traced(live, traced, phase, batch):
+            sizes, reading = _sizes(listed), refusal.reading if refusal else at_end
             if trace and reading and (gone := reading.live_bytes - sizes.total()) > 0:
                 sizes[_made_in(phase)] += gone  # freed as the error unwound
                 listed += _unwound(trace.blocks, gone, phase)

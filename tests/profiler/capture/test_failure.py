@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -527,3 +528,17 @@ def test_weights_with_nothing_to_train_are_not_told_to_freeze(step, state, train
     sizes = {"parameters": 8 * MIB, "optimizer_state": state}
     advice = failure_advice(Failure(step, "train", "forward", "", True, categories=sizes), START)
     assert "quantize" in advice and ("freeze layers" in advice) == trains
+
+
+@pytest.mark.parametrize("ask", [lambda: torch.empty(2**30), lambda: bytearray(2**60)])
+def test_a_tensor_from_numpy_that_is_found_late_does_not_cost_a_failure_its_trace(ask):
+    model = nn.Linear(64, 4096)
+    profiler = MemProfiler(model, limit="1GiB")
+    with pytest.raises((torch.OutOfMemoryError, MemoryError)), profiler:
+        labels = torch.from_numpy(np.zeros(64))
+        output = model(torch.ones(len(labels), 64))
+        ask()
+    failure = report(profiler)["failure"]
+    made = [(t["bytes"], t["category"]) for t in failure["tensors"] if t["op"] == "aten::linear"]
+    assert made == [(output.nbytes, "activations")]
+    assert sum(failure["categories"].values()) == failure["live_bytes"]
