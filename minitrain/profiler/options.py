@@ -1,5 +1,6 @@
 """The profiler's settings: the same in a config and as arguments."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
@@ -10,9 +11,8 @@ from minitrain.sizes import parse_size
 def _steps_or_auto(value: Any) -> Any:
     if str(value).lower() == "auto":
         return "auto"
-    if isinstance(value, list | tuple | set | range) and all(
-        type(step) is int and step >= 0 for step in value
-    ):
+    is_list = isinstance(value, Sequence | set) and not isinstance(value, str | bytes)
+    if is_list and all(type(step) is int and step >= 0 for step in value):
         return list(value)
     raise ValueError("must be auto or a list of steps, such as [0, 10], or [] for none.")
 

@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import copy
 import gc
@@ -793,3 +794,11 @@ def test_a_profiler_of_a_model_that_was_made_again_says_so():
             profiler.step()
         notes.append(report(profiler)["notes"])
     assert "Another model is training" in notes[0][0] and notes[1] == []
+
+
+def test_the_steps_to_trace_are_any_sequence_but_text():
+    model, optimizer, loss_of = small()
+    steps = collections.UserList([1])  # like Hydra's, it is no subclass of list
+    assert loop(model, optimizer, loss_of, trace=steps)["trace"]["step"] == 1
+    with pytest.raises(ValueError, match="list of steps"):
+        MemProfiler(model, trace="")
