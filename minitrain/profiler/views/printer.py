@@ -147,4 +147,5 @@ def _op(block: Block) -> str | None:
 
 
 def _file(source: str | None) -> str | None:
-    return source and source.rpartition("/")[2]
+    parts = 2 if source and "/__init__.py:" in source else 1  # that name alone says nothing
+    return source and "/".join(source.split("/")[-parts:])

@@ -189,3 +189,11 @@ def test_a_spike_soon_after_a_resume_is_judged_by_the_steps_before_it(tmp_path):
             writer.step(Step(first + n, "train", {}, peak * MIB, MIB, warmup=n < 2 or None))
         writer.close(End("finished", {}))
     assert [(f["kind"], f["bytes"]) for f in report("run")["findings"]] == [("spike", 80 * MIB)]
+
+
+def test_a_line_in_a_packages_init_is_shown_with_its_package(capsys):
+    with MemProfiler(nn.Linear(1, 1)) as profiler:
+        exec(compile("torch.empty(MIB)", "/code/vision/__init__.py", "exec"))
+        profiler.step()
+    profiler.show()
+    assert "empty vision/__init__.py:1" in " ".join(capsys.readouterr().out.split())
