@@ -44,7 +44,8 @@ def _fixes(failure: Failure, start: Start) -> dict[str, str]:
         "inputs": smaller,
         "temporaries": "look at the line that failed, and run any model that needs no backward "
         "under torch.no_grad()",
-        "retained": "look for what your code keeps from set-up or from earlier steps",
+        "retained": "look for what your code keeps from set-up or from earlier steps; an earlier "
+        "model may be freed only by gc.collect()",
         "fsdp_gathered": "FSDP gathers the items of an outermost ModuleList in turn and all the "
         "rest at once, so put the large layers in one, and keep each item small",
         "parameters": weights,
