@@ -249,15 +249,16 @@ class Recording:
             if error is not None:
                 seen.trained |= self._starter.rolls_out
                 seen.trained |= self.phases.was_to_train(seen, self.latest)
-                mode, trace, held, at_end = self._mode_of(seen), None, 0, None
+                mode, trace, held = self._mode_of(seen), None, 0
                 failure = Failure(self._counts[mode], mode, phase, type(error).__name__)
                 self._traces.give_up_if_foreign()
+                known = set(self._meter.blocks() if is_out_of_memory(error) else ())
                 began = seen.evaluated or seen.trained or is_out_of_memory(error)
                 if (tracer := self.phases.tracer) is not None and began:
                     trace = self._finish_trace(Step(failure.step, mode, {}), seen, comparable=False)
-                    held, at_end = tracer.held_bytes, tracer.at_end
+                    held = tracer.held_bytes
                 self._traces.cancel()
-                failure = self._failures.describe(error, failure, seen, trace, at_end)
+                failure = self._failures.describe(error, failure, seen, trace, held, known)
                 if failure.requested_bytes and held >= failure.requested_bytes:
                     self._writer.warn(
                         f"The trace of this step held {format_size(held)}, which may be why "

@@ -70,6 +70,12 @@ def _as_traced(live: int, traced: list[Block], phase: str, batch: int) -> list[B
     return [block._replace(category=category(block)) for block in traced]
 
 
+def _oldest(blocks: list[Block], size: int) -> list[Block]:
+    """Those that fit in `size`. The rest were made after the refusal, as by a `finally`."""
+    blocks = sorted(blocks, key=lambda block: block.start)
+    return blocks[: bisect_right(list(accumulate(block.bytes for block in blocks)), size)]
+
+
 def _unwound(blocks: list[Block], size: int, phase: str) -> list[Block]:
     """The last blocks to be freed, if they add up to `size`."""
     freed = sorted((b for b in blocks if b.end is not None), key=lambda block: -(block.end or 0))
@@ -121,9 +127,13 @@ class FailureReporter:
         where: Failure,
         seen: OpenStep,
         trace: Trace | None,
-        at_end: Reading | None,
+        held: int,
+        known: set[int],
     ) -> Failure:
-        """`trace` is that of the step that failed, if it has one, and `at_end` its last reading."""
+        """`trace` is that of the step that failed, if it has one. Its end freed `held` bytes.
+
+        `known` is the addresses that the meter counted when the error arrived, before any search.
+        """
         mode, phase = where.mode, where.phase
         text = traceback.format_exception_only(error)[0].strip().partition("\n")[0][:500]
         module, line = self._from_traceback(error)
@@ -145,14 +155,20 @@ class FailureReporter:
         requested = refusal.size if refusal else stated and int(stated[1])
         self._census.search()
         roles = self._census.roles()
-        blocks = list(self._census.describe(self._census.meter.blocks(), roles).values())
+        described = self._census.describe(self._census.meter.blocks(), roles)
+        blocks = list(described.values())
         reading = refusal.reading if refusal else self._census.meter.read(reset_peak=False)
         batch, _ = seen.batch(mode)
         traced = [block for block in trace.blocks if block.end is None] if trace else []
         traced = with_rebuilt_buckets(traced, self._bucket_bytes)
-        live = at_end.live_bytes if at_end else _sizes(blocks).total()
+        # Tensors from outside the allocator, such as NumPy's, that only a search has shown.
+        late = [described[at] for at in described.keys() - known - roles.keys()] if reading else []
+        live = _sizes(blocks).total() - _sizes(late).total() + held
         if listed := _as_traced(live, traced, phase, batch):
-            sizes, reading = _sizes(listed), refusal.reading if refusal else at_end
+            if refusal and refusal.reading:
+                listed = _oldest(listed, refusal.reading.live_bytes)
+            sizes = _sizes(listed if refusal else listed + late)  # as in the reading
+            listed += late
             if trace and reading and (gone := reading.live_bytes - sizes.total()) > 0:
                 sizes[_made_in(phase)] += gone  # freed as the error unwound
                 listed += _unwound(trace.blocks, gone, phase)

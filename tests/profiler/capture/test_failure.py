@@ -535,10 +535,25 @@ def test_a_tensor_from_numpy_that_is_found_late_does_not_cost_a_failure_its_trac
     model = nn.Linear(64, 4096)
     profiler = MemProfiler(model, limit="1GiB")
     with pytest.raises((torch.OutOfMemoryError, MemoryError)), profiler:
-        labels = torch.from_numpy(np.zeros(64))
-        output = model(torch.ones(len(labels), 64))
+        data = torch.from_numpy(np.zeros(MIB))
+        output = model(torch.ones(64, 64))
         ask()
     failure = report(profiler)["failure"]
     made = [(t["bytes"], t["category"]) for t in failure["tensors"] if t["op"] == "aten::linear"]
     assert made == [(output.nbytes, "activations")]
+    assert failure["tensors"][0]["bytes"] == data.nbytes
     assert sum(failure["categories"].values()) == failure["live_bytes"]
+
+
+def test_what_is_made_after_the_refusal_was_not_live_at_it():
+    model, kept = nn.Linear(64, 4096), []
+    profiler = MemProfiler(model, limit="1GiB")
+    with pytest.raises(torch.OutOfMemoryError), profiler:
+        try:
+            kept.append(model(torch.ones(64, 64)))
+            torch.empty(2**30)
+        finally:
+            kept.append(torch.ones(8 * MIB))
+    failure = report(profiler)["failure"]
+    assert sum(failure["categories"].values()) == failure["live_bytes"]
+    assert failure["categories"]["activations"] == failure["tensors"][0]["bytes"] == MIB

@@ -12,7 +12,6 @@ from minitrain.engine.ophook import OpHookSet
 from minitrain.profiler.capture.census import Census, Label
 from minitrain.profiler.capture.clock import now_ns
 from minitrain.profiler.capture.interrupts import uninterrupted
-from minitrain.profiler.capture.meters import Reading
 from minitrain.profiler.capture.patch import patch
 from minitrain.profiler.capture.tracing.events import Events, Recorder
 from minitrain.profiler.capture.tracing.graphs import StepGraphs
@@ -48,7 +47,6 @@ class Tracer:
         self.recording, self._calls = False, 0
         self._ran_elsewhere = False
         self.held_bytes = 0  # what only the trace itself kept alive
-        self.at_end: Reading | None = None  # with those bytes, and before any search adds more
         self.on_long_start: Callable[[], None] | None = None  # before any module has run
         self.in_set_up = False  # then far fewer allocations make it long
         self.nodes: dict[int, tuple[str, Place]] = {}
@@ -210,7 +208,7 @@ class Tracer:
 
     def _let_go(self, events: Events, live: dict[int, int]) -> None:
         """A weak reference keeps what torch.func wraps, and a compressed sparse tensor's arrays."""
-        before = self.at_end = self._meter.read(reset_peak=False)
+        before = self._meter.read(reset_peak=False)
         events.uses.clear()
         events.tree.clear()
         after = self._meter.read(reset_peak=False)
