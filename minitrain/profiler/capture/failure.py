@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
+import msgspec
 from torch import nn
 
 from minitrain.engine import autograd
@@ -167,6 +168,8 @@ class FailureReporter:
         if listed := _as_traced(live, traced, phase, batch):
             if refusal and refusal.reading:
                 listed = _oldest(listed, refusal.reading.live_bytes)
+            elif reading:  # it was taken after the trace had let go
+                reading = msgspec.structs.replace(reading, live_bytes=reading.live_bytes + held)
             sizes = _sizes(listed if refusal else listed + late)  # as in the reading
             listed += late
             if trace and reading and (gone := reading.live_bytes - sizes.total()) > 0:

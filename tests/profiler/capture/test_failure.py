@@ -557,3 +557,12 @@ def test_what_is_made_after_the_refusal_was_not_live_at_it():
     failure = report(profiler)["failure"]
     assert sum(failure["categories"].values()) == failure["live_bytes"]
     assert failure["categories"]["activations"] == failure["tensors"][0]["bytes"] == MIB
+
+
+def test_what_a_trace_held_of_torch_func_was_live_when_the_host_refused():
+    model = nn.Linear(64, 4096)
+    with pytest.raises(MemoryError), MemProfiler(model) as profiler:
+        torch.func.grad(lambda x: model(x).relu().sum())(torch.ones(256, 64))
+        bytearray(2**60)
+    failure = report(profiler)["failure"]
+    assert sum(failure["categories"].values()) == failure["live_bytes"]
