@@ -85,10 +85,11 @@ def _around(
 ) -> Any:
     # The recomputation starts from these: by then, later calls may have moved the real ones on.
     estimates = _buffers(module, _refines_an_estimate) if refines else {}
-    run = functools.partial(_run, module, forward, {k: b.clone() for k, b in estimates.items()})
-    if torch.compiler.is_dynamo_compiling() or not torch.is_grad_enabled():
-        return checkpoint(functools.partial(run, {}), *args, use_reentrant=False, **kwargs)
-    run = functools.partial(run, _lent_weights(module))
+    copies = {key: buffer.clone() for key, buffer in estimates.items()}
+    plain = torch.compiler.is_dynamo_compiling() or not torch.is_grad_enabled()
+    run = functools.partial(_run, module, forward, copies, {} if plain else _lent_weights(module))
+    if plain:
+        return checkpoint(run, *args, use_reentrant=False, **kwargs)
     return checkpointed(module, run, args, kwargs, _starts_in_place(module))
 
 
