@@ -1,4 +1,4 @@
-"""The savings that a run has already, so that advice can leave them out."""
+"""What a run does already, so that advice can leave it out."""
 
 from dataclasses import replace
 
@@ -23,5 +23,6 @@ def with_savings(rank: Rank, failure: Failure) -> Start:
         "half": sum(b.bytes for b in activations if b.dtype in ("bfloat16", "float16")) > enough,
         "checkpointing": sum(b.bytes for b in activations if b.recomputed) > enough,
         "batch": usual and {shape[0] for shape in shapes if shape} == {1},
+        "trace": any((trace.mode, trace.step) == (mode, failure.step) for trace in rank.traces),
     }
     return replace(rank.start, savings=[*rank.start.savings, *filter(seen.get, seen)])

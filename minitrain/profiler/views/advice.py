@@ -75,8 +75,9 @@ def failure_advice(failure: Failure, start: Start) -> str | None:
     fused = "If the optimizer has fused=True, that saves its temporaries."
     unnamed = failure.mode == "train" and any(not block.category for block in failure.tensors)
     unnamed &= largest != "retained"  # which earlier steps made, so this one's trace cannot tell
+    unnamed &= start.traceable and "trace" not in start.savings  # as one that was cut short
     trace = f"A trace of the step names every tensor: profiler.trace=[{failure.step}]."
     unfused = failure.phase == "optimizer" and "fused" not in start.savings
     reducing = largest == "activations" and failure.phase == "backward" and "fsdp" in start.savings
-    parts = fused * unfused, fix, _FSDP_BACKWARD * reducing, trace * (unnamed and start.traceable)
+    parts = fused * unfused, fix, _FSDP_BACKWARD * reducing, trace * unnamed
     return " ".join(filter(None, parts)) or None
