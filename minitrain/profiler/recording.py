@@ -28,7 +28,7 @@ from minitrain.profiler.capture.tracing.other_profilers import OtherProfilers
 from minitrain.profiler.capture.unused_gradients import trainable_among, unused_gradients
 from minitrain.profiler.options import ProfilerOptions
 from minitrain.profiler.run.folder import RunFolder
-from minitrain.profiler.run.records import End, Failure, Heartbeat, Start, Step, Trace, gc_paused
+from minitrain.profiler.run.records import End, Failure, Heartbeat, Start, Step, gc_paused
 from minitrain.profiler.run.writer import RunWriter
 from minitrain.profiler.start import blind_spots, other_devices
 from minitrain.profiler.trace_starter import TraceStarter
@@ -226,7 +226,7 @@ class Recording:
             rank = f"rank {parallel.rank()}: " * (parallel.world_size() > 1)
             tqdm.write(f"minitrain: {rank}{plain(news)}", file=sys.stderr)
 
-    def _finish_trace(self, step: Step, seen: OpenStep, comparable: bool) -> Trace:
+    def _finish_trace(self, step: Step, seen: OpenStep, comparable: bool) -> None:
         """A failed step, or an evaluation's first, does not end as it began."""
         later = step.mode == "train" and step.step > self._first["train"]
         cut_short = self.phases.tracer is not None and not self.phases.tracer.recording
@@ -235,7 +235,6 @@ class Recording:
             self._failures.note_trace(trace, nodes, seen)
         elif cut_short:
             self._starter.after_cut()
-        return trace
 
     def close(self, error: BaseException | None) -> Failure | None:
         self._meter.watch(None, None)
@@ -249,16 +248,15 @@ class Recording:
             if error is not None:
                 seen.trained |= self._starter.rolls_out
                 seen.trained |= self.phases.was_to_train(seen, self.latest)
-                mode, trace, held = self._mode_of(seen), None, 0
+                mode, traced, held = self._mode_of(seen), None, 0
                 failure = Failure(self._counts[mode], mode, phase, type(error).__name__)
                 self._traces.give_up_if_foreign()
-                known = set(self._meter.blocks() if is_out_of_memory(error) else ())
                 began = seen.evaluated or seen.trained or is_out_of_memory(error)
                 if (tracer := self.phases.tracer) is not None and began:
-                    trace = self._finish_trace(Step(failure.step, mode, {}), seen, comparable=False)
-                    held = tracer.held_bytes
+                    self._finish_trace(Step(failure.step, mode, {}), seen, comparable=False)
+                    traced, held = tracer.whole, tracer.held_bytes
                 self._traces.cancel()
-                failure = self._failures.describe(error, failure, seen, trace, held, known)
+                failure = self._failures.describe(error, failure, seen, traced)
                 if failure.requested_bytes and held >= failure.requested_bytes:
                     self._writer.warn(
                         f"The trace of this step held {format_size(held)}, which may be why "

@@ -29,12 +29,6 @@ def curve(blocks: Iterable[Block], moments: int) -> list[int]:
     return list(itertools.accumulate(changes))
 
 
-def live_at(trace: Trace, moment: int) -> list[Block]:
-    """Largest first."""
-    live = [b for b in trace.blocks if b.start <= moment and (b.end is None or moment < b.end)]
-    return sorted(live, key=lambda block: -block.bytes)
-
-
 def phase_at(trace: Trace, moment: int) -> str:
     return trace.phases[bisect_right(trace.phases, moment, key=itemgetter(0)) - 1][1]
 
@@ -71,7 +65,7 @@ def find_peak(trace: Trace) -> Peak:
     moments = max((block.end or block.start for block in trace.blocks), default=0) + 1
     live = curve(trace.blocks, moments)
     moment = live.index(max(live))
-    return Peak(trace, live, moment, live[moment], phase_at(trace, moment), live_at(trace, moment))
+    return Peak(trace, live, moment, live[moment], phase_at(trace, moment), trace.live_at(moment))
 
 
 def highest_peak(peaks: list[Peak]) -> Peak | None:

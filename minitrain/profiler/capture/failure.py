@@ -5,27 +5,29 @@ import traceback
 from bisect import bisect_right
 from collections import Counter
 from dataclasses import replace
-from itertools import accumulate, islice
+from itertools import islice
 from typing import Any, NamedTuple
 
-import msgspec
 from torch import nn
 
 from minitrain.engine import autograd
 from minitrain.engine.nested import tensors_in
 from minitrain.profiler.capture.census import Census, Label, gradient_of
+from minitrain.profiler.capture.clock import now_ns
 from minitrain.profiler.capture.ddp_buckets import with_rebuilt_buckets
 from minitrain.profiler.capture.meters import Reading
 from minitrain.profiler.capture.out_of_memory import is_of_the_host, is_out_of_memory
 from minitrain.profiler.capture.phases import OpenStep
 from minitrain.profiler.capture.source import is_users, source
 from minitrain.profiler.capture.tracing.places import Place
+from minitrain.profiler.capture.tracing.tracer import WholeTrace
 from minitrain.profiler.run.records import FAILURE_TENSORS, Block, Failure, Trace, bytes_by, lineage
 
 _NEARBY = 50  # autograd nodes searched for a parameter
 
 
 class _Refusal(NamedTuple):
+    time: int
     size: int
     reading: Reading | None
     node: tuple[str, int] | None  # name and number
@@ -57,33 +59,13 @@ def _sizes(blocks: list[Block]) -> Counter[str]:
     return bytes_by(blocks, lambda block: block.category)
 
 
-def _as_traced(live: int, traced: list[Block], phase: str, batch: int) -> list[Block]:
-    if sum(b.bytes for b in traced) != live:  # none, or cut short
-        return []
-
-    def category(block: Block) -> str:
-        if block.start and block.category == "retained":  # it outlived a step that ended early
-            return _made_in(phase)
-        if not block.start and block.category == "inputs" and block.bytes > batch:
-            return "retained"  # the loss reads it, but a smaller batch would not shrink it
-        return block.category
-
-    return [block._replace(category=category(block)) for block in traced]
-
-
-def _oldest(blocks: list[Block], size: int) -> list[Block]:
-    """Those that fit in `size`. The rest were made after the refusal, as by a `finally`."""
-    blocks = sorted(blocks, key=lambda block: block.start)
-    return blocks[: bisect_right(list(accumulate(block.bytes for block in blocks)), size)]
-
-
-def _unwound(blocks: list[Block], size: int, phase: str) -> list[Block]:
-    """The last blocks to be freed, if they add up to `size`."""
-    freed = sorted((b for b in blocks if b.end is not None), key=lambda block: -(block.end or 0))
-    totals = list(accumulate(block.bytes for block in freed))
-    count = totals.index(size) + 1 if size in totals else 0
-    named = {"temporaries": _made_in(phase)}  # as in the totals
-    return [b._replace(category=named.get(b.category, b.category)) for b in freed[:count]]
+def _as_failed(block: Block, phase: str, batch: int) -> Block:
+    """A trace takes its step for a whole one."""
+    if block.category == "temporaries" or (block.start and block.category == "retained"):
+        return block._replace(category=_made_in(phase))
+    if not block.start and block.category == "inputs" and block.bytes > batch:
+        return block._replace(category="retained")  # a smaller batch would not shrink it
+    return block
 
 
 class FailureReporter:
@@ -116,6 +98,7 @@ class FailureReporter:
         """The allocator calls this before the error unwinds: after that, the node is unknown."""
         node = autograd.running_node()
         self._refusal = _Refusal(
+            now_ns(),
             size,
             self._census.meter.read(reset_peak=False),
             node and (autograd.node_name(node), autograd.node_number(node)),
@@ -123,75 +106,71 @@ class FailureReporter:
         )
 
     def describe(
-        self,
-        error: BaseException,
-        where: Failure,
-        seen: OpenStep,
-        trace: Trace | None,
-        held: int,
-        known: set[int],
+        self, error: BaseException, where: Failure, seen: OpenStep, traced: WholeTrace | None
     ) -> Failure:
-        """`trace` is that of the step that failed, if it has one. Its end freed `held` bytes.
-
-        `known` is the addresses that the meter counted when the error arrived, before any search.
-        """
-        mode, phase = where.mode, where.phase
+        """`traced` is of the step that failed."""
         text = traceback.format_exception_only(error)[0].strip().partition("\n")[0][:500]
         module, line = self._from_traceback(error)
+        failure = replace(where, error=text, module=module, source=line)
         if not is_out_of_memory(error):
-            return replace(where, error=text, module=module, source=line)
+            return failure
+        failure = replace(failure, out_of_memory=True)
         if is_of_the_host(error) and self._census.meter.device.type != "cpu":
             text = f"It is the host's memory that ran out, not the device's. {text}"
-            return replace(where, error=text, out_of_memory=True, module=module, source=line)
+            return replace(failure, error=text)
         refusal = self._refusal if not isinstance(error, MemoryError) else None
-        if refusal is not None and refusal.node is not None and module is None:
-            owners = {id(parameter): owner for parameter, owner in self._census.parameters()}
-            module = owners.get(refusal.parameter or 0)
-            call, offset = _position(refusal.node[1], seen)
-            call = min(call, max(self._nodes, default=(0, 0))[0])  # this step may have more calls
-            name, place = self._nodes.get((call, offset), (None, Place()))
-            if name == refusal.node[0] and (trace is not None or self._was_traced(module)):
-                module, line = place.module, place.source or line
+        if refusal is not None and module is None:
+            failure = self._in_backward(failure, refusal, seen, traced is not None)
         stated = re.search(r"allocate (\d+) bytes", text)
         requested = refusal.size if refusal else stated and int(stated[1])
-        self._census.search()
-        roles = self._census.roles()
-        described = self._census.describe(self._census.meter.blocks(), roles)
-        blocks = list(described.values())
-        reading = refusal.reading if refusal else self._census.meter.read(reset_peak=False)
-        batch, _ = seen.batch(mode)
-        traced = [block for block in trace.blocks if block.end is None] if trace else []
-        traced = with_rebuilt_buckets(traced, self._bucket_bytes)
-        # Tensors from outside the allocator, such as NumPy's, that only a search has shown.
-        late = [described[at] for at in described.keys() - known - roles.keys()] if reading else []
-        live = _sizes(blocks).total() - _sizes(late).total() + held
-        if listed := _as_traced(live, traced, phase, batch):
-            if refusal and refusal.reading:
-                listed = _oldest(listed, refusal.reading.live_bytes)
-            elif reading:  # it was taken after the trace had let go
-                reading = msgspec.structs.replace(reading, live_bytes=reading.live_bytes + held)
-            sizes = _sizes(listed if refusal else listed + late)  # as in the reading
-            listed += late
-            if trace and reading and (gone := reading.live_bytes - sizes.total()) > 0:
-                sizes[_made_in(phase)] += gone  # freed as the error unwound
-                listed += _unwound(trace.blocks, gone, phase)
-            categories = {"retained": 0, "inputs": 0, _made_in(phase): 0, **sizes}
-        else:
-            categories = self._categories(blocks, reading, phase, batch)
+        return self._with_live(replace(failure, requested_bytes=requested), refusal, seen, traced)
+
+    def _in_backward(
+        self, failure: Failure, refusal: _Refusal, seen: OpenStep, is_traced: bool
+    ) -> Failure:
+        """No traceback shows a node's module and line: a trace does, or else a parameter nearby."""
+        if refusal.node is None:
+            return failure
+        owners = {id(parameter): owner for parameter, owner in self._census.parameters()}
+        owner = owners.get(refusal.parameter or 0)
+        call, offset = _position(refusal.node[1], seen)
+        call = min(call, max(self._nodes, default=(0, 0))[0])  # this step may have more calls
+        name, place = self._nodes.get((call, offset), (None, Place()))
+        if name == refusal.node[0] and (is_traced or self._was_traced(owner)):
+            return replace(failure, module=place.module, source=place.source or failure.source)
+        return replace(failure, module=owner)
+
+    def _with_live(
+        self, failure: Failure, refusal: _Refusal | None, seen: OpenStep, traced: WholeTrace | None
+    ) -> Failure:
+        census, phase = self._census, failure.phase
+        census.search()
+        roles = census.roles()
+        found = census.describe(census.meter.blocks(), roles)
+        reading = refusal.reading if refusal else census.meter.read(reset_peak=False)
+        batch, _ = seen.batch(failure.mode)
+        if traced is None:
+            categories = self._categories([*found.values()], reading, phase, batch)
             # A block that has no role may be this step's or an earlier one's.
-            listed = [b._replace(category="") if b.category == "retained" else b for b in blocks]
-        largest = sorted(listed, key=lambda block: -block.bytes)[:FAILURE_TENSORS]
+            listed = [
+                b._replace(category="") if b.category == "retained" else b for b in found.values()
+            ]
+        else:
+            # Since a refusal, the error has freed some tensors, and a `finally` may have made some.
+            listed = traced.live_at(refusal.time if refusal else now_ns())
+            listed = with_rebuilt_buckets(listed, self._bucket_bytes)
+            listed = [_as_failed(block, phase, batch) for block in listed]
+            # Tensors from outside the allocator, such as NumPy's, that only a search has shown.
+            late = [block for at, block in found.items() if at not in traced.addresses]
+            sizes = _sizes(listed if refusal else listed + late)  # as in the reading
+            sizes[_made_in(phase)] += max(0, reading.live_bytes - sizes.total()) if reading else 0
+            categories, listed = {"retained": 0, "inputs": 0, **sizes}, listed + late
         return replace(
-            where,
-            error=text,
-            out_of_memory=True,
-            module=module,
-            source=line,
-            requested_bytes=requested,
-            live_bytes=reading and reading.live_bytes,
+            failure,
+            live_bytes=reading and (sum(categories.values()) if traced else reading.live_bytes),
             reserved_bytes=reading and reading.reserved_bytes,
             categories=categories,
-            tensors=largest,
+            tensors=sorted(listed, key=lambda block: -block.bytes)[:FAILURE_TENSORS],
         )
 
     def _was_traced(self, owner: str | None) -> bool:

@@ -133,6 +133,11 @@ class Trace:
     notes: list[str] = field(default_factory=list)
     running_sum: str | None = None  # the line that adds this step's graph to earlier steps'
 
+    def live_at(self, moment: int) -> list[Block]:
+        """Largest first."""
+        live = [b for b in self.blocks if b.start <= moment and (b.end is None or moment < b.end)]
+        return sorted(live, key=lambda block: -block.bytes)
+
 
 @dataclass(frozen=True, slots=True)
 class Failure:

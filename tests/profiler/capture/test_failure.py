@@ -1,8 +1,10 @@
 import gc
+import itertools
 import re
 import signal
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from minitrain.cli import main
 from minitrain.profiler import MemProfiler
+from minitrain.profiler.capture.tracing import tracer
 from minitrain.profiler.run.records import Block, Failure, Start
 from minitrain.profiler.views.advice import failure_advice
 from tests import models
@@ -566,3 +569,75 @@ def test_what_a_trace_held_of_torch_func_was_live_when_the_host_refused():
         bytearray(2**60)
     failure = report(profiler)["failure"]
     assert sum(failure["categories"].values()) == failure["live_bytes"]
+
+
+@pytest.mark.parametrize("ask", [lambda: torch.empty(2**30), lambda: bytearray(2**60)])
+def test_garbage_that_is_collected_after_a_traced_failure_is_named_in_it(ask):
+    def litter():
+        cycle = [torch.ones(8 * MIB)]
+        cycle.append(cycle)
+
+    model = nn.Sequential(*[nn.Tanh()] * 2000)  # so long that reading its trace sets off gc
+    profiler = MemProfiler(model, limit="1GiB")
+    with pytest.raises((torch.OutOfMemoryError, MemoryError)), profiler:
+        model(torch.ones(64))
+        gc.collect()
+        litter()
+        ask()
+    failure = report(profiler)["failure"]
+    assert failure["tensors"][0]["bytes"] == 32 * MIB
+    assert failure["tensors"][0]["source"].endswith(line_of(litter, "ones"))
+    assert sum(failure["categories"].values()) == failure["live_bytes"] == 32 * MIB
+
+
+def test_a_busy_thread_does_not_hide_what_the_error_freed_as_it_unwound():
+    def churn():
+        while not stop.is_set():
+            held[:] = [torch.empty(next(sizes))]
+
+    def run(step):
+        hidden = model(torch.ones(64, 64))
+        return [hidden * n if n < 5 else torch.empty(2**30) for n in range(6)]
+
+    model, stop, held, sizes = nn.Linear(64, 4096), threading.Event(), [], itertools.cycle(b"abc")
+    thread = threading.Thread(target=churn)
+    thread.start()
+    try:
+        failure, _ = fails(model, None, run)
+    finally:
+        stop.set()
+        thread.join()
+    assert [t["bytes"] for t in failure["tensors"] if t["op"] == "aten::mul"] == [MIB] * 5
+    assert sum(failure["categories"].values()) == failure["live_bytes"]
+
+
+NUMPY_AND_NO_COMPILER = """
+import numpy, torch
+from minitrain.profiler import MemProfiler
+model = torch.nn.Linear(64, 4096)
+with MemProfiler(model, log_dir="run"):
+    data = torch.from_numpy(numpy.zeros(2**20))
+    output = model(torch.ones(64, 64))
+    torch.empty(2**58)
+"""
+
+
+def test_with_no_compiler_a_traced_failure_names_its_tensors_and_numpys(tmp_path):
+    python("-c", NUMPY_AND_NO_COMPILER, check=False, PATH="", CXX="", XDG_CACHE_HOME=str(tmp_path))
+    failure = report("run")["failure"]
+    largest = {(t["bytes"], t["category"], t["op"]) for t in failure["tensors"][:3]}
+    assert {(8 * MIB, "retained", None), (MIB, "activations", "aten::linear")} < largest
+    assert failure["live_bytes"] is None and failure["categories"]["retained"] == 8 * MIB
+
+
+def test_a_step_whose_trace_was_cut_short_is_not_advised_to_trace(monkeypatch, capsys):
+    def run(step):
+        scores = model(torch.ones(256, 64))
+        torch.empty(2**30)
+        scores.sum().backward()
+
+    monkeypatch.setattr(tracer, "MAX_ALLOCATIONS", 100)
+    model = mlp(64, 100)
+    failure, _ = fails(model, None, run, trace=[0])
+    assert not failure["tensors"][0]["category"]
+    assert "profiler.trace=[0]" not in capsys.readouterr().err

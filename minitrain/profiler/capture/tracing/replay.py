@@ -52,7 +52,7 @@ class Replay:
     ) -> None:
         self._places, self._padding, self._mapped = places, padding, events.mapped
         self._phases, self._phase_times = phases, [when for when, _ in phases]
-        self._times: list[int] = []  # of moments 1, 2, ...
+        self.times: list[int] = []  # of moments 1, 2, ...
         self._live = {a: _Draft(0, block.bytes, inherited=block) for a, block in before.items()}
         self._drafts = list(self._live.values())
         self._operands: tuple[Op | None, list[Use]] = (None, [])
@@ -83,7 +83,7 @@ class Replay:
         return [Span(self._moment(when), module, kind) for when, module, kind in firsts]
 
     def _moment(self, when: int) -> int:
-        return bisect_right(self._times, when) + 1
+        return bisect_right(self.times, when) + 1
 
     def _phase(self, when: float) -> str:
         return self._phases[bisect_right(self._phase_times, when) - 1][1]
@@ -94,12 +94,12 @@ class Replay:
             if size == old.size and op is None:
                 return  # a meter without counters has adopted what the recorder saw being made
             # A second allocation here means that the free was not reported.
-            self._times.append(when)
-            old.end, old.died = len(self._times), when
+            self.times.append(when)
+            old.end, old.died = len(self.times), when
             del self._live[address]
         if size > 0:
-            self._times.append(when)
-            draft = self._live[address] = _Draft(len(self._times), size, when, op, cast)
+            self.times.append(when)
+            draft = self._live[address] = _Draft(len(self.times), size, when, op, cast)
             if op is None:  # a worker's batch is adopted some lines after it arrives
                 draft.born = min(when, self._mapped.get(address, when))
             if op is self._operands[0]:

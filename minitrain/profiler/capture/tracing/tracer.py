@@ -1,8 +1,9 @@
 """Trace one step: every allocation and free, joined to modules, lines and what each tensor is."""
 
 import functools
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -30,6 +31,15 @@ _CHECK_EVERY = 64  # module calls
 _LOOSE = ("inputs", "activations", "temporaries", "retained", "buffers")  # a step may add to these
 
 
+class WholeTrace(NamedTuple):
+    trace: Trace
+    times: list[int]  # of moments 1, 2, ...
+    addresses: set[int]  # of the blocks that were live at its end
+
+    def live_at(self, when: int) -> list[Block]:
+        return self.trace.live_at(bisect_right(self.times, when))
+
+
 class Tracer:
     """Traces from creation until `finish`, `cancel` or `abandon`."""
 
@@ -50,6 +60,7 @@ class Tracer:
         self.on_long_start: Callable[[], None] | None = None  # before any module has run
         self.in_set_up = False  # then far fewer allocations make it long
         self.nodes: dict[int, tuple[str, Place]] = {}
+        self.whole: WholeTrace | None = None  # after `finish`, unless it was cut short
         reading = self._meter.read(reset_peak=False)
         if reading is None:
             census.search()  # a meter without counters knows only what it is shown
@@ -175,6 +186,7 @@ class Tracer:
         phases, spans = replay.phases(), replay.spans()
         trace = Trace(step, mode, blocks, phases, spans, notes=self._notes, running_sum=total)
         if whole:
+            self.whole = WholeTrace(trace, replay.times, set(live))
             survivors = self._identify_survivors(blocks, live)
             freed = [b for b in blocks if not b.start and b.end and b.category in _LOOSE]
             if inspect(len(survivors) - len(freed)):
