@@ -3,7 +3,7 @@
 A false alarm costs more than a miss, so each rule asks for a clear margin.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from minitrain.profiler.analysis.buildup import find_buildup
 from minitrain.profiler.analysis.finding import Finding, at, notable
@@ -93,9 +93,14 @@ def _optimizer_peak(rank: Rank, peak: Peak) -> Iterator[Finding]:
 
 
 def _less_scratch(scratch: list[Block]) -> str:
-    sparse = sum(block.bytes for block in scratch if block.op in _SPARSE_OPS)
-    if sparse > sum(block.bytes for block in scratch) / 2:
+    def mostly(ops: Container[str | None]) -> bool:
+        return 2 * sum(b.bytes for b in scratch if b.op in ops) > sum(b.bytes for b in scratch)
+
+    if mostly(_SPARSE_OPS):
         return "With sparse gradients, they follow the rows that a step looks up: shrink the batch."
+    # Only on a sparse tensor does an op in place make indices.
+    if mostly({b.op for b in scratch if b.dtype == "int64" and (b.op or "").endswith("_")}):
+        return "They are copies of its sparse state: use SGD without momentum."
     fused = "Give it fused=True, if it has that option"
     if any("_foreach" in (block.op or "") for block in scratch):
         return f"{fused}, or foreach=False."

@@ -946,6 +946,14 @@ def test_a_sparse_optimizers_peak_follows_the_batch_and_the_advice_says_so(kind)
     assert scratch(8192) == pytest.approx(2 * scratch(4096), rel=0.01)
 
 
+@pytest.mark.parametrize("foreach", [False, True])
+def test_sparse_momentum_is_not_told_to_fuse_which_torch_refuses(foreach):
+    model, ids = nn.EmbeddingBag(8192, 32, sparse=True), torch.arange(8192).view(-1, 8)
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9, foreach=foreach)
+    message = only(loop(model, optimizer, lambda m: m(ids).sum(), 12), "optimizer_peak")["message"]
+    assert "without momentum" in message and "fused" not in message
+
+
 def test_a_dense_weight_beside_sparse_ones_is_not_told_to_shrink_the_batch():
     model = nn.ModuleList([nn.EmbeddingBag(8192, 32, sparse=True), nn.Linear(32, 2**16, False)])
     ids, optimizer = torch.arange(8192).view(-1, 8), torch.optim.Adagrad(model.parameters())
