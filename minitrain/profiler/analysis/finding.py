@@ -16,8 +16,14 @@ class Finding:
     message: str
 
 
+def file_name(source: str) -> str:
+    """Without its folders, but for the package of an `__init__.py`, which alone says nothing."""
+    folder, name = os.path.split(source)
+    return os.path.join(os.path.basename(folder), name) if name.startswith("__init__.py") else name
+
+
 def short_source(source: str) -> str:
-    return os.path.basename(source) if os.path.isabs(source) else source
+    return file_name(source) if os.path.isabs(source) else source
 
 
 def at(source: str | None) -> str:

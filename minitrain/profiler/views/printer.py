@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from minitrain.printable import plain
-from minitrain.profiler.analysis.finding import Finding
+from minitrain.profiler.analysis.finding import Finding, file_name
 from minitrain.profiler.analysis.modules import fold
 from minitrain.profiler.analysis.peak import Peak
 from minitrain.profiler.run.records import FAILURE_TENSORS, Block, Failure, Start, Step
@@ -73,7 +73,7 @@ class Printer:
         groups: dict[tuple[Any, ...], list[Block]] = {}
         for block in blocks:
             category = block.category + " (recomputed)" * block.recomputed
-            place = (fold(block.module or ""), _op(block), _file(block.source))
+            place = (fold(block.module or ""), _op(block), file_name(block.source or ""))
             groups.setdefault((block.bytes, _shape(block), category, place), []).append(block)
         rows = []
         for (size, shape, category, place), alike in itertools.islice(groups.items(), ROWS):
@@ -144,8 +144,3 @@ def _shape(block: Block) -> str:
 
 def _op(block: Block) -> str | None:
     return block.op and block.op.removeprefix("aten::")
-
-
-def _file(source: str | None) -> str | None:
-    parts = 2 if source and "/__init__.py:" in source else 1  # that name alone says nothing
-    return source and "/".join(source.split("/")[-parts:])

@@ -7,6 +7,7 @@ from torch import nn
 
 from minitrain.cli import main
 from minitrain.profiler import MemProfiler
+from minitrain.profiler.analysis.finding import at
 from minitrain.profiler.run.folder import RunFolder
 from minitrain.profiler.run.records import End, Failure, Start, Step
 from minitrain.profiler.run.writer import RunWriter
@@ -197,3 +198,4 @@ def test_a_line_in_a_packages_init_is_shown_with_its_package(capsys):
         profiler.step()
     profiler.show()
     assert "empty vision/__init__.py:1" in " ".join(capsys.readouterr().out.split())
+    assert at("/code/vision/__init__.py:1") == " at vision/__init__.py:1"
