@@ -3,6 +3,7 @@
 import difflib
 import re
 
+from minitrain.profiler.analysis.finding import file_name
 from minitrain.profiler.analysis.modules import fold
 from minitrain.profiler.run.records import Trace
 
@@ -23,17 +24,25 @@ def moved_lines(base: Trace, new: Trace) -> dict[str, str]:
 
 
 def _successors(before: dict[str, _Lines], after: dict[str, _Lines]) -> dict[str, str]:
-    """The new name of each file. A notebook's cell is the one that does the most of its work."""
+    """The new name of each file: its own, or else the one of its kind that does most of its work.
+
+    A notebook's cell has a new number in each run, and a file's folder depends on where it ran.
+    """
     found = {file: file for file in before.keys() & after.keys() if not _CELL.fullmatch(file)}
     old, new = (
-        {file: frozenset().union(*own[file].values()) for file in own if _CELL.fullmatch(file)}
+        {file: frozenset().union(*own[file].values()) for file in own.keys() - found.keys()}
         for own in (before, after)
     )
-    shared = [(len(old[a] & new[b]), a == b, a, b) for a in old for b in new]
-    for count, _, cell, now in sorted(shared, reverse=True):
-        if count and cell not in found and now not in found.values():
-            found[cell] = now
+    pairs = ((a, b) for a in old for b in new if _kind(a) == _kind(b))
+    shared = [(len(old[a] & new[b]), a == b, a, b) for a, b in pairs]
+    for count, _, file, now in sorted(shared, reverse=True):
+        if count and file not in found and now not in found.values():
+            found[file] = now
     return found
+
+
+def _kind(file: str) -> str:
+    return "a cell" if _CELL.fullmatch(file) else file_name(file)
 
 
 def _files(trace: Trace) -> dict[str, _Lines]:

@@ -112,3 +112,29 @@ def test_peaks_of_different_kinds_of_step_are_said_to_be_so(capsys):
             new == "tested",
             new == "short",
         )
+
+
+def test_a_file_is_the_same_from_another_working_folder(capsys, monkeypatch, tmp_path):
+    scope = {}
+    exec(compile(NET, tmp_path / write("net.py", NET), "exec"), scope)
+    for name, folder in (("base", tmp_path), ("new", tmp_path / "base")):
+        monkeypatch.chdir(folder)
+        model = scope["Net"](8, 1024)
+        optimizer = torch.optim.SGD(model.parameters())
+        loop(model, optimizer, lambda m: m(torch.ones(256, 8)), log_dir=tmp_path / name)
+    main(["diff", str(tmp_path / "base"), str(tmp_path / "new"), "--json"])
+    rows = json.loads(capsys.readouterr().out)["sources"]
+    (row,) = [row for row in rows if row["name"].endswith("net.py:4")]
+    assert row["base"] == row["new"] >= 3 * MIB
+
+
+def test_files_of_one_name_are_not_taken_for_each_other():
+    def trace(*places):
+        return Trace(
+            0, "train", [Block(1, 2, 8, "activations", "", *own) for own in places], [], []
+        )
+
+    kept = ("mm", "a/net.py:3")
+    assert moved_lines(trace(kept, ("mm", "b/net.py:3")), trace(kept)) == {}
+    assert moved_lines(trace(kept), trace(("add", "b/net.py:3"))) == {}
+    assert moved_lines(trace(("mm", "a/__init__.py:3")), trace(("mm", "b/__init__.py:3"))) == {}
