@@ -3,21 +3,17 @@
 import contextlib
 import inspect
 import itertools
-import multiprocessing
-import os
-import signal
-import sys
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy
 import torch
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import IterableDataset, default_collate
 
 from minitrain.engine import parallel
 from minitrain.engine.nested import unchanged
 from minitrain.trainer.randomness import Seeded, seed_everything
+from minitrain.trainer.workers import ShieldedLoader, start_method
 
 
 def length_of(data: Any) -> int | None:
@@ -63,27 +59,6 @@ class _Fetch:
         return self.collate([self.dataset[index] for index in indices])
 
 
-def _start_worker(_number: int) -> None:
-    """A signal to the whole job is the parent's to handle: it may want one more batch to save."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if sys.platform == "linux":
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        threading.Thread(target=_exit_when_parent_asks, daemon=True).start()
-
-
-def _exit_when_parent_asks() -> None:
-    parent = multiprocessing.parent_process()
-    while parent and signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent.pid:
-        pass
-    os._exit(0)
-
-
-def _start_method() -> str | None:
-    """Python 3.14's forkserver would import torch and copy the data, for each worker and epoch."""
-    default = multiprocessing.get_start_method(allow_none=True) in (None, "forkserver")
-    return "fork" if default and sys.platform == "linux" and sys.version_info >= (3, 14) else None
-
-
 class Loader:
     """The loader of a config. It draws nothing from the global random state."""
 
@@ -107,16 +82,16 @@ class Loader:
             dataset if shuffle and isinstance(dataset, IterableDataset) else None
         )
         options: dict[str, Any] = {"num_workers": num_workers, "pin_memory": pin_memory}
-        options |= {"generator": self._generator, "worker_init_fn": _start_worker}
-        options["multiprocessing_context"] = _start_method() if num_workers else None
+        options["generator"] = self._generator
+        options["multiprocessing_context"] = start_method() if num_workers else None
         if isinstance(dataset, IterableDataset):
-            self.inner = DataLoader(
+            self.inner = ShieldedLoader(
                 dataset, batch_size, collate_fn=collate, drop_last=drop_last, **options
             )
         else:
             self._batches = _Batches(len(dataset), self.stride, shuffle, drop_last, seed)
             fetch: Any = _Fetch(dataset, collate)
-            self.inner = DataLoader(
+            self.inner = ShieldedLoader(
                 fetch, None, sampler=self._batches, collate_fn=unchanged, **options
             )
 
