@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy
@@ -78,7 +78,7 @@ class Loader:
         self.stride = batch_size * parallel.world_size()
         self._epoch = -1  # a test loader's stays so
         self._batches: _Batches | None = None
-        self._shuffled_stream = (
+        self.shuffled_stream: Any = (
             dataset if shuffle and isinstance(dataset, IterableDataset) else None
         )
         options: dict[str, Any] = {"num_workers": num_workers, "pin_memory": pin_memory}
@@ -114,17 +114,26 @@ class Loader:
         """Every rank reads the whole stream and takes its turn."""
         return itertools.islice(self.inner, parallel.rank(), None, parallel.world_size())
 
-    def tell_stream(self, epoch: int) -> None:
-        tell: Any = getattr(self._shuffled_stream, "set_epoch", None)
-        try:
-            inspect.signature(tell).bind(epoch)
-        except TypeError:  # it has none, or one that needs more
-            return
-        tell(epoch)
-
     def seek(self, epoch: int, samples: int) -> None:
         """Make the next pass one of `epoch`, from `samples` into it if the data is indexed."""
         self._generator.manual_seed(self._seed + epoch)
         self._epoch = epoch
         if self._batches is not None:
             self._batches.epoch, self._batches.skip = epoch, samples
+
+
+def samplers_of(loader: Iterable[Any]) -> list[Any]:
+    """Its sampler and batch sampler, and then the ones that those draw from. Some are None."""
+    outer = [getattr(loader, name, None) for name in ("sampler", "batch_sampler")]
+    return [*outer, *(getattr(own, "sampler", None) for own in outer)]
+
+
+def tell_epoch(loader: Iterable[Any], epoch: int) -> None:
+    """Only the outermost that has `set_epoch` is told: it may tell the others in its own way."""
+    for owner in [loader.shuffled_stream] if isinstance(loader, Loader) else samplers_of(loader):
+        try:
+            inspect.signature(owner.set_epoch).bind(epoch)
+        except (AttributeError, TypeError):  # it has none, or one that needs more
+            continue
+        owner.set_epoch(epoch)
+        return

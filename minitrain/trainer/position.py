@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from torch.utils.weak import WeakIdKeyDictionary
 
 from minitrain.engine import parallel
-from minitrain.trainer.data import Loader
+from minitrain.trainer.data import Loader, samplers_of
 from minitrain.trainer.randomness import random_state, set_random_state
 
 _TOKENS = WeakIdKeyDictionary()
@@ -25,9 +25,7 @@ def token_of(loader: Iterable[Any]) -> object:
 
 
 def _generators(loader: Iterable[Any]) -> list[torch.Generator]:
-    samplers = [getattr(loader, name, None) for name in ("sampler", "batch_sampler")]
-    owners = loader, *samplers, *(getattr(own, "sampler", None) for own in samplers)
-    found = (getattr(owner, "generator", None) for owner in owners)
+    found = (getattr(owner, "generator", None) for owner in (loader, *samplers_of(loader)))
     return list(dict.fromkeys(own for own in found if isinstance(own, torch.Generator)))
 
 
@@ -78,7 +76,7 @@ class Position:
             set_random_state(self.saved_state)
         if not isinstance(loader, Loader):
             self.stride = 0
-            return self._replay(loader, epoch)
+            return self._replay(loader)
         loader.seek(epoch, self.samples)
         if loader.indexed:
             self.stride = loader.stride
@@ -86,13 +84,11 @@ class Position:
         if self.stride or not self.batches:
             self.stride, self.samples = loader.stride, self.batches * loader.stride
         elif parallel.world_size() == 1:  # with no stride saved, it drew from the global state
-            return self._replay(loader.inner, epoch)
-        return self._replay(loader, epoch)
+            return self._replay(loader.inner)
+        return self._replay(loader)
 
-    def _replay(self, loader: Iterable[Any], epoch: int) -> Iterator[Any]:
+    def _replay(self, loader: Iterable[Any]) -> Iterator[Any]:
         """Read up to this position, from the random state that the epoch was shuffled with."""
-        if hasattr(sampler := getattr(loader, "sampler", None), "set_epoch"):
-            sampler.set_epoch(epoch)  # type: ignore[union-attr]
         if not self.batches or self.first_state is None:
             self.first_state = _order_state(loader)
             return iter(loader)

@@ -18,7 +18,7 @@ from minitrain.profiler.mem_profiler import claim_for_job, recording_profiler
 from minitrain.profiler.run.folder import RunFolder
 from minitrain.trainer import checkpoint
 from minitrain.trainer.changed_settings import group_setup
-from minitrain.trainer.data import Loader, length_of
+from minitrain.trainer.data import length_of, tell_epoch
 from minitrain.trainer.dispatch import Dispatcher
 from minitrain.trainer.hooks import (
     AccuracyHook,
@@ -167,8 +167,7 @@ class Trainer:
     def _train_epoch(self, loader: Iterable[Any], done: Callable[[], bool]) -> None:
         self.engine.train()
         self._set_mode("train")
-        if isinstance(loader, Loader):  # first, so that a hook may tell it otherwise
-            loader.tell_stream(self.states["epoch"])
+        tell_epoch(loader, self.states["epoch"])  # first, so that a hook may tell it otherwise
         self._dispatcher.call("before_train_epoch", self)
         batches = self._position.start(loader, self.states["epoch"])
         while not done() and self._step("train", batches):

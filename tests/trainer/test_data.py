@@ -6,8 +6,13 @@ import time
 import psutil
 import pytest
 import torch
+from torch import nn
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Sampler, TensorDataset
 
+from minitrain.engine import Engine
+from minitrain.trainer import Trainer
 from minitrain.trainer.data import Loader
+from minitrain.trainer.hooks import BaseHook
 from tests.helpers import python
 
 
@@ -57,3 +62,51 @@ print(int(next(batches)))
 """
     result = python("-c", code)
     assert not psutil.pid_exists(int(result.stdout)) and not result.stderr
+
+
+class InEpochs(Sampler):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter(BatchSampler(in_epoch(self.epoch), 4, False))
+
+
+def in_epoch(epoch):
+    sampler = DistributedSampler(range(12), 1, 0)
+    sampler.set_epoch(epoch)
+    return sampler
+
+
+def trained_order(loader, hooks=(), **options):
+    model, seen = nn.Linear(1, 1), []
+    model.register_forward_pre_hook(lambda _, args: seen.extend(args[0].flatten().int().tolist()))
+    engine = Engine(model, torch.optim.SGD(model.parameters(), 0), nn.MSELoss())
+    Trainer(engine, hooks, log_dir="run").fit(loader, **options)
+    return seen
+
+
+NUMBERS = TensorDataset(torch.arange(12.0)[:, None], torch.zeros(12, 1))
+SAMPLED = {
+    "sampler": lambda: {"batch_size": 4, "sampler": in_epoch(0)},
+    "inner": lambda: {"batch_sampler": BatchSampler(in_epoch(0), 4, False)},
+    "batch sampler": lambda: {"batch_sampler": InEpochs()},
+    "unbatched": lambda: {"batch_size": None, "sampler": BatchSampler(in_epoch(0), 4, False)},
+}
+
+
+@pytest.mark.parametrize("kind", SAMPLED)
+def test_a_sampler_is_told_each_epoch_wherever_the_loader_has_it(kind):
+    seen = trained_order(DataLoader(NUMBERS, **SAMPLED[kind]()), epochs=3)
+    assert seen == [*in_epoch(0), *in_epoch(1), *in_epoch(2)]
+
+
+def test_a_hook_may_tell_a_sampler_another_epoch():
+    class Later(BaseHook):
+        def before_train_epoch(self, trainer):
+            loader.batch_sampler.set_epoch(7)
+
+    loader = DataLoader(NUMBERS, batch_sampler=InEpochs())
+    assert trained_order(loader, [Later()]) == [*in_epoch(7)]
