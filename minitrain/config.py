@@ -49,6 +49,7 @@ class DataConfig(_Section):
     test_collate_fn: str | dict[str, Any] | None = None
     num_workers: Annotated[int, Field(ge=0), _Number] = 0
     pin_memory: bool = False
+    stream_is_split: bool = False
 
 
 class EngineConfig(_Section):

@@ -162,6 +162,7 @@ class Job:
             collate=self.collate(split),
             num_workers=data.num_workers,
             pin_memory=data.pin_memory and self.device.type == "cuda",
+            stream_is_split=data.stream_is_split,
         )
 
     def collate(self, split: str = "train") -> Callable[[list[Any]], Any]:

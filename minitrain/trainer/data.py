@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import itertools
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -11,9 +12,14 @@ import torch
 from torch.utils.data import IterableDataset, default_collate
 
 from minitrain.engine import parallel
-from minitrain.engine.nested import unchanged
+from minitrain.engine.nested import tensors_in, unchanged
 from minitrain.trainer.randomness import Seeded, seed_everything
 from minitrain.trainer.workers import ShieldedLoader, start_method
+
+_UNLIKE = (
+    "The ranks' streams begin with different batches, so taking turns in them loses samples. If "
+    "each rank has a part of its own, set data.stream_is_split=true. Otherwise, seed them alike."
+)
 
 
 def length_of(data: Any) -> int | None:
@@ -59,6 +65,18 @@ class _Fetch:
         return self.collate([self.dataset[index] for index in indices])
 
 
+def _warn_unless_alike(batches: Iterator[Any]) -> Iterator[Any]:
+    """The same batches, once the ranks have compared their first."""
+    first = list(itertools.islice(batches, 1))
+    # As text they are short, and rounded: nodes with other processors may differ in the last bit.
+    own = sorted(map(str, tensors_in(first, in_objects=True)))
+    if parallel.from_rank(0, own) != own:
+        warnings.warn(_UNLIKE, stacklevel=1)
+    if first:
+        yield first.pop()
+    yield from batches
+
+
 class Loader:
     """The loader of a config. It draws nothing from the global random state."""
 
@@ -73,9 +91,12 @@ class Loader:
         collate: Callable[[list[Any]], Any] = default_collate,
         num_workers: int = 0,
         pin_memory: bool = False,
+        stream_is_split: bool = False,
     ) -> None:
         self._seed, self._generator = seed, torch.Generator()
         self.stride = batch_size * parallel.world_size()
+        self._takes_turns = not stream_is_split and parallel.world_size() > 1
+        self._compared = False  # the ranks' streams
         self._epoch = -1  # a test loader's stays so
         self._batches: _Batches | None = None
         self.shuffled_stream: Any = (
@@ -100,7 +121,8 @@ class Loader:
         return self._batches is not None
 
     def __len__(self) -> int:
-        return -(-len(self.inner) // (1 if self.indexed else parallel.world_size()))
+        shared = self._takes_turns and not self.indexed
+        return -(-len(self.inner) // (parallel.world_size() if shared else 1))
 
     def __iter__(self) -> Iterator[Any]:
         if self.indexed:
@@ -112,7 +134,12 @@ class Loader:
 
     def _turns(self) -> Iterator[Any]:
         """Every rank reads the whole stream and takes its turn."""
-        return itertools.islice(self.inner, parallel.rank(), None, parallel.world_size())
+        batches: Iterator[Any] = iter(self.inner)
+        if not self._takes_turns:
+            return batches
+        if not self._compared:
+            self._compared, batches = True, _warn_unless_alike(batches)
+        return itertools.islice(batches, parallel.rank(), None, parallel.world_size())
 
     def seek(self, epoch: int, samples: int) -> None:
         """Make the next pass one of `epoch`, from `samples` into it if the data is indexed."""

@@ -80,12 +80,19 @@ def runs(tmp_path_factory):
         ]
         stream = "data.train={type: tests.trainer.parts.Stream, size: 48}"
         commands.append([*BASE, stream, stream.replace("train=", "test="), "log_dir=stream"])
+        part = [*BASE, stream.replace("Stream", "OwnPart"), "trainer.max_steps=2"]
+        commands.append([*part, "log_dir=split-twice"])
+        part.append("data.stream_is_split=true")
+        commands.append([*part, "trainer.max_steps=4", "log_dir=split"])
+        commands.append([*part, "trainer.max_steps=1", "log_dir=split-resumed"])
+        commands.append([*part, "trainer.max_steps=4", "--resume", "split-resumed"])
         normed = ["model=tests.trainer.parts.Normed", "data.train.size=32", *VARIANTS["plain"]]
         commands.append([*BASE, *normed, "engine.parallel=fsdp", "log_dir=fsdp-normed"])
         commands.append([*BASE, "engine.parallel=fsdp", "trainer.max_steps=4", "log_dir=shrunk"])
         commands.append([*BASE, "engine.parallel=fsdp", "--resume", "grown"])
         claim("taken", 0, 2)  # by an earlier job, which profiled rank 0 alone
-        torchrun(Path(__file__).with_name("ranks.py"), json.dumps(commands))
+        job = torchrun(Path(__file__).with_name("ranks.py"), json.dumps(commands))
+        write("printed", job.stderr)
         main([*BASE, "data.batch_size=16", "--resume", "shrunk"])
     return folder
 
@@ -117,6 +124,16 @@ def test_each_epoch_has_every_sample_in_a_new_order(runs, name, size):
     assert len({tuple(order) for order in first.values()}) == 3
     for epoch in first:
         assert sorted(first[epoch] + second[epoch][: size // 2]) == list(range(size))
+
+
+def test_a_stream_that_splits_itself_is_not_split_again(runs):
+    first, second = (ledger(runs / "split", rank)["seen"]["train"]["0"] for rank in (0, 1))
+    assert sorted(first + second[:16]) == list(range(48))  # then rank 1 only keeps company
+    same_weights(load_weights(runs / "split"), load_weights(runs / "split-resumed"))
+
+
+def test_only_the_stream_that_is_split_twice_gets_a_warning(runs):
+    assert (runs / "printed").read_text().count("data.stream_is_split=true. ") == 1
 
 
 def test_a_shuffled_test_stream_has_one_order_so_that_a_resumed_run_keeps_it(runs):

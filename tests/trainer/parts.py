@@ -80,6 +80,14 @@ class Drawn(Stream):
             yield self.points[left.pop(torch.randint(len(left), ()))]
 
 
+class OwnPart(Stream):
+    """Splits itself, and unevenly: rank 1 has a third."""
+
+    def __iter__(self):
+        indices = (n for n in range(len(self.points)) if (n % 3 == 0) == parallel.rank())
+        return (self.points[index] for index in indices)
+
+
 class ByEpoch(Stream):
     """Shuffles as Hugging Face's streams do."""
 
