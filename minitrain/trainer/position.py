@@ -48,6 +48,12 @@ def _set_order_state(loader: Iterable[Any], state: dict[str, Any]) -> None:
     set_random_state(state)
 
 
+def _has_own_position(loader: Iterable[Any]) -> bool:
+    """torchdata's StatefulDataLoader, if a hook has loaded its state. From its end, it restarts."""
+    state = getattr(loader, "next_iter_state", None)
+    return isinstance(state, dict) and state.get("_iterator_finished") is False
+
+
 @dataclass(slots=True)
 class Position:
     """How far into the current epoch a run is."""
@@ -94,8 +100,9 @@ class Position:
             return iter(loader)
         now = random_state()
         _set_order_state(loader, self.first_state)
+        passed = 0 if _has_own_position(loader) else self.batches
         batches = iter(loader)
-        for _ in itertools.islice(batches, self.batches):
+        for _ in itertools.islice(batches, passed):
             pass
         set_random_state(now)
         return batches

@@ -8,11 +8,12 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Sampler, TensorDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from minitrain.engine import Engine
 from minitrain.trainer import Trainer
 from minitrain.trainer.data import Loader
-from minitrain.trainer.hooks import BaseHook
+from minitrain.trainer.hooks import BaseHook, CheckpointHook
 from tests.helpers import python
 
 
@@ -80,10 +81,11 @@ def in_epoch(epoch):
     return sampler
 
 
-def trained_order(loader, hooks=(), **options):
+def trained_order(loader, hooks=(), accumulation=1, **options):
     model, seen = nn.Linear(1, 1), []
     model.register_forward_pre_hook(lambda _, args: seen.extend(args[0].flatten().int().tolist()))
-    engine = Engine(model, torch.optim.SGD(model.parameters(), 0), nn.MSELoss())
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    engine = Engine(model, optimizer, nn.MSELoss(), gradient_accumulation=accumulation)
     Trainer(engine, hooks, log_dir="run").fit(loader, **options)
     return seen
 
@@ -110,3 +112,24 @@ def test_a_hook_may_tell_a_sampler_another_epoch():
 
     loader = DataLoader(NUMBERS, batch_sampler=InEpochs())
     assert trained_order(loader, [Later()]) == [*in_epoch(7)]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(("stop", "accumulation"), [(2, 1), (3, 1), (4, 1), (2, 2)])
+def test_a_loader_whose_state_a_hook_saves_is_not_moved_on_twice(stop, accumulation, workers):
+    class Saves(BaseHook):
+        def __init__(self, loader):
+            self.loader = loader
+
+        def state_dict(self):
+            return self.loader.state_dict()
+
+        def load_state_dict(self, state):
+            self.loader.load_state_dict(state)
+
+    def order(**options):
+        loader = StatefulDataLoader(NUMBERS, 4, sampler=in_epoch(0), num_workers=workers)
+        return trained_order(loader, [Saves(loader), CheckpointHook()], accumulation, **options)
+
+    seen = order(max_steps=stop) + order(epochs=2, resume="run")
+    assert seen == [*in_epoch(0), *in_epoch(1)]
