@@ -23,17 +23,23 @@ def batch_maker(largest: Largest, collate: Collate) -> Maker:
     groups = (samples[:size] for size in range(1, count + 1))
     try:
         pairs = [(collate(group), collate([*group, samples[0]])) for group in groups]
+        if _fetches_otherwise(largest, collate, pairs[0][0]):
+            return functools.partial(_refuse, "but the data set's __getitems__ makes whole batches")
     except Exception as error:
-        return functools.partial(_refuse, str(error) or type(error).__name__)
+        cause = str(error) or type(error).__name__
+        return functools.partial(_refuse, f"which the collate function refuses: {cause}")
     makers = [_grower(*pair, count=size) for size, pair in enumerate(pairs, 1)]
     return lambda size: makers[min(size, count) - 1](max(0, size - count))
 
 
+def _fetches_otherwise(largest: Largest, collate: Collate, batch: Any) -> bool:
+    """Whether training gets another kind of batch than the one that was made of samples."""
+    fetch = getattr(largest.dataset, "__getitems__", None) if largest.size else None
+    return fetch is not None and type(collate(fetch(largest.indices[:1]))) is not type(batch)
+
+
 def _refuse(cause: str, _size: int) -> Any:
-    raise NeedsValues(
-        f"An estimate grows a batch from one sample, which the collate function refuses: {cause}. "
-        f"{MEASURE}"
-    )
+    raise NeedsValues(f"An estimate grows a batch from one sample, {cause}. {MEASURE}")
 
 
 def outgrown_at(make: Maker, largest: Largest, collate: Collate) -> int | None:
@@ -85,28 +91,31 @@ def _tensor_grower(small: Any, larger: Any) -> Maker:
     for tensor, longer in zip(tensors, tensors if opaque else more, strict=True):
         rises = [max(0, b - a) for a, b in zip(tensor.shape, longer.shape, strict=True)]
         # As arrays, so that they are not counted as tensors.
-        parts.append((rises, None if tensor.is_floating_point() else tensor.numpy().copy()))
+        array = None if tensor.is_floating_point() else tensor.numpy().copy()
+        parts.append((tensor.to("meta"), rises, array))
     small = map_tensors(lambda tensor: tensor.to("meta"), small)
     packed = not all(tensor.is_meta for tensor in tensors_in(small))  # a PackedSequence's sizes
+    refusal = f"An estimate cannot scale the tensors inside a {type(small).__name__}. {MEASURE}"
 
     def make(added: int) -> Any:
         if packed or (opaque and added):
-            name = type(small).__name__
-            raise NeedsValues(f"An estimate cannot scale the tensors inside a {name}. {MEASURE}")
-        known = iter(parts)
-
-        def grown(tensor: torch.Tensor) -> torch.Tensor:
-            rises, array = next(known)
-            shape = [size + rise * added for size, rise in zip(tensor.shape, rises, strict=True)]
-            if array is None:
-                return torch.empty(shape, dtype=tensor.dtype)
-            result = torch.from_numpy(array).clone()
-            for dim, (old, rise) in enumerate(zip(tensor.shape, rises, strict=True)):
-                if rise and added:  # the first sample's part is repeated, as it is the largest
-                    repeated = torch.arange(rise * added) % min(rise, old)
-                    result = result.index_select(dim, torch.cat([repeated, torch.arange(old)]))
-            return result
-
-        return map_tensors(grown, small)
+            raise NeedsValues(refusal)
+        grown = iter([_grown(*part, added) for part in parts])
+        try:
+            return map_tensors(lambda _: next(grown), small)
+        except Exception:  # a TensorDict holds its entries to the size that it was made with
+            raise NeedsValues(refusal) from None
 
     return make
+
+
+def _grown(tensor: torch.Tensor, rises: list[int], array: Any, added: int) -> torch.Tensor:
+    shape = [size + rise * added for size, rise in zip(tensor.shape, rises, strict=True)]
+    if array is None:
+        return torch.empty(shape, dtype=tensor.dtype)
+    result = torch.from_numpy(array).clone()
+    for dim, (old, rise) in enumerate(zip(tensor.shape, rises, strict=True)):
+        if rise and added:  # the first sample's part is repeated, as it is the largest
+            repeated = torch.arange(rise * added) % min(rise, old)
+            result = result.index_select(dim, torch.cat([repeated, torch.arange(old)]))
+    return result

@@ -930,3 +930,35 @@ def test_a_packed_sequence_is_left_to_a_measurement():
     make = batch_maker(find_largest([torch.ones(n, 4) for n in (3, 5)], collate), collate)
     with pytest.raises(NeedsValues, match="inside a PackedSequence"):
         make(1)
+
+
+class Rows(dict):
+    """Holds its entries to one number of rows, as a TensorDict does."""
+
+    def __init__(self, samples):
+        super().__init__(x=torch.stack(samples))
+
+    def __setitem__(self, key, value):
+        if key in self and len(value) != len(self[key]):
+            raise RuntimeError("batch dimension mismatch")
+        super().__setitem__(key, value)
+
+
+def test_a_batch_that_refuses_to_grow_is_sent_to_measure():
+    make = batch_maker(find_largest([torch.ones(4)] * 8, Rows), Rows)
+    with pytest.raises(NeedsValues, match=r"inside a Rows\. Add --measure"):
+        make(8)
+
+
+class WholeBatches(torch.utils.data.TensorDataset):
+    def __init__(self):
+        super().__init__(torch.ones(64, 8), torch.zeros(64, dtype=torch.long))
+
+    def __getitems__(self, indices):
+        return self[indices]
+
+
+def test_a_data_set_that_makes_whole_batches_is_sent_to_measure(capsys):
+    data = [f"data.train={HERE}.WholeBatches", "data.collate_fn=minitrain.engine.nested.unchanged"]
+    assert main(["estimate", write("toy.yaml", TOY), *data]) == 2
+    assert "__getitems__ makes whole batches. Add --measure" in capsys.readouterr().err
