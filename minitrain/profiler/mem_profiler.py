@@ -20,6 +20,7 @@ from torch import nn
 
 from minitrain.engine import Engine, parallel
 from minitrain.engine.engine import device_of
+from minitrain.errors import UsageError
 from minitrain.printable import encodable
 from minitrain.profiler.analysis.savings import with_savings
 from minitrain.profiler.analysis.summary import Summary, summarize
@@ -215,6 +216,11 @@ class MemProfiler:
     def _summary(self, step: int | None = None) -> Summary:
         if self._folder is None:
             raise RuntimeError("Nothing is recorded yet: enable the profiler first.")
+        if self._log_dir is None and not self._folder.path.exists():
+            raise UsageError(
+                "This run was in a temporary folder, which is gone: it lasts only as long as the "
+                "profiler that recorded it, and not its copies. Give that one a log_dir."
+            )
         if self._recording is not None:
             self._recording.note_refusal()
         return summarize(read_run(self._folder.path), self._folder.rank, step)

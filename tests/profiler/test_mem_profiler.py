@@ -802,3 +802,13 @@ def test_the_steps_to_trace_are_any_sequence_but_text():
     assert loop(model, optimizer, loss_of, trace=steps)["trace"]["step"] == 1
     with pytest.raises(ValueError, match="list of steps"):
         MemProfiler(model, trace="")
+
+
+def test_a_copy_that_outlives_its_temporary_run_says_so():
+    with MemProfiler(mlp()) as profiler:
+        profiler.step()
+    returned = pickle.loads(pickle.dumps(profiler))  # as from a joblib worker
+    del profiler
+    gc.collect()
+    with pytest.raises(ValueError, match="Give that one a log_dir"):
+        returned.show()
