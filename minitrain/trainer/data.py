@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy
 import torch
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from minitrain.engine import parallel
 from minitrain.engine.nested import tensors_in, unchanged
 from minitrain.trainer.randomness import Seeded, seed_everything
-from minitrain.trainer.workers import ShieldedLoader, start_method
+from minitrain.trainer.workers import start_method, start_worker
 
 _UNLIKE = (
     "The ranks' streams begin with different batches, so taking turns in them loses samples. If "
@@ -103,16 +103,16 @@ class Loader:
             dataset if shuffle and isinstance(dataset, IterableDataset) else None
         )
         options: dict[str, Any] = {"num_workers": num_workers, "pin_memory": pin_memory}
-        options["generator"] = self._generator
+        options |= {"generator": self._generator, "worker_init_fn": start_worker}
         options["multiprocessing_context"] = start_method() if num_workers else None
         if isinstance(dataset, IterableDataset):
-            self.inner = ShieldedLoader(
+            self.inner = DataLoader(
                 dataset, batch_size, collate_fn=collate, drop_last=drop_last, **options
             )
         else:
             self._batches = _Batches(len(dataset), self.stride, shuffle, drop_last, seed)
             fetch: Any = _Fetch(dataset, collate)
-            self.inner = ShieldedLoader(
+            self.inner = DataLoader(
                 fetch, None, sampler=self._batches, collate_fn=unchanged, **options
             )
 

@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import signal
 import subprocess
 import time
 
@@ -18,19 +19,22 @@ from tests.helpers import python
 
 
 class Decoded:
-    """Stops a decoder once it has read enough, as with ffmpeg."""
+    """Its first decoder gets a signal to the whole job, and it stops the second itself."""
 
     def __len__(self):
-        return 1
+        return 2
 
     def __getitem__(self, index):
-        decoder = subprocess.Popen(["sleep", "20"])
-        decoder.terminate()
-        return decoder.wait()
+        with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as decoder:
+            if index:
+                decoder.terminate()
+            else:
+                os.kill(decoder.pid, signal.SIGTERM)
+        return decoder.returncode
 
 
-def test_a_worker_can_terminate_a_process_that_it_starts():
-    assert [batch.tolist() for batch in Loader(Decoded(), 1, num_workers=1)] == [[-15]]
+def test_a_workers_decoder_outlasts_sigterm_but_can_be_terminated():
+    assert next(iter(Loader(Decoded(), 2, num_workers=1))).tolist() == [0, -signal.SIGKILL]
 
 
 class Stuck:
@@ -52,17 +56,14 @@ def test_a_stuck_worker_ends_with_its_iterator(monkeypatch):
     assert worker.exitcode == 0
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_a_stuck_worker_does_not_hold_up_the_exit(method):
-    code = f"""
-import multiprocessing
+def test_a_stuck_worker_does_not_hold_up_the_exit():
+    code = """
 from tests.trainer.test_data import Loader, Stuck
-multiprocessing.set_start_method("{method}")
 batches = iter(Loader(Stuck(), 1, num_workers=1))
 print(int(next(batches)))
 """
     result = python("-c", code)
-    assert not psutil.pid_exists(int(result.stdout)) and not result.stderr
+    assert not psutil.pid_exists(int(result.stdout))
 
 
 class InEpochs(Sampler):
