@@ -156,7 +156,12 @@ def samplers_of(loader: Iterable[Any]) -> list[Any]:
 
 
 def tell_epoch(loader: Iterable[Any], epoch: int) -> None:
-    """Only the outermost that has `set_epoch` is told: it may tell the others in its own way."""
+    """Tell a config's stream, or the outermost sampler that asks: it may tell the others.
+
+    The loader's own `sampler` is left to `Position`, since hooks may first change or replace it.
+    """
+    if hasattr(getattr(loader, "sampler", None), "set_epoch"):
+        return
     for owner in [loader.shuffled_stream] if isinstance(loader, Loader) else samplers_of(loader):
         try:
             inspect.signature(owner.set_epoch).bind(epoch)

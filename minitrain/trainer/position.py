@@ -82,7 +82,7 @@ class Position:
             set_random_state(self.saved_state)
         if not isinstance(loader, Loader):
             self.stride = 0
-            return self._replay(loader)
+            return self._replay(loader, epoch)
         loader.seek(epoch, self.samples)
         if loader.indexed:
             self.stride = loader.stride
@@ -90,11 +90,13 @@ class Position:
         if self.stride or not self.batches:
             self.stride, self.samples = loader.stride, self.batches * loader.stride
         elif parallel.world_size() == 1:  # with no stride saved, it drew from the global state
-            return self._replay(loader.inner)
-        return self._replay(loader)
+            return self._replay(loader.inner, epoch)
+        return self._replay(loader, epoch)
 
-    def _replay(self, loader: Iterable[Any]) -> Iterator[Any]:
+    def _replay(self, loader: Iterable[Any], epoch: int) -> Iterator[Any]:
         """Read up to this position, from the random state that the epoch was shuffled with."""
+        if hasattr(sampler := getattr(loader, "sampler", None), "set_epoch"):
+            sampler.set_epoch(epoch)  # type: ignore[union-attr]
         if not self.batches or self.first_state is None:
             self.first_state = _order_state(loader)
             return iter(loader)

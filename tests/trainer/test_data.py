@@ -106,7 +106,25 @@ def test_a_sampler_is_told_each_epoch_wherever_the_loader_has_it(kind):
     assert seen == [*in_epoch(0), *in_epoch(1), *in_epoch(2)]
 
 
-def test_a_hook_may_tell_a_sampler_another_epoch():
+def test_a_sampler_is_told_after_a_hook_has_changed_it():
+    class Curriculum(Sampler):
+        size = 1
+
+        def set_epoch(self, epoch):
+            self.order = range(self.size)
+
+        def __iter__(self):
+            return iter(self.order)
+
+    class Widens(BaseHook):
+        def before_train_epoch(self, trainer):
+            loader.sampler.size += 1
+
+    loader = DataLoader(NUMBERS, 4, sampler=Curriculum())
+    assert trained_order(loader, [Widens()], epochs=2) == [0, 1, 0, 1, 2]
+
+
+def test_a_hook_may_tell_a_batch_sampler_another_epoch():
     class Later(BaseHook):
         def before_train_epoch(self, trainer):
             loader.batch_sampler.set_epoch(7)
