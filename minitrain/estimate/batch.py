@@ -23,7 +23,7 @@ def batch_maker(largest: Largest, collate: Collate) -> Maker:
     groups = (samples[:size] for size in range(1, count + 1))
     try:
         pairs = [(collate(group), collate([*group, samples[0]])) for group in groups]
-        if _fetches_otherwise(largest, collate, pairs[0][0]):
+        if _makes_whole_batches(largest, collate, samples):
             return functools.partial(_refuse, "but the data set's __getitems__ makes whole batches")
     except Exception as error:
         cause = str(error) or type(error).__name__
@@ -32,10 +32,12 @@ def batch_maker(largest: Largest, collate: Collate) -> Maker:
     return lambda size: makers[min(size, count) - 1](max(0, size - count))
 
 
-def _fetches_otherwise(largest: Largest, collate: Collate, batch: Any) -> bool:
-    """Whether training gets another kind of batch than the one that was made of samples."""
-    fetch = getattr(largest.dataset, "__getitems__", None) if largest.size else None
-    return fetch is not None and type(collate(fetch(largest.indices[:1]))) is not type(batch)
+def _makes_whole_batches(largest: Largest, collate: Collate, samples: list[Any]) -> bool:
+    """Then the collate function has nothing to do, and samples give no batch."""
+    fetch = getattr(largest.dataset, "__getitems__", None)
+    if fetch is None or largest.size is None or collate(samples) is not samples:
+        return False
+    return not isinstance(fetch(largest.indices), list)
 
 
 def _refuse(cause: str, _size: int) -> Any:

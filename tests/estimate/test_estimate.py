@@ -962,3 +962,12 @@ def test_a_data_set_that_makes_whole_batches_is_sent_to_measure(capsys):
     data = [f"data.train={HERE}.WholeBatches", "data.collate_fn=minitrain.engine.nested.unchanged"]
     assert main(["estimate", write("toy.yaml", TOY), *data]) == 2
     assert "__getitems__ makes whole batches. Add --measure" in capsys.readouterr().err
+
+
+def either_form(batch):
+    return batch if isinstance(batch, tuple) else torch.utils.data.default_collate(batch)
+
+
+def test_whole_batches_are_estimated_if_the_collate_function_takes_samples_too():
+    inputs, labels = batch_maker(find_largest(WholeBatches(), either_form), either_form)(5)
+    assert (inputs.shape, labels.shape) == ((5, 8), (5,))
