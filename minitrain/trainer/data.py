@@ -17,8 +17,8 @@ from minitrain.trainer.randomness import Seeded, seed_everything
 from minitrain.trainer.workers import start_method, start_worker
 
 _UNLIKE = (
-    "The ranks' streams begin with different batches, so taking turns in them loses samples. If "
-    "each rank has a part of its own, set data.stream_is_split=true. Otherwise, seed them alike."
+    "The ranks' streams begin with different batches, so taking turns in them may lose samples. "
+    "If each rank has a part of its own, set data.stream_is_split=true. Otherwise, seed them alike."
 )
 
 
