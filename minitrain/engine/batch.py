@@ -35,6 +35,19 @@ def split(batch: Any) -> tuple[tuple[Any, ...], Mapping[str, Any], Any]:
     raise UsageError(f"A batch must be (input, label) or a mapping of arguments, not {found}.")
 
 
+def for_criterion(output: Any) -> Any:
+    """Its logits, if it has any. torchvision's Inception and GoogLeNet have `aux_logits` too."""
+    scores = getattr(output, "logits", output)
+    fields = getattr(output, "_fields", ()) if scores is not output else ()
+    if any(name.startswith("aux_logits") and getattr(output, name) is not None for name in fields):
+        warnings.warn(
+            f"The criterion gets only {type(output).__name__}.logits, so the auxiliary heads take "
+            "memory and are not trained. Turn them off, or have the model return a plain tuple.",
+            stacklevel=1,
+        )
+    return scores
+
+
 def own_loss(output: Any) -> Tensor:
     """The loss in the output of a model that has no criterion."""
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)

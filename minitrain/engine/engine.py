@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from minitrain.engine import parallel, sharding
-from minitrain.engine.batch import count_targets, is_summed, moved, own_loss, split
+from minitrain.engine.batch import count_targets, for_criterion, is_summed, moved, own_loss, split
 from minitrain.engine.gradients import clip_gradients, muted
 from minitrain.engine.group import Group, form_group
 from minitrain.engine.hook_methods import warn_of_unknown_events
@@ -163,7 +163,7 @@ class Engine:
             output = self._runner(*args, **kwargs)
             if self.criterion is None:
                 return output, label, own_loss(output)
-            return output, label, self.criterion(getattr(output, "logits", output), label)
+            return output, label, self.criterion(for_criterion(output), label)
 
     def backward(self, loss: Tensor) -> None:
         """Add the gradient of the current micro-batch's share of the step."""

@@ -1,3 +1,4 @@
+import collections
 import copy
 import functools
 import random
@@ -618,3 +619,16 @@ def test_a_block_is_recomputed_with_the_weights_that_functional_call_gave_it(dev
     plain_updates(plain, nn.MSELoss(), [[batch]])
     same_weights(model, plain, **CLOSE)
     assert [*map(id, model.parameters())] == [*map(id, own)]
+
+
+@pytest.mark.parametrize("auxiliary", [True, False])
+def test_an_auxiliary_head_that_the_criterion_never_sees_gets_a_warning(auxiliary, recwarn):
+    outputs = collections.namedtuple("InceptionOutputs", "logits aux_logits")
+
+    class Inception(nn.Linear):
+        def forward(self, x):
+            return outputs(super().forward(x), super().forward(-x) if auxiliary else None)
+
+    model = Inception(8, 2)
+    Engine(model, sgd(model), nn.CrossEntropyLoss()).step(blobs()[:4])
+    assert any("only InceptionOutputs.logits" in str(w.message) for w in recwarn) == auxiliary
