@@ -61,11 +61,14 @@ def _consolidated_state(engine: Engine) -> tuple[dict[str, Any], Any]:
 
 def gather(engine: Engine) -> tuple[dict[str, Any], dict[str, Any]]:
     """The tensors under their checkpoint keys, and the entries for a rank's own file."""
-    weights, model = _split("model", unwrap(engine.model).state_dict())
+    state = unwrap(engine.model).state_dict()
+    weights, model = _split("model", state)
+    versions = getattr(state, "_metadata", None)
     state_of = _consolidated_state if is_zero(engine.optimizer) else _optimizer_state
     tensors, optimizer = state_of(engine)
     setup = _optimizer_kinds(engine.optimizer)[0], defaults_of(engine.optimizer)
-    return weights | tensors, {"model": model, "optimizer": optimizer, "optimizer_setup": setup}
+    rest = {"model": model, "optimizer": optimizer, "optimizer_setup": setup}
+    return weights | tensors, rest | {"model_versions": versions if is_plain(versions) else None}
 
 
 def restore(engine: Engine, path: Path, rest: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """A checkpoint's weights, for use outside the run."""
 
 import os
+from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
@@ -29,5 +30,12 @@ def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
         }
         dcp.load(tensors, checkpoint_id=folder, no_dist=True)
     state = {key.removeprefix("model/"): tensor for key, tensor in tensors.items()}
-    state |= files.read_rest(folder, 0)["model"]
-    return {name.replace("._orig_mod", ""): value for name, value in state.items()}
+    rest = files.read_rest(folder, 0)
+    weights = _uncompiled(state | rest["model"])
+    if versions := rest.get("model_versions"):  # without them, a module may refuse its weights
+        vars(weights)["_metadata"] = _uncompiled(versions)
+    return weights
+
+
+def _uncompiled(named: dict[str, Any]) -> OrderedDict[str, Any]:
+    return OrderedDict((name.replace("._orig_mod", ""), value) for name, value in named.items())

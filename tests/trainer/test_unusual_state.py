@@ -11,6 +11,7 @@ from torch.ao import quantization
 from torch.optim.lr_scheduler import LRScheduler, StepLR
 from torch.utils.data import DataLoader
 
+from minitrain.cli import main
 from minitrain.engine import Engine
 from minitrain.errors import UsageError
 from minitrain.trainer import Trainer, load_weights
@@ -234,3 +235,25 @@ def test_a_resume_calls_a_garbled_name_damage():
     file.write_bytes(file.read_bytes().replace(b"_rebuild_tensor", b"_rebuild_tensos"))
     with pytest.raises(UsageError, match="Remove it"):
         fit("run", 2, resume="run")
+
+
+class Versioned(nn.Linear):
+    """As torchvision's MNASNet is."""
+
+    _version = 2
+
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        assert metadata.get("version") == 2
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_exported_weights_have_their_modules_versions(compiled):
+    layer = Versioned(8, 2)
+    model = nn.Sequential(torch.compile(layer, backend="eager") if compiled else layer)
+    engine = Engine(model, torch.optim.SGD(model.parameters(), 0.1), nn.CrossEntropyLoss())
+    Trainer(engine, [CheckpointHook()], log_dir="run").fit(DataLoader(Points(8), 8))
+    assert main(["export", "run", "-o", "weights.pt"]) == 0
+    fresh = nn.Sequential(Versioned(8, 2))
+    fresh.load_state_dict(torch.load("weights.pt", weights_only=True))
+    same_weights(fresh[0], layer)
