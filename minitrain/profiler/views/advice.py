@@ -19,6 +19,10 @@ _FSDP_BACKWARD = (
     "Under FSDP, these include whole gradients and the buffers that reduce them, which no batch "
     "size changes: keep each sharded item small, and sync every micro-batch."
 )
+_UNSTORED = (
+    "The temporaries may be state that the optimizer has yet to store, as SGD's momentum is in its "
+    "first step: fused=True does not save that."
+)
 
 
 def _fixes(failure: Failure, start: Start) -> dict[str, str]:
@@ -59,20 +63,23 @@ def _fixes(failure: Failure, start: Start) -> dict[str, str]:
 
 
 def failure_advice(failure: Failure, start: Start) -> str | None:
-    if not any(failure.categories.values()):
+    sizes = failure.categories
+    if not any(sizes.values()):
         return None
-    largest = max(failure.categories, key=failure.categories.__getitem__)
+    largest = max(sizes, key=sizes.__getitem__)
     fixes = _fixes(failure, start)
     fix = f"The largest part is {largest}: {fixes[largest]}." if largest in fixes else None
     requested = failure.requested_bytes or 0
-    scratch = failure.categories.get("temporaries", 0) + requested
-    if failure.phase not in OWN_PHASES and scratch > failure.categories[largest]:
+    scratch = sizes.get("temporaries", 0) + requested
+    if failure.phase not in OWN_PHASES and scratch > sizes[largest]:
         fix = f"With that request, the largest part is temporaries: {fixes['temporaries']}."
-    if requested > failure.categories[largest]:
+    if requested > sizes[largest]:
         of_batch = failure.phase in ("data", "forward", "backward")
         way = f"split it, or {fixes['inputs']}" if of_batch else "do that work in smaller pieces"
         fix = f"That one request outweighs any part that was live: {way}."
     fused = "If the optimizer has fused=True, that saves its temporaries."
+    if not failure.step and sizes.get("temporaries") and not sizes.get("optimizer_state"):
+        fused = _UNSTORED
     unnamed = failure.mode == "train" and any(not block.category for block in failure.tensors)
     unnamed &= largest != "retained"  # which earlier steps made, so this one's trace cannot tell
     unnamed &= start.traceable and "trace" not in start.savings  # as one that was cut short
