@@ -23,6 +23,7 @@ def block_classes(model: nn.Module) -> list[list[str]]:
     """
     uses = Counter(type(module) for module in model.modules() if _is_compound(module))
     outer = _listed(model) or [*_outermost(model, {kind for kind in uses if uses[kind] > 1})]
+    outer += [layer for module in model.modules() for layer in _named_layers(module)]
     inner = [own for block in outer for own in _listed(block)]
     return [sorted({type(block).__name__ for block in level}) for level in (outer, inner) if level]
 
@@ -33,6 +34,14 @@ def _is_compound(module: nn.Module) -> bool:
 
 def _listed(module: nn.Module) -> list[nn.Module]:
     return [block for block in repeated_blocks(module) if _is_compound(block)]
+
+
+def _named_layers(module: nn.Module) -> list[nn.Module]:
+    """DenseNet's stages are ModuleDicts with a forward of their own, and one kind of layer."""
+    if not isinstance(module, nn.ModuleDict) or type(module).forward is nn.Module.forward:
+        return []
+    alike = len(module) > 1 and len(set(map(type, module.values()))) == 1
+    return [layer for layer in module.values() if alike and _is_compound(layer)]
 
 
 def _outermost(module: nn.Module, kinds: set[type[nn.Module]]) -> Iterator[nn.Module]:

@@ -11,6 +11,15 @@ class Double(nn.Module):
         self.layers = nn.Sequential(nn.Linear(2, 2), nn.ReLU())
 
 
+class Dense(nn.ModuleDict):
+    def forward(self, x):
+        return sum(layer(x) for layer in self.values())
+
+
+def beside_a_stem(kind):
+    return nn.Sequential(stem(), kind({"first": Double(), "second": Double()}))
+
+
 def holding(**children):
     module = nn.Module()
     for name, child in children.items():
@@ -31,6 +40,8 @@ def stem():
         (lambda: nn.Sequential(stem(), stem()), [["Sequential"]]),
         (lambda: holding(only=Double()), []),
         (stem, []),
+        (lambda: beside_a_stem(Dense), [["Double", "Sequential"]]),
+        (lambda: beside_a_stem(nn.ModuleDict), [["Sequential"]]),
     ],
 )
 def test_the_blocks_to_recompute(build, expected):
