@@ -85,7 +85,8 @@ def _print_fit(out: Printer, answer: Answer, fit: Fit) -> None:
     else:
         setting = f" with engine.gradient_accumulation={fit.accumulation}" * (fit.accumulation > 1)
         needs = _needs(answer.peak) if answer.peak else ""
-        out.line(f"Not even one sample fits in {limit}{setting}.{needs}", "bold red")
+        fewest = "one sample" if answer.batch_size == 1 else "its smallest batch, of 2,"
+        out.line(f"Not even {fewest} fits in {limit}{setting}.{needs}", "bold red")
     if fit.split is not None:
         out.line(f"To keep the effective batch of {fit.effective_batch}:")
         out.line(f"  data.batch_size={fit.split[0]} engine.gradient_accumulation={fit.split[1]}")

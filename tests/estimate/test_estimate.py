@@ -536,6 +536,11 @@ def normed():
     return nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 2), nn.AdaptiveAvgPool1d(MIB // 4))
 
 
+def test_a_model_that_needs_two_samples_is_not_said_to_fail_on_one(capsys):
+    main(["estimate", write("c.yaml", TOY), f"model={HERE}.normed", "--fit=64B", "--no-what-if"])
+    assert "Not even its smallest batch, of 2, fits" in capsys.readouterr().out
+
+
 def test_a_split_never_gives_a_batch_norm_one_sample(capsys):
     found = toy_peak(capsys, f"model={HERE}.normed", "data.batch_size=7", "--fit", "16MiB")
     assert 2 <= found["batch_size"] < 7  # and 7 has no other divisor than 1
