@@ -1,5 +1,6 @@
 """The samples that an estimate assumes: the data set's largest, repeated."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass
@@ -12,6 +13,9 @@ from minitrain.errors import UsageError
 
 SCANNED = 1000  # samples
 Collate = Callable[[list[Any]], Any]
+# For the bytes, and then for each dimension of each tensor: the highest, and its sample.
+_Records = dict[tuple[int, int] | None, tuple[tuple[int, ...], int, Any]]
+_AS_LARGE = 0.98  # an image's boxes may differ
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,14 +54,13 @@ def find_largest(dataset: Any, collate: Collate) -> Largest:
         samples = ((index, indexed[index]) for index in sorted(spread))  # type: ignore[index]
     sizes: set[int] = set()
     plain_sizes: set[int] = set()
-    # For the bytes, and then for each dimension of each tensor: the highest, and its sample.
-    records: dict[tuple[int, int] | None, tuple[tuple[int, ...], int, Any]] = {}
+    records: _Records = {}
     two_longest: dict[int, tuple[int, Any]] = {}
     for index, sample in samples:
         if all(part is None for part in (sample if type(sample) is tuple else [sample])):
             continue  # one that could not be read, which the collate function drops
         tensors = tensors_in(alone := _alone(collate, sample), in_objects=True)
-        sizes.add(own := sum(tensor.nbytes for tensor in tensors))
+        sizes.add(own := bytes_in(tensors))
         plain_sizes.add(plain := _plain_size(alone))
         two_longest.setdefault(_unpadded_tokens(alone), (index, sample))
         two_longest = {key: two_longest[key] for key in sorted(two_longest)[-2:]}
@@ -70,12 +73,27 @@ def find_largest(dataset: Any, collate: Collate) -> Largest:
     found = {index: sample for _, index, sample in records.values()}
     varies = len(sizes) > 1 or len(found) > 1
     if len(found) > 1 and not _pads(collate, list(found.values())):
-        found = dict([records[None][1:]])
+        found = _as_large(collate, records)
     index, shorter = two_longest[min(two_longest)]
     if len(found) == 1 and len(two_longest) == 2 and _pads(collate, [*found.values(), shorter]):
         found[index] = shorter
     kept = [] if size else list(found.values())
     return Largest(dataset, list(found), size, varies, kept, len(plain_sizes) > 1)
+
+
+def bytes_in(batch: Any) -> int:
+    return sum(tensor.nbytes for tensor in tensors_in(batch, in_objects=True))
+
+
+def _as_large(collate: Collate, records: _Records) -> dict[int, Any]:
+    """The largest, and any of its size in another shape: a detector pads its images itself."""
+    (_, most, _), first, largest = records[None]
+    found = {at: sample for (_, own, _), at, sample in records.values() if own >= _AS_LARGE * most}
+    with contextlib.suppress(Exception):  # they cannot be mixed
+        mixed, copies = collate([*found.values()]), collate([largest] * len(found))
+        if bytes_in(mixed) >= _AS_LARGE * bytes_in(copies):
+            return found
+    return {first: largest}
 
 
 def _alone(collate: Collate, sample: Any) -> Any:

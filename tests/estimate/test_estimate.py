@@ -445,6 +445,12 @@ def as_lists(samples):
     return [x for x, _ in samples], torch.stack([torch.as_tensor(y) for _, y in samples])
 
 
+def test_a_portrait_among_landscapes_is_in_a_list_that_the_model_may_pad():
+    images = [(torch.ones(shape), 0) for shape in [(16, 32), (32, 16), (16, 32), (2, 40)]]
+    batch, _ = batch_maker(find_largest(images, as_lists), as_lists)(3)
+    assert [image.shape for image in batch] == [(16, 32), (16, 32), (32, 16)]
+
+
 def as_object(samples):
     rows, labels = as_lists(samples)
     return SimpleNamespace(rows=rows), labels
