@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.utils.data import IterableDataset, Subset
 
 from minitrain.engine.nested import tensors_in
@@ -13,9 +14,6 @@ from minitrain.errors import UsageError
 
 SCANNED = 1000  # samples
 Collate = Callable[[list[Any]], Any]
-# For the bytes, and then for each dimension of each tensor: the highest, and its sample.
-_Records = dict[tuple[int, int] | None, tuple[tuple[int, ...], int, Any]]
-_AS_LARGE = 0.98  # an image's boxes may differ
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +52,8 @@ def find_largest(dataset: Any, collate: Collate) -> Largest:
         samples = ((index, indexed[index]) for index in sorted(spread))  # type: ignore[index]
     sizes: set[int] = set()
     plain_sizes: set[int] = set()
-    records: _Records = {}
+    # For the bytes, and then for each dimension of each tensor: the highest, and its sample.
+    records: dict[tuple[int, int] | None, tuple[tuple[int, ...], int, Any]] = {}
     two_longest: dict[int, tuple[int, Any]] = {}
     for index, sample in samples:
         if all(part is None for part in (sample if type(sample) is tuple else [sample])):
@@ -73,7 +72,8 @@ def find_largest(dataset: Any, collate: Collate) -> Largest:
     found = {index: sample for _, index, sample in records.values()}
     varies = len(sizes) > 1 or len(found) > 1
     if len(found) > 1 and not _pads(collate, list(found.values())):
-        found = _as_large(collate, records)
+        # A stream may sort its samples by shape, and so never mix them.
+        found = _with_turned(collate, found) if size else dict([records[None][1:]])
     index, shorter = two_longest[min(two_longest)]
     if len(found) == 1 and len(two_longest) == 2 and _pads(collate, [*found.values(), shorter]):
         found[index] = shorter
@@ -85,14 +85,20 @@ def bytes_in(batch: Any) -> int:
     return sum(tensor.nbytes for tensor in tensors_in(batch, in_objects=True))
 
 
-def _as_large(collate: Collate, records: _Records) -> dict[int, Any]:
-    """The largest, and any of its size in another shape: a detector pads its images itself."""
-    (_, most, _), first, largest = records[None]
-    found = {at: sample for (_, own, _), at, sample in records.values() if own >= _AS_LARGE * most}
-    with contextlib.suppress(Exception):  # they cannot be mixed
-        mixed, copies = collate([*found.values()]), collate([largest] * len(found))
-        if bytes_in(mixed) >= _AS_LARGE * bytes_in(copies):
-            return found
+def _with_turned(collate: Collate, found: dict[int, Any]) -> dict[int, Any]:
+    """The first, and a portrait of its size if they stay apart in a list: a detector pads them."""
+
+    def shape(sample: Any) -> torch.Size:
+        return max(tensors_in(_alone(collate, sample)), key=torch.numel).shape
+
+    (first, largest), *others = found.items()
+    for index, other in others:
+        with contextlib.suppress(Exception):  # they cannot be mixed
+            usual, own = shape(largest), shape(other)
+            turned = own != usual and sorted(own) == sorted(usual)
+            alone, both = (tensors_in(collate(group)) for group in ([largest], [largest, other]))
+            if turned and len(both) > len(alone):
+                return {first: largest, index: other}
     return {first: largest}
 
 

@@ -451,6 +451,20 @@ def test_a_portrait_among_landscapes_is_in_a_list_that_the_model_may_pad():
     assert [image.shape for image in batch] == [(16, 32), (16, 32), (32, 16)]
 
 
+def test_a_stream_that_may_be_bucketed_is_not_mixed():
+    images = iter([(torch.ones(16, 32), 0), (torch.ones(32, 16), 0)])
+    assert find_largest(images, as_lists).indices == [0]
+
+
+@pytest.mark.parametrize("join", [list, torch.cat])
+def test_a_sample_that_splits_its_bytes_otherwise_displaces_no_copy_of_the_largest(join):
+    def collate(samples):
+        return [join(part) for part in zip(*samples, strict=True)]
+
+    pairs = [(torch.ones(100), torch.ones(2)), (torch.ones(1), torch.ones(100))]
+    assert find_largest(pairs, collate).indices == [0]
+
+
 def as_object(samples):
     rows, labels = as_lists(samples)
     return SimpleNamespace(rows=rows), labels
