@@ -38,7 +38,7 @@ def split(batch: Any) -> tuple[tuple[Any, ...], Mapping[str, Any], Any]:
 def for_criterion(output: Any) -> Any:
     """Its logits, if it has any. torchvision's Inception and GoogLeNet have `aux_logits` too."""
     scores = getattr(output, "logits", output)
-    fields = getattr(output, "_fields", ()) if scores is not output else ()
+    fields = getattr(type(output), "_fields", ()) if scores is not output else ()
     if any(name.startswith("aux_logits") and getattr(output, name) is not None for name in fields):
         warnings.warn(
             f"The criterion gets only {type(output).__name__}.logits, so the auxiliary heads take "

@@ -632,3 +632,16 @@ def test_an_auxiliary_head_that_the_criterion_never_sees_gets_a_warning(auxiliar
     model = Inception(8, 2)
     Engine(model, sgd(model), nn.CrossEntropyLoss()).step(blobs()[:4])
     assert any("only InceptionOutputs.logits" in str(w.message) for w in recwarn) == auxiliary
+
+
+def test_an_output_that_answers_any_attribute_gives_the_criterion_its_logits():
+    class Output(dict):
+        __getattr__ = dict.get
+
+    class Model(nn.Linear):
+        def forward(self, x):
+            return Output(logits=super().forward(x))
+
+    model, (points, labels) = Model(8, 2), blobs()[:4]
+    expected = functional.cross_entropy(model(points).logits, labels)
+    assert Engine(model, sgd(model), nn.CrossEntropyLoss()).step((points, labels))[2] == expected
