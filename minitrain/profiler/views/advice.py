@@ -19,10 +19,6 @@ _FSDP_BACKWARD = (
     "Under FSDP, these include whole gradients and the buffers that reduce them, which no batch "
     "size changes: keep each sharded item small, and sync every micro-batch."
 )
-_UNSTORED = (
-    "The temporaries may be state that the optimizer has yet to store, as SGD's momentum is in its "
-    "first step: fused=True does not save that."
-)
 
 
 def _fixes(failure: Failure, start: Start) -> dict[str, str]:
@@ -79,7 +75,7 @@ def failure_advice(failure: Failure, start: Start) -> str | None:
         fix = f"That one request outweighs any part that was live: {way}."
     fused = "If the optimizer has fused=True, that saves its temporaries."
     if not failure.step and sizes.get("temporaries") and not sizes.get("optimizer_state"):
-        fused = _UNSTORED
+        fused += " But these may be state that it has yet to store, such as SGD's first momentum."
     unnamed = failure.mode == "train" and any(not block.category for block in failure.tensors)
     unnamed &= largest != "retained"  # which earlier steps made, so this one's trace cannot tell
     unnamed &= start.traceable and "trace" not in start.savings  # as one that was cut short

@@ -643,12 +643,11 @@ def test_a_step_whose_trace_was_cut_short_is_not_advised_to_trace(monkeypatch, c
     assert "profiler.trace=[0]" not in capsys.readouterr().err
 
 
-def test_momentum_that_is_not_yet_stored_is_not_told_to_fuse(capsys):
+def test_the_advice_to_fuse_allows_for_momentum_that_is_not_yet_stored(capsys):
     model = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(8)))
     optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
     gc.collect()
     with pytest.raises(torch.OutOfMemoryError), MemProfiler(model, optimizer, limit="20.5MiB"):
         model(torch.ones(512)).sum().backward()
         optimizer.step()
-    printed = " ".join(capsys.readouterr().err.split())
-    assert "yet to store" in printed and "saves its temporaries" not in printed
+    assert "state that it has yet to store" in " ".join(capsys.readouterr().err.split())
