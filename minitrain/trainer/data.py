@@ -160,9 +160,12 @@ def tell_epoch(loader: Iterable[Any], epoch: int) -> None:
 
     The loader's own `sampler` is left to `Position`, since hooks may first change or replace it.
     """
-    if hasattr(getattr(loader, "sampler", None), "set_epoch"):
+    owners = samplers_of(loader)
+    if isinstance(loader, Loader):
+        owners = [loader.shuffled_stream]
+    elif not epoch or hasattr(owners[0], "set_epoch"):  # the caller may have set the first itself
         return
-    for owner in [loader.shuffled_stream] if isinstance(loader, Loader) else samplers_of(loader):
+    for owner in owners:
         try:
             inspect.signature(owner.set_epoch).bind(epoch)
         except (AttributeError, TypeError):  # it has none, or one that needs more

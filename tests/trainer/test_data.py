@@ -106,6 +106,11 @@ def test_a_sampler_is_told_each_epoch_wherever_the_loader_has_it(kind):
     assert seen == [*in_epoch(0), *in_epoch(1), *in_epoch(2)]
 
 
+def test_a_batch_sampler_keeps_the_epoch_that_its_caller_set():
+    loader = DataLoader(NUMBERS, batch_sampler=BatchSampler(in_epoch(5), 4, False))
+    assert trained_order(loader) == [*in_epoch(5)]
+
+
 def test_a_sampler_is_told_after_a_hook_has_changed_it():
     class Curriculum(Sampler):
         size = 1
@@ -130,7 +135,7 @@ def test_a_hook_may_tell_a_batch_sampler_another_epoch():
             loader.batch_sampler.set_epoch(7)
 
     loader = DataLoader(NUMBERS, batch_sampler=InEpochs())
-    assert trained_order(loader, [Later()]) == [*in_epoch(7)]
+    assert trained_order(loader, [Later()], epochs=2) == [*in_epoch(7)] * 2
 
 
 @pytest.mark.parametrize("workers", [0, 1])
