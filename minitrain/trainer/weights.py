@@ -32,10 +32,15 @@ def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
     state = {key.removeprefix("model/"): tensor for key, tensor in tensors.items()}
     rest = files.read_rest(folder, 0)
     weights = _uncompiled(state | rest["model"])
-    if versions := rest.get("model_versions"):  # without them, a module may refuse its weights
-        vars(weights)["_metadata"] = _uncompiled(versions)
+    versions = _uncompiled(rest.get("model_versions") or {})
+    # A module may refuse weights that lack its version. A batch norm does not, and libtorch reads
+    # only a plain dict.
+    later = (name for name, own in versions.items() if own != {"version": 1})
+    if any(f"{name}.num_batches_tracked" not in weights for name in later):
+        weights = OrderedDict(weights)
+        vars(weights)["_metadata"] = versions
     return weights
 
 
-def _uncompiled(named: dict[str, Any]) -> OrderedDict[str, Any]:
-    return OrderedDict((name.replace("._orig_mod", ""), value) for name, value in named.items())
+def _uncompiled(named: dict[str, Any]) -> dict[str, Any]:
+    return {name.replace("._orig_mod", ""): value for name, value in named.items()}

@@ -257,3 +257,10 @@ def test_exported_weights_have_their_modules_versions(compiled):
     fresh = nn.Sequential(Versioned(8, 2))
     fresh.load_state_dict(torch.load("weights.pt", weights_only=True))
     same_weights(fresh[0], layer)
+
+
+def test_weights_that_need_no_versions_are_a_dict_that_libtorch_reads():
+    model = nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 2))
+    engine = Engine(model, torch.optim.SGD(model.parameters(), 0.1), nn.CrossEntropyLoss())
+    Trainer(engine, [CheckpointHook()], log_dir="run").fit(DataLoader(Points(8), 8))
+    assert type(load_weights("run")) is dict
