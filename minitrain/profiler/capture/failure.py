@@ -60,9 +60,9 @@ def _sizes(blocks: list[Block]) -> Counter[str]:
 
 
 def _as_failed(block: Block, phase: str, batch: int) -> Block:
-    """A trace takes its step for a whole one."""
+    """A trace's categories are those of a step that ran to its end, which this one did not."""
     if block.category == "temporaries" or (block.start and block.category == "retained"):
-        return block._replace(category=_made_in(phase))
+        return block._replace(category=_made_in(phase))  # as without a trace
     if not block.start and block.category == "inputs" and block.bytes > batch:
         return block._replace(category="retained")  # a smaller batch would not shrink it
     return block
