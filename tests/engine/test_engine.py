@@ -636,7 +636,9 @@ def test_an_auxiliary_head_that_the_criterion_never_sees_gets_a_warning(auxiliar
 
 def test_an_output_that_answers_any_attribute_gives_the_criterion_its_logits():
     class Output(dict):
-        __getattr__ = dict.get
+        def __getattr__(self, name):
+            # Before Python 3.11, `copy` would call the None that it got for `__getstate__`.
+            return object.__getattribute__(self, name) if name[:2] == "__" else self.get(name)
 
     class Model(nn.Linear):
         def forward(self, x):

@@ -587,7 +587,8 @@ def test_garbage_that_is_collected_after_a_traced_failure_is_named_in_it(ask):
     failure = report(profiler)["failure"]
     assert failure["tensors"][0]["bytes"] == 32 * MIB
     assert failure["tensors"][0]["source"].endswith(line_of(litter, "ones"))
-    assert sum(failure["categories"].values()) == failure["live_bytes"] == 32 * MIB
+    assert failure["categories"]["activations"] == 32 * MIB
+    assert sum(failure["categories"].values()) == failure["live_bytes"]
 
 
 def test_a_busy_thread_does_not_hide_what_the_error_freed_as_it_unwound():
