@@ -59,7 +59,7 @@ def find_largest(dataset: Any, collate: Collate) -> Largest:
         if all(part is None for part in (sample if type(sample) is tuple else [sample])):
             continue  # one that could not be read, which the collate function drops
         tensors = tensors_in(alone := _alone(collate, sample), in_objects=True)
-        sizes.add(own := bytes_in(tensors))
+        sizes.add(own := sum(tensor.nbytes for tensor in tensors))
         plain_sizes.add(plain := _plain_size(alone))
         two_longest.setdefault(_unpadded_tokens(alone), (index, sample))
         two_longest = {key: two_longest[key] for key in sorted(two_longest)[-2:]}
@@ -79,10 +79,6 @@ def find_largest(dataset: Any, collate: Collate) -> Largest:
         found[index] = shorter
     kept = [] if size else list(found.values())
     return Largest(dataset, list(found), size, varies, kept, len(plain_sizes) > 1)
-
-
-def bytes_in(batch: Any) -> int:
-    return sum(tensor.nbytes for tensor in tensors_in(batch, in_objects=True))
 
 
 def _with_turned(collate: Collate, found: dict[int, Any]) -> dict[int, Any]:
