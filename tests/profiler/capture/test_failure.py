@@ -545,6 +545,10 @@ def test_a_tensor_from_numpy_that_is_found_late_does_not_cost_a_failure_its_trac
     made = [(t["bytes"], t["category"]) for t in failure["tensors"] if t["op"] == "aten::linear"]
     assert made == [(output.nbytes, "activations")]
     assert failure["tensors"][0]["bytes"] == data.nbytes
+    if failure["requested_bytes"]:  # the allocator's own count, from before the search
+        assert f" with {failure['live_bytes']} live" in failure["error"]
+    else:
+        assert failure["live_bytes"] >= data.nbytes + output.nbytes + model.weight.nbytes
     assert sum(failure["categories"].values()) == failure["live_bytes"]
 
 
@@ -560,6 +564,7 @@ def test_what_is_made_after_the_refusal_was_not_live_at_it():
     failure = report(profiler)["failure"]
     assert sum(failure["categories"].values()) == failure["live_bytes"]
     assert failure["categories"]["activations"] == failure["tensors"][0]["bytes"] == MIB
+    assert f" with {failure['live_bytes']} live" in failure["error"]  # the allocator's own count
 
 
 def test_what_a_trace_held_of_torch_func_was_live_when_the_host_refused():
@@ -569,6 +574,7 @@ def test_what_a_trace_held_of_torch_func_was_live_when_the_host_refused():
         bytearray(2**60)
     failure = report(profiler)["failure"]
     assert sum(failure["categories"].values()) == failure["live_bytes"]
+    assert failure["categories"]["activations"] >= 256 * 4096 * 4  # a result that only it held
 
 
 @pytest.mark.parametrize("ask", [lambda: torch.empty(2**30), lambda: bytearray(2**60)])
