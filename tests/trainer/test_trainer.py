@@ -3,6 +3,7 @@ import math
 import pty
 import subprocess
 import sys
+import time
 import weakref
 from pathlib import Path
 
@@ -231,6 +232,22 @@ def test_a_slow_run_is_not_said_to_do_no_samples_a_second(capsys):
 
     trainer_of().fit(DataLoader(blobs(), 4), max_steps=1, hooks=[Slow()], display_progress=True)
     assert " 0.25 samples/s" in capsys.readouterr().err
+
+
+def test_an_evaluation_inside_an_epoch_does_not_slow_the_throughput():
+    def slow():
+        time.sleep(0.2)
+        yield blobs(4)[:]
+
+    class Inside(BaseHook):
+        def between_steps(self, trainer):
+            if trainer.states["step"] == 1:
+                trainer.evaluate(slow())
+
+    trainer, began = trainer_of(), time.perf_counter()
+    trainer.fit(DataLoader(blobs(8), 4), hooks=[Inside()])
+    awake = time.perf_counter() - began - 0.2
+    assert trainer.states["metrics"]["train"]["throughput"] >= 8 / awake
 
 
 def test_an_evaluation_inside_a_step_is_that_hooks_phase():
