@@ -65,11 +65,18 @@ class _Fetch:
         return self.collate([self.dataset[index] for index in indices])
 
 
+def _printed(tensor: torch.Tensor) -> str:
+    """Short, and rounded: nodes with other processors may differ in the last bit."""
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return str(tensor)
+    # Only the corners of a large one are printed, and those of an image may be blank.
+    return str([tensor, tensor[tuple(slice(size // 2, None) for size in tensor.shape)]])
+
+
 def _warn_unless_alike(batches: Iterator[Any]) -> Iterator[Any]:
     """The same batches, once the ranks have compared their first."""
     first = list(itertools.islice(batches, 1))
-    # As text they are short, and rounded: nodes with other processors may differ in the last bit.
-    own = sorted(map(str, tensors_in(first, in_objects=True)))
+    own = sorted(map(_printed, tensors_in(first, in_objects=True)))
     if parallel.from_rank(0, own) != own:
         warnings.warn(_UNLIKE, stacklevel=1)
     if first:

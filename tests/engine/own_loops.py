@@ -2,6 +2,7 @@
 
 import gc
 import json
+import warnings
 from pathlib import Path
 
 import torch
@@ -14,6 +15,7 @@ from minitrain.engine import Engine, total_norm
 from minitrain.errors import UsageError
 from minitrain.profiler import MemProfiler
 from minitrain.trainer import Trainer
+from minitrain.trainer.data import Loader
 from minitrain.trainer.hooks import CheckpointHook
 from tests.helpers import loop, mlp
 
@@ -59,6 +61,14 @@ def with_zero(log_dir, steps, resume=None, kind=torch.optim.Adam):
     return optimizer
 
 
+class OwnImages(torch.utils.data.IterableDataset):
+    """The ranks' differ, but only inside a black border."""
+
+    def __iter__(self):
+        image = torch.full((1, 20, 20), distributed.get_rank() + 1.0)
+        return iter([nn.functional.pad(image, [4] * 4)] * 8)
+
+
 def main():
     results = {"norms": [norm_of(hybrid()), norm_of(tensor_parallel())]}
     own = tensor_parallel(last_is_plain=True)
@@ -77,5 +87,9 @@ def main():
     results["mixed_norm"] = beside_a_plain_one()
     with MemProfiler(own, log_dir="taken") as profiler:
         results["folder"] = profiler.log_dir.name
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        next(iter(Loader(OwnImages(), 4)))
+    results["stream_warnings"] = [str(warning.message) for warning in caught]
     Path(f"own-{distributed.get_rank()}.json").write_text(json.dumps(results))
     gc.collect()

@@ -136,6 +136,11 @@ def test_only_the_stream_that_is_split_twice_gets_a_warning(runs):
     assert (runs / "printed").read_text().count("data.stream_is_split=true. ") == 1
 
 
+def test_streams_of_images_with_black_borders_are_told_apart(runs):
+    (warning,) = json.loads((runs / "own-1.json").read_text())["stream_warnings"]
+    assert "data.stream_is_split=true" in warning
+
+
 def test_a_shuffled_test_stream_has_one_order_so_that_a_resumed_run_keeps_it(runs):
     first, second = (ledger(runs / "stream", rank)["seen"]["test"] for rank in (0, 1))
     orders = [first[epoch] + second[epoch] for epoch in first]
