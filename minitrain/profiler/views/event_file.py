@@ -55,8 +55,14 @@ class EventFile:
         for content in contents:
             length = len(content).to_bytes(8, "little")
             parts += (length, _checksum(length), content, _checksum(content))
-        with self._folder.writing(), open(self._path, "ab") as file:
-            file.write(b"".join(parts))
+        with self._folder.writing(), open(self._path, "ab", buffering=0) as file:
+            size, rest = file.tell(), b"".join(parts)
+            try:
+                while rest:
+                    rest = rest[file.write(rest) :]
+            except OSError:
+                file.truncate(size)  # TensorBoard would never read past half a record
+                raise
 
 
 def _checksum(content: bytes) -> bytes:
