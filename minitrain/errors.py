@@ -20,6 +20,10 @@ def check_format(path: object, found: int, known: int) -> None:
         )
 
 
+def cannot_read(path: object, error: OSError) -> UsageError:
+    return UsageError(f"Cannot read {path}: {error.strerror}.")
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the nearest choice; empty if none is near."""
     by_lower = {choice.lower(): choice for choice in choices}

@@ -10,7 +10,7 @@ from pathlib import Path
 from minitrain.config import Config, differences, load_config
 from minitrain.errors import UsageError
 from minitrain.printable import plain
-from minitrain.profiler.run.folder import MARKER, RunFolder, find_runs, rank_folders, resolve_run
+from minitrain.profiler.run.folder import RunFolder, rank_folders, resolve_run, run_at
 from minitrain.profiler.run.writer import add_note
 from minitrain.trainer import Trainer, checkpoint_files
 from minitrain.trainer.hooks import BaseHook
@@ -21,7 +21,7 @@ _LATER_CONFIG = "config-from-step-{}.yaml"
 def is_yet_to_begin(path: str, log_dir: str) -> bool:
     """Whether `path` is the config's own folder, with no run in it. Any other may be mistyped."""
     run, own = (Path(os.path.expanduser(name)).resolve() for name in (path, log_dir))
-    return run == own and not (run / MARKER).exists() and not find_runs(run)
+    return run == own and run_at(run) is None
 
 
 def run_to_resume(path: str, config: Config) -> Path:

@@ -4,13 +4,14 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import sys
 import time
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from minitrain.errors import UsageError
+from minitrain.errors import UsageError, cannot_read
 from minitrain.printable import as_typed
 from minitrain.profiler.run.records import FORMAT
 
@@ -18,6 +19,7 @@ MARKER = "run.json"
 STEPS = "steps.jsonl"
 HEARTBEAT = "heartbeat.json"
 INCOMPLETE = "incomplete"
+CHECKPOINTS = "checkpoints"
 
 
 class RunFolder:
@@ -58,6 +60,9 @@ def claim(
     The ranks of one `job` arrive at the same folder without waiting for each other.
     """
     base = Path(os.path.abspath(os.path.expanduser(log_dir)))
+    if rank == 0 and re.search(r"^\w+://|\$[{A-Za-z_]", os.fspath(log_dir)):
+        text = f"log_dir takes no URL or $VARIABLE, so this run is in the local folder {base}."
+        warnings.warn(text, stacklevel=1)
     for number in itertools.count(1):
         folder = RunFolder(base if number == 1 else Path(f"{base}-{number}"), rank)
         try:
@@ -75,6 +80,9 @@ def claim(
 def _join(folder: RunFolder, world_size: int, job: str | None) -> None:
     facts = {"format": FORMAT, "world_size": world_size} | ({"job": job} if job else {})
     marker, text = folder.path / MARKER, json.dumps(facts)
+    # A cleaner of old files takes the marker first. The ranks of a job write it before the rest.
+    if (rank_folders(folder.path) or _has_checkpoints(folder.path)) and not marker.exists():
+        raise FileExistsError(folder.path)
     try:
         with marker.open("x") as file:
             file.write(text)
@@ -91,13 +99,18 @@ def rank_folders(run: Path) -> dict[int, Path]:
     return dict(sorted((int(name), path) for name, path in names.items() if name.isdecimal()))
 
 
+def _has_checkpoints(run: Path) -> bool:
+    return any(run.glob(f"{CHECKPOINTS}/step-*/rank-0.pt"))
+
+
 def find_runs(root: Path) -> list[Path]:
     """Every run at or below `root`, the most recently written first."""
     runs = []
     for parent, folders, files in os.walk(root):
-        if MARKER in files and any(name.startswith("rank-") for name in folders):
+        ranked = any(name.startswith("rank-") for name in folders)
+        if ranked and (MARKER in files or rank_folders(Path(parent))):
             runs.append(Path(parent))
-            folders[:] = [name for name in folders if name != "checkpoints"]
+            folders[:] = [name for name in folders if name != CHECKPOINTS]
     return sorted(runs, key=last_written, reverse=True)
 
 
@@ -107,20 +120,34 @@ def logs_of(run: Path) -> list[Path]:
 
 
 def last_written(run: Path) -> float:
+    times = [0.0]
+    for file in logs_of(run):
+        with contextlib.suppress(OSError):  # it has been deleted
+            times.append(file.lstat().st_mtime)
+    return max(times)
+
+
+def run_at(root: Path) -> Path | None:
+    """`root` if it is a run, or else the newest run below it."""
     try:
-        return max(file.lstat().st_mtime for file in logs_of(run))
-    except OSError:  # it has just been deleted
-        return 0.0
+        (root / MARKER).stat()
+        return root
+    except (FileNotFoundError, NotADirectoryError):
+        runs = find_runs(root)
+    except OSError as error:
+        raise cannot_read(root, error) from None
+    if root in runs or (not runs and _has_checkpoints(root)):
+        return root
+    return next(iter(runs), None)
 
 
 def resolve_run(path: str | os.PathLike[str]) -> Path:
-    """`path` if it is a run, or else the newest run below it."""
+    """`run_at`, for a path that the user gave."""
     root = Path(os.path.expanduser(path))
+    if run := run_at(root):
+        return run
     if not root.is_dir():
         raise UsageError(f"{root} is not a folder. Give a run's folder, or one above runs.")
-    runs = [root] if (root / MARKER).exists() else find_runs(root)
-    if not runs:
-        if run := next((p for p in root.parents if (p / MARKER).exists()), None):
-            raise UsageError(f"{root} is inside a run. Give the run's own folder: {run}")
-        raise UsageError(f"{root} holds no run. Make one with: minitrain train CONFIG")
-    return runs[0]
+    if run := next((p for p in root.parents if (p / MARKER).exists()), None):
+        raise UsageError(f"{root} is inside a run. Give the run's own folder: {run}")
+    raise UsageError(f"{root} holds no run. Make one with: minitrain train CONFIG")

@@ -1,5 +1,7 @@
 """Read a run folder back, whether it is finished, still being written, or damaged."""
 
+import contextlib
+import errno
 import gzip
 import itertools
 import json
@@ -7,14 +9,13 @@ import socket
 import time
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import psutil
 
-from minitrain.errors import NewerFormat, UsageError, check_format
+from minitrain.errors import NewerFormat, UsageError, cannot_read, check_format
 from minitrain.profiler.run import folder, records
 from minitrain.profiler.run.records import Block, End, Failure, Heartbeat, Kept, Rank, Span, Step
 from minitrain.sizes import format_size
@@ -31,6 +32,12 @@ def read_run(run: Path) -> list[Rank]:
     with records.gc_paused():
         ranks = [_read_rank(number, path) for number, path in folder.rank_folders(run).items()]
     if not any(ranks):
+        for path in run.glob("rank-*"):
+            try:
+                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                    _read(path / folder.STEPS, run)
+            except OSError as error:
+                raise cannot_read(path / folder.STEPS, error) from None
         raise UsageError(
             f"{run} holds no readable profile: the profiler was off, or its files are damaged. "
             "Train again with profiler.enabled=true."
@@ -41,7 +48,7 @@ def read_run(run: Path) -> list[Rank]:
 def _read(path: Path, run: Path) -> bytes:
     # Runs get copied around, and a server reads them: a link must not lead anywhere else.
     if not path.resolve().is_relative_to(run.resolve()):
-        raise OSError(f"{path} leads outside the run")
+        raise OSError(errno.EPERM, "a link leads outside its folder. Copy the run with cp -rL")
     return path.read_bytes()
 
 
@@ -49,7 +56,7 @@ def _check_format(record: dict[str, Any], run: Path) -> None:
     check_format(run, record["format"], records.FORMAT)
 
 
-@contextmanager
+@contextlib.contextmanager
 def _tolerating_damage(notes: list[str], note: str) -> Iterator[None]:
     try:
         yield
