@@ -172,11 +172,11 @@ def _export(args: argparse.Namespace) -> None:
     import torch
 
     from minitrain.output_file import create
-    from minitrain.trainer import load_weights
-    from minitrain.trainer.checkpoint_files import MANIFEST
+    from minitrain.trainer.weights import checkpoint_at, load_weights
 
-    run = Path(os.path.expanduser(args.run))
-    weights = load_weights(run if (run / MANIFEST).exists() else _resolve(args.run))
+    checkpoint = checkpoint_at(args.run, _resolve)
+    print(plain(f"Exporting {checkpoint}."), file=sys.stderr)
+    weights = load_weights(checkpoint)
     with create(args.output) as file:
         torch.save(weights, file)
     print(plain(f"Wrote {args.output}"))

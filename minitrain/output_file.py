@@ -26,7 +26,7 @@ def create(path: str) -> Iterator[BinaryIO]:
             draft = Path(folder, final.name)
             with draft.open("wb") as file:
                 yield file
-            if final.exists():
+            with contextlib.suppress(OSError):  # there is no old one, or the mount has no modes
                 shutil.copymode(final, draft)
             draft.replace(final)
     except (OSError, RuntimeError) as error:

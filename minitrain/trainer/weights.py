@@ -2,6 +2,7 @@
 
 import os
 from collections import OrderedDict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,22 @@ from minitrain.profiler.run.folder import resolve_run
 from minitrain.trainer import checkpoint_files as files
 
 
+def checkpoint_at(
+    path: str | os.PathLike[str], resolve: Callable[[str], Path] = resolve_run
+) -> Path:
+    """`path` if it is a checkpoint, or else its run's newest one."""
+    folder = Path(os.path.expanduser(path))
+    if os.path.exists(folder / files.MANIFEST):
+        return folder
+    run = resolve(os.fspath(path))
+    if found := files.saved(run):
+        return found[-1]
+    raise UsageError(f"{run} has no checkpoint. Add CheckpointHook to trainer.hooks.")
+
+
 def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
     """A plain `state_dict` for the unwrapped model, from a checkpoint or a run's newest one."""
-    folder = Path(os.path.expanduser(path))
-    if not (folder / files.MANIFEST).exists():
-        found = files.saved(resolve_run(folder))
-        if not found:
-            raise UsageError(f"{folder} has no checkpoint. Add CheckpointHook to trainer.hooks.")
-        folder = found[-1]
+    folder = checkpoint_at(path)
     files.manifest(folder)
     with files.reading(folder, to_export=True) as dcp:
         saved = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
