@@ -4,6 +4,7 @@ import gc
 import inspect
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -69,6 +70,15 @@ def python(*args, check=True, typed=None, **env):
     )
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+def heeding_modes(*args):
+    """The command, in a process that files' modes bind, even if it is root's."""
+    if os.geteuid() == 0 and not shutil.which("setpriv"):
+        pytest.skip("root may read and write any file")
+    as_user = ["setpriv", "--bounding-set", "-dac_override,-dac_read_search"] * (os.geteuid() == 0)
+    command = [*as_user, sys.executable, "-m", "minitrain", *args]
+    return subprocess.run(command, capture_output=True, text=True, env=environment())
 
 
 def torchrun(*args, ranks=2, check=True):

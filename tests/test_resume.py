@@ -17,7 +17,16 @@ from tensorboard.backend.event_processing import plugin_event_accumulator
 from minitrain.cli import main
 from minitrain.trainer import load_weights
 from minitrain.trainer.hooks import BaseHook
-from tests.helpers import MIB, environment, kinds, report, same_weights, train_steps, write
+from tests.helpers import (
+    MIB,
+    environment,
+    heeding_modes,
+    kinds,
+    report,
+    same_weights,
+    train_steps,
+    write,
+)
 from tests.trainer.parts import CONFIG
 
 
@@ -58,13 +67,10 @@ def test_a_copy_of_it_resumes_and_charts_each_step_once(stopped):
     assert charted_steps() == [list(range(20))] * 2
 
 
-@pytest.mark.skipif(os.geteuid() == 0 and not shutil.which("setpriv"), reason="root may write")
 def test_a_read_only_run_is_refused_before_work_is_lost():
     train("trainer.max_steps=3")
     Path("run").chmod(0o555)
-    as_user = ["setpriv", "--bounding-set", "-dac_override"] * (os.geteuid() == 0)
-    command = [*as_user, sys.executable, "-m", "minitrain", "train", "c.yaml", "--resume", "run"]
-    result = subprocess.run(command, env=environment(), capture_output=True, text=True)
+    result = heeding_modes("train", "c.yaml", "--resume", "run")
     assert result.returncode == 2 and "Cannot save checkpoints in run" in result.stderr
     assert len(train_steps(report("run"))) == 4
 

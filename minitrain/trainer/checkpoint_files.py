@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import shutil
+import time
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -15,13 +16,15 @@ from typing import Any
 import torch
 
 from minitrain.engine import parallel
-from minitrain.errors import UsageError, check_format
+from minitrain.errors import UsageError, cannot_read, check_format
 from minitrain.profiler.capture.out_of_memory import is_out_of_memory
+from minitrain.profiler.run.folder import CHECKPOINTS
 from minitrain.trainer import plain_state
 
 FORMAT = 1
-_FOLDER = "checkpoints"
 MANIFEST = "checkpoint.json"
+_TRASH = ".discarded"
+_SHORT_WRITE = "unexpected pos"  # torch.save's own error, after the one that its file raised
 
 
 @contextlib.contextmanager
@@ -57,7 +60,7 @@ def _unread(path: Path, cause: BaseException, to_export: bool = False) -> BaseEx
         return cause
     # EINVAL is a seek to before the start of a file that is cut short.
     if isinstance(cause, OSError) and cause.errno not in (None, errno.ENOENT, errno.EINVAL):
-        return UsageError(f"Cannot read {cause.filename or path}: {cause.strerror}.")
+        return cannot_read(cause.filename or path, cause)
     unknown = "Unsupported global" in str(cause)
     if to_export and (unknown or isinstance(cause, AttributeError | NotImplementedError)):
         return UsageError(
@@ -69,45 +72,90 @@ def _unread(path: Path, cause: BaseException, to_export: bool = False) -> BaseEx
 
 def saved(run: Path) -> list[Path]:
     """Oldest first. A folder gets such a name only once it is whole."""
-    paths = [path for path in (run / _FOLDER).glob("step-*") if path.name[5:].isdecimal()]
-    return sorted(paths, key=lambda path: int(path.name[5:]))
+    folder = run / CHECKPOINTS
+    try:
+        names = os.listdir(folder) if os.path.lexists(folder) else []
+    except OSError as error:  # taken for none, it would have a resume void the run's profile
+        raise cannot_read(folder, error) from None
+    steps = [name for name in names if name.startswith("step-") and name[5:].isdecimal()]
+    return [folder / name for name in sorted(steps, key=lambda name: int(name[5:]))]
 
 
 def write(
     run: Path, step: int, tensors: dict[str, Any], rest: Any, keep: int, device: torch.device
 ) -> None:
     """Every rank must call this, each with its own `rest`."""
-    final = run / _FOLDER / f"step-{step:06}"
-    draft = final.with_name(".saving")
-    if parallel.rank() == 0:
+    final = run / CHECKPOINTS / f"step-{step:06}"
+    draft, first_rank = final.with_name(".saving"), parallel.rank() == 0
+    if first_rank:
+        if not run.exists():
+            text = (
+                f"{run} was moved or deleted. Later checkpoints go into a new folder of that name."
+            )
+            warnings.warn(text, stacklevel=1)
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
     parallel.wait_for_all(device)
-    with (draft / f"rank-{parallel.rank()}.pt").open("wb") as file:
-        plain_state.save(rest, file)
-        file.flush()
-        os.fsync(file.fileno())
-    # Better to learn now that a hook's state cannot be loaded. Mapped, it takes no second copy.
-    read_rest(draft, parallel.rank(), mapped=True)
-    with _dcp() as dcp:
+    with _writing(draft) as dcp:
+        with (draft / f"rank-{parallel.rank()}.pt").open("wb") as file:
+            plain_state.save(rest, file)
+            file.flush()
+            os.fsync(file.fileno())
+        # Better to learn now that a hook's state cannot be loaded. Mapped, it takes no second copy.
+        read_rest(draft, parallel.rank(), mapped=True)
         planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
         dcp.save(tensors, checkpoint_id=draft, planner=planner)
-    if parallel.rank() == 0:
-        facts = {"format": FORMAT, "step": step, "world_size": parallel.world_size()}
-        (draft / MANIFEST).write_text(json.dumps(facts))
-        replaced = final.exists() and _set_aside(final)
+        if first_rank:
+            facts = {"format": FORMAT, "step": step, "world_size": parallel.world_size()}
+            (draft / MANIFEST).write_text(json.dumps(facts))
+    if first_rank:
+        if final.exists():
+            _set_aside(final)  # and deleted only later, since it may be the only one
         draft.rename(final)
-        if replaced:  # only now, since it may have been the only one
-            shutil.rmtree(replaced)
-        for old in saved(run)[:-keep]:
-            shutil.rmtree(_set_aside(old))
+        _prune(final, keep)
 
 
-def _set_aside(path: Path) -> Path:
+@contextlib.contextmanager
+def _writing(draft: Path) -> Iterator[Any]:
+    """Says why the disk refused, which torch buries, and frees the room that the draft took."""
+    with _dcp() as dcp:
+        try:
+            yield dcp
+        except (OSError, RuntimeError, dcp.CheckpointException) as error:
+            cause: BaseException = error
+            if isinstance(error, dcp.CheckpointException):
+                cause, _stack = next(iter(error.failures.values()))
+            if _SHORT_WRITE in str(cause):  # from another rank, it comes without its context
+                cause = cause.__context__ or OSError(
+                    errno.EIO, "a write fell short. Is the disk full?"
+                )
+            if not isinstance(cause, OSError):
+                raise
+            if parallel.rank() == 0:
+                shutil.rmtree(draft, ignore_errors=True)
+            text = f"Cannot save a checkpoint in {draft.parent}: {cause.strerror}"
+            raise OSError(cause.errno, text) from None
+
+
+def _prune(newest: Path, keep: int) -> None:
+    """A link or a protected folder is one that the user means to keep. No failure ends the run."""
+    folder = newest.parent
+    paths = saved(folder.parent)
+    for old in paths[: paths.index(newest) + 1][:-keep]:
+        if not old.is_symlink() and os.access(old, os.W_OK):
+            with contextlib.suppress(OSError):
+                _set_aside(old)
+    for trash in list(folder.glob(f"{_TRASH}*")):
+        try:
+            trash.unlink() if trash.is_symlink() else shutil.rmtree(trash)
+        except OSError as error:  # as on NFS, while another process has one of its files open
+            text = f"Cannot delete {trash}: {error.strerror}. The next save tries again."
+            warnings.warn(text, stacklevel=1)
+
+
+def _set_aside(path: Path) -> None:
     """So that a kill leaves no half-deleted folder under a checkpoint's name."""
-    trash = path.with_name(".discarded")
-    shutil.rmtree(trash, ignore_errors=True)
-    return path.rename(trash)
+    path.rename(path.with_name(f"{_TRASH}-{time.time_ns()}"))
 
 
 def read_rest(path: Path, rank: int, mapped: bool = False) -> dict[str, Any]:

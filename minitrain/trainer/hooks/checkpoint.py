@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 import signal
 import sys
 import threading
@@ -80,7 +81,8 @@ class CheckpointHook(BaseHook):
             self._save(trainer)
         if interrupted or terminated:
             if parallel.rank() == 0 and trainer._folder is not None:
-                print(f"\nSaved. To go on, add: --resume {trainer._folder.shown}", file=sys.stderr)
+                run = shlex.quote(trainer._folder.shown)
+                print(f"\nSaved. To go on, add: --resume {run}", file=sys.stderr)
             raise KeyboardInterrupt if interrupted else SystemExit(128 + signal.SIGTERM)
 
     def on_exception(self, trainer: Trainer, error: BaseException) -> None:
