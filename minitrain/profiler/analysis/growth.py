@@ -5,31 +5,44 @@ from dataclasses import replace
 
 from minitrain.profiler.analysis.climbs import RELEASE, Climbs
 from minitrain.profiler.analysis.finding import NOTABLE_BYTES, notable
-from minitrain.profiler.analysis.floor import Floor
+from minitrain.profiler.analysis.floor import Floor, Growth
 from minitrain.profiler.analysis.series import Series, TensorGrowth
 from minitrain.profiler.run.records import Step
+
+_LEAST_JUMPS = (NOTABLE_BYTES, 2**10)  # the small ones must not set the pace of the large
 
 
 class _Jumps:
     """The steps that change the bytes by more than noise does, and than those between them do."""
 
-    def __init__(self, step: int, size: int) -> None:
-        self.floor = Floor()
-        self.floor.add(step, size)
-        self._after = self._change = size  # the bytes after the last one, and the latest change
-        self._changed_at = step
+    def __init__(self, first: Step, least: int) -> None:
+        self._bytes, self._batches, self._least = Floor(), Floor(), least
+        self._note(first)
+        # The bytes after the last one, and the latest change.
+        self._after = self._change = first.end_bytes or 0
+        self._changed_at = first.step
 
-    def add(self, step: int, size: int, change: int, noise: int) -> bool:
+    def add(self, step: Step, change: int, noise: int) -> bool:
         """Returns whether it is one."""
-        before = self._change * (self._changed_at == step - 1)
-        self._change, self._changed_at = change, step
-        if abs(change) < max(NOTABLE_BYTES, 4 * noise, 4 * before):
+        before = self._change * (self._changed_at == step.step - 1)
+        self._change, self._changed_at = change, step.step
+        if abs(change) < max(self._least, 4 * noise, 4 * before):
             return False
+        size = step.end_bytes or 0
         crept, self._after = size - change - self._after, size
         if abs(change) < crept:
             return False
-        self.floor.add(step, size)
+        self._note(step)
         return True
+
+    def _note(self, step: Step) -> None:
+        self._bytes.add(step.step, step.end_bytes or 0)
+        self._batches.add(step.step, step.batch_bytes or 0)
+
+    def growth(self, now: int, least_rises: int) -> Growth | None:
+        """None if the batches grow with them, as in a curriculum."""
+        found = self._bytes.growth(now, least_rises)
+        return None if found is None or self._batches.growth(now, least_rises) else found
 
 
 class TensorTrend:
@@ -39,7 +52,7 @@ class TensorTrend:
         self._series = Series()
         self._first: Step | None = None
         self._latest = Step(0, "", {})
-        self._jumps = _Jumps(0, 0)
+        self._jumps: list[_Jumps] = []
         self._climbs: Climbs | None = None
         self._quiet_since: Step | None = None  # a release after which a look found nothing
         self._noise = 0  # the most bytes that a step gave back, apart from releases
@@ -59,11 +72,12 @@ class TensorTrend:
         if same and step.batch_bytes == before.batch_bytes:  # as most steps are
             return
         if self._first is None:
-            self._first, self._jumps = step, _Jumps(step.step, size)
+            self._first, self._jumps = step, [_Jumps(step, least) for least in _LEAST_JUMPS]
         else:
-            noise = self._series.bytes.deepest_fall
-            if self._jumps.add(step.step, size, size - (before.end_bytes or 0), noise):
-                self._quiet_since = None
+            change, noise = size - (before.end_bytes or 0), self._series.bytes.deepest_fall
+            for jumps in self._jumps:
+                if jumps.add(step, change, noise):
+                    self._quiet_since = None
         if self._series.add(step) < RELEASE:
             self._noise = max(self._noise, (before.end_bytes or 0) - size)
         elif step.collected_bytes:
@@ -93,7 +107,9 @@ class TensorTrend:
             return found
         own = plain.of_bytes if plain else None
         lasting = self._climbs.growth(self._latest, own, self._noise, least_rises)
-        if found and found.in_jumps:  # they need not come with the releases
+        # Jumps need not come with the releases, but must have outlasted one.
+        release = self._climbs.bottom.step
+        if found and found.in_jumps and found.timing.since + found.timing.interval < release:
             return replace(found, blocks_per_step=lasting.blocks_per_step if lasting else 0)
         if lasting is None:
             self._quiet_since = self._climbs.bottom
@@ -108,10 +124,11 @@ class TensorTrend:
         self, found: TensorGrowth | None, least_rises: int
     ) -> TensorGrowth | None:
         """What all steps show, unless those fewer steps show it better."""
-        if found and found.bytes_per_step is not None:
-            jumps = self._jumps.floor.growth(self._latest.step, least_rises)
-            if jumps and jumps.interval > found.timing.interval:
-                found = TensorGrowth(jumps, jumps.per_step, found.blocks_per_step, in_jumps=True)
+        growths = (own.growth(self._latest.step, least_rises) for own in self._jumps)
+        jumps = next(filter(None, growths), None)
+        if jumps and jumps.interval > 1:
+            blocks = found.blocks_per_step if found else 0
+            found = TensorGrowth(jumps, jumps.per_step, blocks, in_jumps=True)
         own = self._updates.growth(least_rises) if self._updates else None
         if own is None or self._latest.step - own.timing.latest > own.timing.interval:
             return found

@@ -158,7 +158,8 @@ def _suspects(
     if _under(found, least):
         return []  # the trace fell between two rises
     if growth.in_climbs:  # a graph that a later backward frees grows in the same step
-        found.sort(key=lambda item: (not item.entries, -item.bytes, -(item.entries or 0)))
+        filling = [item for item in found if item.entries and not _under([item], least)]
+        found.sort(key=lambda item: (item not in filling, -item.bytes, -(item.entries or 0)))
     # A variable may only hold the step's batch, which cannot be said of what no variable holds.
     # The factor allows for a traced batch that was shorter than most.
     unheld = [k for k in found if k.holder is None and (k.unsure or rise <= 4 * k.bytes)]

@@ -16,7 +16,7 @@ from minitrain.profiler.analysis.growth import tensor_growths
 from minitrain.profiler.run.records import Step
 from minitrain.trainer import Trainer
 from minitrain.trainer.hooks import BaseHook, CheckpointHook, MemTraceHook
-from tests.helpers import MIB, kinds, line_of, mlp, nbytes, report
+from tests.helpers import MIB, kinds, line_of, loop, mlp, nbytes, report
 
 STEPS = 20  # an epoch
 KIB = 256  # floats
@@ -79,6 +79,9 @@ class Habits(BaseHook):
 
     def cat(self):
         self.joined = torch.cat([self.joined, torch.ones(16 * KIB)])
+
+    def short_batch(self):
+        self.batch = torch.ones((1 if self.step % STEPS == STEPS - 1 else 64) * KIB)
 
     def fills_cache(self):
         if self.step < 25:
@@ -296,3 +299,51 @@ def test_what_lasts_is_measured_under_any_climb(seed):
     found = tensor_growths([*map(step, range(2, rng.randint(5 * length, 9 * length)))])
     rates = [(own.bytes_per_step, own.blocks_per_step, own.tentative) for own in found]
     assert rates == [(pytest.approx(lasting, rel=0.02), 1, False)] * bool(lasting)
+
+
+def beside_recent_losses(window, every, size, steps, kept_for=10**9):
+    """Every few steps it keeps `size` bytes, until it has `kept_for` such samples."""
+    model, samples, recent = mlp(8), [], deque(maxlen=20) if window == "deque" else []
+
+    def each(step):
+        if len(samples) == kept_for:
+            samples.clear()
+        if step % every == every - 1:
+            samples.append(torch.ones(size // 4))
+        recent.append(torch.ones(()))
+        if window == "sliced":
+            del recent[:-20]
+        if len(recent) == window:
+            recent.clear()
+
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    return loop(model, optimizer, lambda model: model(torch.ones(8)).sum(), steps, each)
+
+
+@pytest.mark.parametrize("window", ["deque", "sliced", "all", 5, 10, 25])
+@pytest.mark.parametrize(("every", "size", "steps"), [(3, 20_000, 101), (20, 200_000, 243)])
+def test_recent_losses_neither_hide_a_periodic_leak_nor_take_its_blame(window, every, size, steps):
+    finding = leak_in(beside_recent_losses(window, every, size, steps))
+    assert finding["bytes"] == pytest.approx(size / every, rel=0.01)
+    assert "held by the list samples" in finding["message"]
+
+
+@pytest.mark.parametrize("window", ["deque", 5, 25])
+@pytest.mark.parametrize("steps", [95, 119, 120, 122])
+def test_periodic_samples_that_are_emptied_are_no_leak(window, steps):
+    assert "leak" not in kinds(beside_recent_losses(window, 3, 20_000, steps, kept_for=10))
+
+
+def test_a_growing_tensor_is_not_blamed_on_an_epochs_losses_that_no_trace_saw_emptied():
+    result = fit(5 * STEPS, {"trace": [5, 4 * STEPS + 10]}, step="short_batch cat epoch_losses")
+    assert "held by Habits.joined." in leak_in(result)["message"]
+
+
+def test_batches_that_vary_and_get_larger_in_stages_are_no_leak():
+    model, jitter = nn.Linear(8, 1000), random.Random(0)
+    with MemProfiler(model) as profiler:
+        for step in range(250):
+            output = model(torch.ones(64 * (1 + step // 20) + jitter.randrange(8), 8))
+            output.sum().backward()
+            profiler.step()
+    assert "leak" not in kinds(report(profiler))
