@@ -684,3 +684,50 @@ def test_the_retained_gradient_of_an_optimized_tensor_counts_as_a_gradient(devic
     model = nn.Identity()
     result = loop(model, torch.optim.Adam([latent]), lambda m: m(latent).sum())
     assert result["trace"]["categories"]["gradients"] == MIB
+
+
+def test_a_hook_on_a_gradient_leaves_backward_with_its_module(device):
+    model, norms = nn.Sequential(nn.Linear(4096, 8), nn.Linear(8, 1)).to(device), []
+
+    def loss_of(model):
+        hidden = model[0](torch.ones(64, 4096, device=device, requires_grad=True))
+        hidden.register_hook(lambda gradient: norms.append(gradient.norm().item()))
+        return model[1](hidden).sum()
+
+    tensors = loop(model, sgd(model), loss_of)["trace"]["tensors"]
+    (made,) = [own for own in tensors if own["bytes"] == MIB and "Backward" in (own["op"] or "")]
+    assert made["module"] == "0" and made["source"].endswith(line_of(loss_of, "model[0]"))
+
+
+def test_a_data_set_that_the_loss_picks_its_labels_from_is_not_an_input(device):
+    model, labels = mlp().to(device), torch.ones(4096, 64, device=device)
+
+    def loss_of(model):
+        rows = torch.arange(8, device=device)
+        return nn.functional.mse_loss(model(torch.ones(8, 64, device=device)), labels[rows])
+
+    tensors = loop(model, sgd(model), loss_of)["trace"]["tensors"]
+    assert [own["category"] for own in tensors if own["shape"] == [4096, 64]] == ["retained"]
+
+
+def test_a_trace_that_starts_at_the_models_call_follows_its_callers_and_keeps_none(device):
+    model = nn.Linear(8, 4096, device=device)
+
+    def predict(batch):
+        return model(batch)
+
+    def step():
+        batch = torch.ones(64, 8, device=device)
+        predict(batch).exp().sum().backward()
+        return weakref.ref(batch)
+
+    with MemProfiler(model, trace=[1]) as profiler, gc_paused():
+        for training in (True, False, True):
+            with torch.set_grad_enabled(training):
+                model.train(training)
+                batch = step() if training else predict(torch.ones(8, device=device))
+            profiler.step()
+        assert batch() is None
+    tensors = report(profiler, step=1)["trace"]["tensors"]
+    (result,) = [own for own in tensors if own["op"] == "aten::exp"]
+    assert result["source"].endswith(line_of(step, ".exp()"))

@@ -105,6 +105,8 @@ class KinetoRecorder:
                     continue
                 kind = RecordScope.FUNCTION if name.startswith("aten::") else fields.scope
                 if kind == RecordScope.BACKWARD_FUNCTION:
+                    if scope is not None and scope.is_node:
+                        scope.number = number  # its own is lost if a tensor's hook runs an op
                     self._outside_ops(event.children, events, scope)
                     continue
                 if number >= 0:

@@ -80,14 +80,16 @@ class LineLog:
         callback_handler.register_end_callback(self._resume)
         if _under_pdb():
             return
-        in_module = False
-        for frame in stack():  # a plain loop is running already
-            in_module |= frame.f_code.co_name == "_wrapped_call_impl"
-            if is_users(frame.f_code.co_filename) and _can_follow(frame):
-                if in_module and self._files == [None]:  # the line that is calling the model
-                    self._files, self._lines = [frame.f_code.co_filename], [frame.f_lineno]
-                theirs = frame.f_trace
-                frame.f_trace = _Both(self._on_line, theirs) if theirs else self._on_line
+        in_module = any(frame.f_code.co_name == "_wrapped_call_impl" for frame in stack())
+        running = [own for own in stack() if is_users(own.f_code.co_filename) and _can_follow(own)]
+        for frame in reversed(running):  # a plain loop is running already
+            if in_module:  # the lines that are calling the model
+                self._callers.append(len(self._times) - 1)
+                self._times.append(0)
+                self._files.append(frame.f_code.co_filename)
+                self._lines.append(frame.f_lineno)
+            theirs = frame.f_trace
+            frame.f_trace = _Both(self._on_line, theirs) if theirs else self._on_line
         sys.settrace(self._on_call)
 
     def is_ours(self) -> bool:

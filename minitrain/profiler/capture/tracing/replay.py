@@ -19,6 +19,7 @@ from minitrain.profiler.run.records import Block, Span
 
 _GEMM = re.compile("mm|linear|matmul|conv|einsum|tensordot|_cell", re.IGNORECASE)
 _GATHERS = ("aten::cat", "aten::atleast_1d", "aten::new_full")  # padded or not
+_PICKS = ("aten::index", "aten::index_select", "aten::gather")  # from their first operand
 
 
 @dataclass(slots=True)
@@ -123,10 +124,11 @@ class Replay:
                     draft.settled = draft.op is not op and outermost
                 if forward and draft.size > 8 and self._phase(draft.born) in ("data", "other"):
                     # What the model itself keeps from earlier steps is not an input, nor are the
-                    # outputs that an evaluation gathers.
+                    # outputs that an evaluation gathers, nor a data set that the loss indexes.
                     pads = op.name == "aten::copy_" and not self._places.backward_starts
                     gathers = pads or op.name in _GATHERS
-                    outside = self._places.of(when, op).module is None and not gathers
+                    picks = op.name in _PICKS and address == uses[0][0]
+                    outside = self._places.of(when, op).module is None and not (gathers or picks)
                     draft.feeds_forward |= outside or draft.inherited is None
 
     def _fills(self, draft: _Draft, shape: list[int], dtype: torch.dtype) -> bool:
