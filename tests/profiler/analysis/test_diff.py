@@ -138,3 +138,67 @@ def test_files_of_one_name_are_not_taken_for_each_other():
     assert moved_lines(trace(kept, ("mm", "b/net.py:3")), trace(kept)) == {}
     assert moved_lines(trace(kept), trace(("add", "b/net.py:3"))) == {}
     assert moved_lines(trace(("mm", "a/__init__.py:3")), trace(("mm", "b/__init__.py:3"))) == {}
+
+
+def untraced(name, peak):
+    writer = runs.start(name)
+    writer.step(Step(0, "train", {"forward": peak and (peak, 0)}, peak))
+    writer.close(End("finished", {}))
+
+
+@pytest.mark.parametrize(
+    ("threshold", "allowed"),
+    [("2%", 20_000), ("12.5%", 125_000), ("0%", 0), ("0", 0), ("3KiB", 3072), ("3kB", 3000)],
+)
+def test_the_gate_allows_its_share_of_the_base_or_its_size_to_the_byte(threshold, allowed):
+    untraced("base", 1_000_000)
+    for name, growth, code in (("within", allowed, 0), ("over", allowed + 1, 1)):
+        untraced(name, 1_000_000 + growth)
+        assert main(["diff", "base", name, "--fail-above", threshold]) == code
+
+
+def test_the_gate_gives_the_growth_and_blames_nothing_that_shrank(capsys):
+    runs.write("base", kept=(8,))
+    writer = runs.start("new")
+    writer.step(runs.step(0, 20 * MIB))
+    writer.trace(runs.trace(0, 6), 0)
+    writer.close(End("finished", {}))
+    assert main(["diff", "base", "new", "--fail-above", "1MiB"]) == 1
+    assert capsys.readouterr().out.endswith("FAILED: the peak grew by 5.0 MiB, more than 1MiB.\n")
+
+
+def test_without_counters_the_gate_goes_by_the_traces():
+    for name, kept in (("base", 8), ("new", 10)):
+        writer = runs.start(name)
+        writer.step(Step(0, "train", {"forward": None}))
+        writer.trace(runs.trace(0, kept), 0)
+        writer.close(End("finished", {}))
+    assert main(["diff", "base", "new", "--fail-above", "2MiB"]) == 0
+    assert main(["diff", "base", "new", "--fail-above", "1MiB"]) == 1
+
+
+@pytest.mark.parametrize("bare", ["base", "new"])
+def test_a_run_with_no_peak_is_compared_but_cannot_be_gated(bare, capsys):
+    (other,) = {"base", "new"} - {bare}
+    untraced(bare, None)
+    runs.write(other)
+    assert main(["diff", "base", "new", "--json"]) == 0
+    changes = json.loads(capsys.readouterr().out)
+    assert changes["peak_bytes"] == {bare: None, other: 15 * MIB} and changes["modules"] == []
+    assert changes["notes"] == [f"The {bare} run has no trace, so there is no breakdown."]
+    assert main(["diff", "base", "new", "--fail-above", "2%"]) == 2
+    assert "needs a peak in both runs" in capsys.readouterr().err
+
+
+def test_a_module_that_came_or_went_changes_by_all_its_bytes(capsys):
+    runs.write("base", kept=(8,), name="old")
+    runs.write("new", kept=(9,), name="fresh", notes=["Cut short."])
+    main(["diff", "base", "new", "--json"])
+    changes = json.loads(capsys.readouterr().out)
+    assert {row["name"]: (row["base"], row["new"]) for row in changes["modules"]} == {
+        "old": (3 * MIB, 0),
+        "fresh": (0, 3 * MIB),
+        "net.a": (11 * MIB, 12 * MIB),
+        "(no module)": (MIB, MIB),
+    }
+    assert "New: Cut short." in changes["notes"]
