@@ -1,15 +1,22 @@
 import gzip
 import json
+import os
 import random
+import socket
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
 from minitrain.cli import main
 from minitrain.profiler import MemProfiler
-from minitrain.profiler.run.folder import claim
-from tests.helpers import loop, mlp, report
+from minitrain.profiler.run.folder import RunFolder, claim
+from minitrain.profiler.run.records import End, Heartbeat, Start, Step
+from minitrain.profiler.run.writer import RunWriter
+from tests.helpers import MIB, loop, mlp, report
+from tests.profiler.views.dashboard import runs
 
 
 @pytest.fixture
@@ -102,3 +109,55 @@ def test_names_that_are_not_unicode_are_written_and_read(log):
 def test_the_end_has_only_the_keys_that_a_released_reader_takes(log):
     end = json.loads(log.read_text().splitlines()[-1])["end"]
     assert set(end) == {"status", "phases", "end_bytes", "failure", "time"}
+
+
+@pytest.mark.parametrize(("silence", "status"), [(0, "running"), (90, "cut_off")])
+def test_a_run_on_another_host_is_running_while_its_heartbeat_is_fresh(silence, status):
+    writer = RunWriter(claim("run"), Start("cpu", 1, "another host", 0, 0.0))
+    writer.heartbeat(Heartbeat(0, "train", "forward", MIB))
+    os.utime("run/rank-0/heartbeat.json", (time.time() - silence,) * 2)
+    assert report("run")["status"] == status
+
+
+@pytest.mark.parametrize(("earlier", "status"), [(0, "running"), (60, "cut_off"), (-60, "cut_off")])
+def test_another_process_with_a_runs_pid_does_not_keep_it_running(earlier, status):
+    began = psutil.Process().create_time() - earlier
+    RunWriter(claim("run"), Start("cpu", 1, socket.gethostname(), os.getpid(), began))
+    assert report("run")["status"] == status
+
+
+def test_resuming_voids_the_end_and_the_traces_from_that_step_on():
+    runs.write("run", (8, 10, 20), end=End("finished", {"other": (50 * MIB, 0)}))
+    RunWriter(RunFolder(Path("run"), 0), Start("cpu", 1, "another host", 0, 0.0, resumed_at=2))
+    result = report("run")
+    assert result["status"] == "cut_off" and [own["step"] for own in result["traced"]] == [0, 1]
+    assert result["peak_bytes"] == result["trace"]["peak_bytes"] == 17 * MIB
+
+
+@pytest.mark.parametrize("sign", ["file", "end"])
+def test_either_sign_of_a_failed_write_makes_a_run_incomplete(log, sign):
+    assert not report("run")["incomplete"]
+    if sign == "file":
+        log.with_name("incomplete").touch()
+    else:
+        log.write_text(log.read_text().replace('"incomplete":false', '"incomplete":true'))
+    assert report("run")["incomplete"]
+
+
+def test_the_json_has_each_figure_as_it_was_recorded():
+    writer = runs.start("run")
+    writer.step(Step(0, "train", {"forward": (1, 2)}, 3, 4, 5, blocks=6, reserved_bytes=7))
+    writer.trace(runs.trace(0, 8, name=""), 0)
+    writer.close(End("finished", {}))
+    result = report("run")
+    (step,), trace = result["steps"], result["trace"]
+    keys = ("peak_bytes", "end_bytes", "process_bytes", "blocks", "reserved_bytes")
+    assert [step[key] for key in keys] == [3, 4, 5, 6, 7]
+    assert step["phases"] == {"forward": {"peak_bytes": 1, "end_bytes": 2}}
+    assert (trace["mode"], trace["recomputed_bytes"]) == ("train", 2 * MIB)
+    assert trace["modules"] == [
+        {"name": "net.a", "bytes": 11 * MIB},
+        {"name": "(model)", "bytes": 3 * MIB},
+        {"name": "(no module)", "bytes": MIB},
+    ]
+    assert [own["recomputed"] for own in trace["tensors"]] == [False, False, True, False, False]
