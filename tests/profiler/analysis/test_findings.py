@@ -959,3 +959,58 @@ def test_a_dense_weight_beside_sparse_ones_is_not_told_to_shrink_the_batch():
     ids, optimizer = torch.arange(8192).view(-1, 8), torch.optim.Adagrad(model.parameters())
     result = loop(model, optimizer, lambda m: m[1](m[0](ids).mean(0)).sum())
     assert "its largest weights" in only(result, "optimizer_peak")["message"]
+
+
+@pytest.mark.parametrize(
+    ("used", "spare", "found"),
+    [(3000, 999, False), (3000, 1001, True), (30, 255, False), (30, 257, True)],
+)
+def test_fragmentation_takes_both_a_third_more_and_256_mib_more(used, spare, found):
+    steps = [
+        Step(n, "train", {}, used * MIB, MIB, reserved_bytes=reserved * MIB)
+        for n, reserved in enumerate([used, used + spare])
+    ]
+    findings = find_all(Rank(0, Start("cuda:0", 1, "", 0, 0), "finished", steps), [])
+    assert [(f.kind, f.bytes) for f in findings] == [("fragmentation", spare * MIB)] * found
+
+
+@pytest.mark.parametrize(
+    ("rise", "warmup", "found"), [(174, None, False), (175, None, True), (900, True, False)]
+)
+def test_a_spike_takes_1_75_times_the_usual_rise_after_the_warm_up(rise, warmup, found):
+    steps = [Step(n, "train", {}, 300 * MIB, 200 * MIB) for n in range(1, 9)]
+    steps.insert(0, Step(0, "train", {}, (200 + rise) * MIB, 200 * MIB, warmup=warmup))
+    findings = find_all(Rank(0, Start("cpu", 1, "", 0, 0), "finished", steps), [])
+    assert [(f.kind, f.bytes) for f in findings] == [("spike", 75 * MIB)] * found
+
+
+def test_longer_batches_that_last_to_the_end_are_a_spike():
+    def step(number, length):
+        batch = {"batch_shape": [8, length], "batch_bytes": 8 * length}
+        return Step(number, "train", {"forward": (length * MIB, 0)}, length * MIB, 0, **batch)
+
+    steps = [step(n, length) for n, length in enumerate([10] * 17 + [90] * 3)]
+    (finding,) = find_all(Rank(0, Start("cpu", 1, "", 0, 0), "finished", steps), [])
+    assert finding.bytes == 80 * MIB and "Cap the length" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("phase", "advised"), [("forward", False), ("other", True), ("plot", True)]
+)
+def test_a_spike_names_the_line_that_allocated_most_in_that_step(phase, advised):
+    def trace(step, mode, line):
+        blocks = [
+            Block(0, None, 40 * MIB, "retained", source="earlier.py:1"),
+            Block(1, 4, 20 * MIB, "temporaries"),
+            Block(2, 4, MIB, "temporaries", source="small.py:1"),
+            Block(3, 4, 9 * MIB, "temporaries", source=line),
+        ]
+        return Trace(step, mode, blocks, [(0, phase)], [])
+
+    traces = [trace(2, "train", "a.py:1"), trace(4, "test", "b.py:1"), trace(4, "train", "c.py:1")]
+    peaks = [70 * MIB if n == 4 else 41 * MIB for n in range(9)]
+    steps = [Step(n, "train", {phase: (p, 40 * MIB)}, p, 40 * MIB) for n, p in enumerate(peaks)]
+    rank = Rank(0, Start("cpu", 1, "", 0, 0), "finished", steps, traces)
+    (finding,) = find_all(rank, [find_peak(own) for own in traces])
+    assert finding.source == "c.py:1" and "allocated at c.py:1." in finding.message
+    assert ("torch.no_grad()" in finding.message) == advised

@@ -12,6 +12,7 @@ from minitrain.profiler.analysis.modules import module_figures
 from minitrain.profiler.analysis.peak import find_peak
 from minitrain.profiler.run.records import Block, Span, Trace
 from tests.helpers import MIB
+from tests.profiler.views.dashboard import runs
 
 
 class Stack(nn.Module):
@@ -102,3 +103,17 @@ def test_a_wrapper_inside_the_model_adds_no_level_to_names():
     assert {name for name in figures if name.startswith("h.1")} == {
         f"h.1{part}" for part in ("", ".up", ".act", ".down")
     }
+
+
+def test_a_module_has_its_childrens_bytes_and_what_it_recomputed_was_not_kept():
+    figures = module_figures(find_peak(runs.trace(0, 8, name="net.b")))
+    sizes = {name: (own.at_peak_bytes / MIB, own.kept_bytes / MIB) for name, own in figures.items()}
+    assert sizes == {"": (14, 8), "net": (14, 8), "net.a": (11, 8), "net.b": (3, 0)}
+
+
+def test_a_module_that_runs_twice_has_its_higher_rise_in_each_direction():
+    blocks = [Block(n, n + 1, size, "temporaries", "a") for n, size in ((1, 64), (3, 8), (5, 32))]
+    spans = [Span(1, "a", "forward"), Span(2, None, "forward"), Span(3, "a", "forward")]
+    trace = Trace(0, "train", blocks, [(0, "forward")], [*spans, Span(5, "a", "backward")])
+    own = module_figures(find_peak(trace))["a"]
+    assert (own.forward_peak_bytes, own.backward_peak_bytes) == (64, 32)

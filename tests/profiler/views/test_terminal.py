@@ -199,3 +199,18 @@ def test_a_line_in_a_packages_init_is_shown_with_its_package(capsys):
     profiler.show()
     assert "empty vision/__init__.py:1" in " ".join(capsys.readouterr().out.split())
     assert at("/code/vision/__init__.py:1") == " at vision/__init__.py:1"
+
+
+@pytest.mark.parametrize(
+    ("since", "limit", "told"),
+    [(50, None, True), (95, None, False), (95, 98 * MIB, True), (95, 100 * MIB, False)],
+)
+def test_the_peak_since_a_resume_is_given_if_far_lower_or_the_old_one_is_over_the_limit(
+    since, limit, told, tmp_path, capsys
+):
+    for step, peak in enumerate([100, since]):
+        start = Start("cpu", 1, "host", 0, 0.0, limit, resumed_at=step or None)
+        writer = RunWriter(RunFolder(tmp_path / "run", 0), start)
+        writer.step(runs.step(step, peak * MIB))
+        writer.close(End("finished", {}))
+    assert (f"Since then it is {since}.0 MiB" in shown(capsys, "run")) == told
