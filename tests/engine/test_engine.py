@@ -647,3 +647,49 @@ def test_an_output_that_answers_any_attribute_gives_the_criterion_its_logits():
     model, (points, labels) = Model(8, 2), blobs()[:4]
     expected = functional.cross_entropy(model(points).logits, labels)
     assert Engine(model, sgd(model), nn.CrossEntropyLoss()).step((points, labels))[2] == expected
+
+
+def test_an_evaluation_takes_one_batch_and_training_comes_back_after_it():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(1.0))
+    engine = Engine(model, sgd(model), nn.MSELoss(), gradient_accumulation=2)
+    batches = [(torch.randn(2, 4), torch.randn(2, 4)) for _ in range(2)]
+    stream = iter(batches)
+    engine.eval()
+    for inputs, labels in batches:
+        _, label, loss = engine.step(stream)
+        assert torch.equal(label, labels)
+        torch.testing.assert_close(loss, (model[0](inputs) - labels).square().mean())
+    with pytest.raises(StopIteration):
+        engine.step(stream)
+    engine.train()
+    assert not engine.step(iter(batches))[0].any()  # dropout is on again
+
+
+@pytest.mark.parametrize("counted", [True, False])
+def test_fp16_copes_with_weights_that_get_no_gradient(counted, device, recwarn):
+    model = nn.Linear(8, 3).to(device)
+    model.unused = nn.Parameter(torch.ones(1, device=device))
+    twin, criterion = copy.deepcopy(model), nn.CrossEntropyLoss()
+    batch = torch.randn(4, 8).to(device), torch.full((4,), 1 if counted else -100).to(device)
+    engine = Engine(model, sgd(model), criterion, precision="fp16")
+    engine.scaler = torch.amp.GradScaler(device.type, init_scale=256)
+    engine.step(batch)
+    plain_updates(twin, criterion, [[batch]] * counted)
+    same_weights(model, twin, rtol=0, atol=1e-3)
+    assert not any("scaled gradients" in str(own.message) for own in recwarn)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"precision": "fp8"}, {"gradient_accumulation": 0}, {"gradient_clipping": -1}]
+)
+def test_a_setting_that_cannot_train_is_refused_by_name(setting):
+    with pytest.raises(ValueError, match=f"{next(iter(setting))} must"):
+        Engine(model := mlp(4), sgd(model), **setting)
+
+
+def test_clipping_at_zero_is_off():
+    model, batch = mlp(4), (torch.randn(8, 4), torch.randn(8, 4))
+    twin = copy.deepcopy(model)
+    Engine(model, sgd(model), nn.MSELoss(), gradient_clipping=0).step(batch)
+    plain_updates(twin, nn.MSELoss(), [[batch]])
+    same_weights(model, twin, **CLOSE)
