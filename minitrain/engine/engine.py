@@ -31,6 +31,9 @@ def device_of(model: nn.Module) -> torch.device:
     return next((p.device for _, p in model.named_parameters()), torch.device("cpu"))
 
 
+_LEAST_SCALE = 2.0**-100  # on the way to 0 its inverse overflows, and unscaling would give NaN
+
+
 class Engine:
     """Runs steps on the device that the model is on.
 
@@ -272,4 +275,12 @@ class Engine:
     def _overflowed(self) -> bool:
         scale = self.scaler.get_scale()
         self.scaler.update()
-        return self.scaler.get_scale() < scale
+        updated = self.scaler.get_scale()
+        if updated < _LEAST_SCALE:
+            self.scaler.update(_LEAST_SCALE)
+            warnings.warn(
+                "fp16's gradients keep overflowing, so no update is made. Look for an inf or a NaN "
+                "in the data or the loss, or use bf16.",
+                stacklevel=1,
+            )
+        return updated < scale or not scale  # a checkpoint may have a scale of 0

@@ -693,3 +693,15 @@ def test_clipping_at_zero_is_off():
     Engine(model, sgd(model), nn.MSELoss(), gradient_clipping=0).step(batch)
     plain_updates(twin, nn.MSELoss(), [[batch]])
     same_weights(model, twin, **CLOSE)
+
+
+def test_the_weights_outlast_any_number_of_overflows(device):
+    model = nn.Linear(4, 1).to(device)
+    twin, engine = copy.deepcopy(model), Engine(model, sgd(model), nn.MSELoss(), precision="fp16")
+    with pytest.warns(UserWarning, match="keep overflowing"):
+        for _ in range(200):
+            engine.step((torch.full((2, 4), torch.inf), torch.ones(2, 1)))
+            assert engine.skipped_update
+    same_weights(model, twin)
+    engine.step((torch.ones(2, 4), torch.ones(2, 1)))
+    assert all(weight.isfinite().all() for weight in model.parameters())
