@@ -148,7 +148,15 @@ def untraced(name, peak):
 
 @pytest.mark.parametrize(
     ("threshold", "allowed"),
-    [("2%", 20_000), ("12.5%", 125_000), ("0%", 0), ("0", 0), ("3KiB", 3072), ("3kB", 3000)],
+    [
+        ("2%", 20_000),
+        ("12.5%", 125_000),
+        ("0%", 0),
+        ("0", 0),
+        ("0MiB", 0),
+        ("3KiB", 3072),
+        ("3kB", 3000),
+    ],
 )
 def test_the_gate_allows_its_share_of_the_base_or_its_size_to_the_byte(threshold, allowed):
     untraced("base", 1_000_000)
