@@ -131,7 +131,8 @@ def _writing(draft: Path) -> Iterator[Any]:
                 )
             if not isinstance(cause, OSError):
                 raise
-            if parallel.rank() == 0:
+            # All ranks get torch's error together. At any other, the rest may still be writing.
+            if parallel.world_size() == 1 or isinstance(error, dcp.CheckpointException):
                 shutil.rmtree(draft, ignore_errors=True)
             text = f"Cannot save a checkpoint in {draft.parent}: {cause.strerror}"
             raise OSError(cause.errno, text) from None
