@@ -25,13 +25,11 @@ from minitrain.engine.wrappers import unwrap
 from minitrain.errors import UsageError
 
 _PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_LEAST_SCALE = 2.0**-100  # on the way to 0 its inverse overflows, and unscaling would give NaN
 
 
 def device_of(model: nn.Module) -> torch.device:
     return next((p.device for _, p in model.named_parameters()), torch.device("cpu"))
-
-
-_LEAST_SCALE = 2.0**-100  # on the way to 0 its inverse overflows, and unscaling would give NaN
 
 
 class Engine:
