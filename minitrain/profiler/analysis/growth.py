@@ -4,45 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from minitrain.profiler.analysis.climbs import RELEASE, Climbs
-from minitrain.profiler.analysis.finding import NOTABLE_BYTES, notable
-from minitrain.profiler.analysis.floor import Floor, Growth
+from minitrain.profiler.analysis.finding import notable
+from minitrain.profiler.analysis.floor import Growth
+from minitrain.profiler.analysis.jumps import Jumps, JumpsAmidCreep
 from minitrain.profiler.analysis.series import Series, TensorGrowth
 from minitrain.profiler.run.records import Step
-
-_LEAST_JUMPS = (NOTABLE_BYTES, 2**10)  # the small ones must not set the pace of the large
-
-
-class _Jumps:
-    """The steps that change the bytes by more than noise does, and than those between them do."""
-
-    def __init__(self, first: Step, least: int) -> None:
-        self._bytes, self._batches, self._least = Floor(), Floor(), least
-        self._note(first)
-        # The bytes after the last one, and the latest change.
-        self._after = self._change = first.end_bytes or 0
-        self._changed_at = first.step
-
-    def add(self, step: Step, change: int, noise: int) -> bool:
-        """Returns whether it is one."""
-        before = self._change * (self._changed_at == step.step - 1)
-        self._change, self._changed_at = change, step.step
-        if abs(change) < max(self._least, 4 * noise, 4 * before):
-            return False
-        size = step.end_bytes or 0
-        crept, self._after = size - change - self._after, size
-        if abs(change) < crept:
-            return False
-        self._note(step)
-        return True
-
-    def _note(self, step: Step) -> None:
-        self._bytes.add(step.step, step.end_bytes or 0)
-        self._batches.add(step.step, step.batch_bytes or 0)
-
-    def growth(self, now: int, least_rises: int) -> Growth | None:
-        """None if the batches grow with them, as in a curriculum."""
-        found = self._bytes.growth(now, least_rises)
-        return None if found is None or self._batches.growth(now, least_rises) else found
 
 
 class TensorTrend:
@@ -52,7 +18,7 @@ class TensorTrend:
         self._series = Series()
         self._first: Step | None = None
         self._latest = Step(0, "", {})
-        self._jumps: list[_Jumps] = []
+        self._jumps, self._amid_creep = Jumps(0, 0), JumpsAmidCreep()
         self._climbs: Climbs | None = None
         self._quiet_since: Step | None = None  # a release after which a look found nothing
         self._noise = 0  # the most bytes that a step gave back, apart from releases
@@ -71,13 +37,13 @@ class TensorTrend:
         same = size == before.end_bytes and step.blocks == before.blocks
         if same and step.batch_bytes == before.batch_bytes:  # as most steps are
             return
+        noise = self._series.bytes.deepest_fall
         if self._first is None:
-            self._first, self._jumps = step, [_Jumps(step, least) for least in _LEAST_JUMPS]
-        else:
-            change, noise = size - (before.end_bytes or 0), self._series.bytes.deepest_fall
-            for jumps in self._jumps:
-                if jumps.add(step, change, noise):
-                    self._quiet_since = None
+            self._first, self._jumps = step, Jumps(step.step, size)
+        elif self._jumps.add(step.step, size, size - (before.end_bytes or 0), noise):
+            self._quiet_since = None
+        if self._amid_creep.add(before, step, noise):
+            self._quiet_since = None
         if self._series.add(step) < RELEASE:
             self._noise = max(self._noise, (before.end_bytes or 0) - size)
         elif step.collected_bytes:
@@ -107,9 +73,7 @@ class TensorTrend:
             return found
         own = plain.of_bytes if plain else None
         lasting = self._climbs.growth(self._latest, own, self._noise, least_rises)
-        # Jumps need not come with the releases, but must have outlasted one.
-        release = self._climbs.bottom.step
-        if found and found.in_jumps and found.timing.since + found.timing.interval < release:
+        if found and found.in_jumps:  # they need not come with the releases
             return replace(found, blocks_per_step=lasting.blocks_per_step if lasting else 0)
         if lasting is None:
             self._quiet_since = self._climbs.bottom
@@ -124,9 +88,7 @@ class TensorTrend:
         self, found: TensorGrowth | None, least_rises: int
     ) -> TensorGrowth | None:
         """What all steps show, unless those fewer steps show it better."""
-        growths = (own.growth(self._latest.step, least_rises) for own in self._jumps)
-        jumps = next(filter(None, growths), None)
-        if jumps and jumps.interval > 1:
+        if jumps := self._growth_of_jumps(found, least_rises):
             blocks = found.blocks_per_step if found else 0
             found = TensorGrowth(jumps, jumps.per_step, blocks, in_jumps=True)
         own = self._updates.growth(least_rises) if self._updates else None
@@ -135,6 +97,17 @@ class TensorTrend:
         # Its rate is free of gradients, but updates may have begun long after the growth did.
         older = found and found.timing.since < own.timing.since - own.timing.interval
         return found if older else own
+
+    def _growth_of_jumps(self, plain: TensorGrowth | None, least_rises: int) -> Growth | None:
+        now, climbs = self._latest.step, self._climbs
+        if plain and plain.bytes_per_step is not None:
+            jumps = self._jumps.floor.growth(now, least_rises)
+            if jumps and jumps.interval > plain.timing.interval:
+                return jumps
+        jumps = self._amid_creep.growth(now, least_rises)
+        if jumps and climbs and jumps.since + jumps.interval >= climbs.bottom.step:
+            return None if climbs.explain(self._latest, self._noise) else jumps  # it may be one
+        return jumps
 
 
 def tensor_growths(steps: Sequence[Step], died: bool = False) -> Iterator[TensorGrowth]:

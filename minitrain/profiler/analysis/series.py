@@ -11,7 +11,7 @@ class TensorGrowth:
     timing: Growth
     bytes_per_step: float | None  # None while batches of varying size hide it
     blocks_per_step: float
-    in_jumps: bool = False  # `timing` is that of the notable rises, with small ones between them
+    in_jumps: bool = False  # `timing` is that of the larger rises, with small ones between them
     same_blocks: bool = False  # their number has long been level, so no collection is filling
     first_release: int | None = None  # set if only the steps that released a climb were compared
     tentative: bool = False  # it has too few rises, so it takes a trace to be sure

@@ -64,6 +64,8 @@ def _by_trace(
     innocent = emptied if growth.in_climbs else set()
     if growth.in_jumps:
         innocent = _creeping([t for t in traces if t.mode == mode], growth.timing.interval)
+        # One list may take each step's loss, and now and then an output.
+        innocent -= {k.holder for t in traces for k in t.kept if 2 * k.bytes >= _rise(growth)}
     for trace in traces:
         if trace.mode == mode:
             yield trace, _suspects(growth, trace.kept, level | innocent)
@@ -152,7 +154,8 @@ def _suspects(
         return 8 * explained < rise <= 2 * item.bytes  # the traced batch may have been short
 
     found = [item for item in kept if not item.unsure or fits(item)]
-    least = _least(growth, repeats) if growth.in_jumps else 0
+    periodic = growth.timing.interval > 1 and not growth.in_climbs
+    least = _least(growth, repeats) if periodic else 0
     if growth.in_climbs and not growth.tentative:
         least = (growth.bytes_per_step or 0) / 4
     if _under(found, least):

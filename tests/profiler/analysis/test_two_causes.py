@@ -347,3 +347,22 @@ def test_batches_that_vary_and_get_larger_in_stages_are_no_leak():
             output.sum().backward()
             profiler.step()
     assert "leak" not in kinds(report(profiler))
+
+
+@pytest.mark.parametrize("accumulation", [1, 4])
+@pytest.mark.parametrize("kind", ["even", "varying", "late", "mixed"])
+def test_a_list_that_gains_at_every_step_is_named_whatever_its_entries_sizes(kind, accumulation):
+    model, kept, rng = mlp(8), [], random.Random(0)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    with MemProfiler(model, optimizer) as profiler:
+        for step in range(200):
+            batch = torch.ones(8 + rng.randrange(4) * (kind == "late"), 8)
+            model(batch).sum().backward()
+            if step % accumulation == accumulation - 1:
+                optimizer.step()
+                optimizer.zero_grad()
+            sizes = {"varying": rng.randint(1, 64) * 128, "mixed": 1 if step % 10 else 8 * KIB}
+            if kind != "late" or step > 100:
+                kept.append(torch.ones(sizes.get(kind, 32 * KIB)))
+            profiler.step()
+    assert "held by the list kept" in leak_in(report(profiler))["message"]
