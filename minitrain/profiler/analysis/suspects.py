@@ -44,13 +44,11 @@ def best_evidence(
         repeats = 1  # it is explained, and an evaluation may gather what it later drops
 
     def weight(trace: Trace, kept: list[Kept]) -> _Weight:
-        proof, same = is_proof(kept), bool(kept) and trace.mode == mode
-        # The step after an evaluation has its rise, but may keep only a logger's few bytes.
-        periodic = growth.timing.interval > 1 and not growth.in_climbs
-        enough = not (periodic and _under(kept, _least(growth, 1 if same else repeats)))
-        if same:
-            return _Weight(enough and (any_step or shows(growth, trace.step)), proof, True, True)
+        proof = is_proof(kept)
+        if kept and trace.mode == mode:
+            return _Weight(any_step or shows(growth, trace.step), proof, True, True)
         # An evaluation can only explain rises that come at an interval.
+        enough = growth.in_climbs or not _under(kept, _least(growth, repeats))
         return _Weight(enough and proof and growth.timing.interval > 1, proof, False, bool(kept))
 
     best = max(reversed(found), key=lambda pair: weight(*pair), default=None)
@@ -159,7 +157,7 @@ def _suspects(
     if growth.in_climbs and not growth.tentative:
         least = (growth.bytes_per_step or 0) / 4
     if _under(found, least):
-        return []  # the trace fell between two rises
+        return []  # the trace fell between two rises, and has only a logger's few bytes
     if growth.in_climbs:  # a graph that a later backward frees grows in the same step
         filling = [item for item in found if item.entries and not _under([item], least)]
         found.sort(key=lambda item: (item not in filling, -item.bytes, -(item.entries or 0)))
