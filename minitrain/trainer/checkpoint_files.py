@@ -89,9 +89,7 @@ def write(
     draft, first_rank = final.with_name(".saving"), parallel.rank() == 0
     if first_rank:
         if not run.exists():
-            text = (
-                f"{run} was moved or deleted. Later checkpoints go into a new folder of that name."
-            )
+            text = f"{run} was moved or deleted. Checkpoints go into a new folder of that name."
             warnings.warn(text, stacklevel=1)
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
@@ -126,9 +124,8 @@ def _writing(draft: Path) -> Iterator[Any]:
             if isinstance(error, dcp.CheckpointException):
                 cause, _stack = next(iter(error.failures.values()))
             if _SHORT_WRITE in str(cause):  # from another rank, it comes without its context
-                cause = cause.__context__ or OSError(
-                    errno.EIO, "a write fell short. Is the disk full?"
-                )
+                unknown = OSError(errno.EIO, "a write fell short. Is the disk full?")
+                cause = cause.__context__ or unknown
             if not isinstance(cause, OSError):
                 raise
             # All ranks get torch's error together. At any other, the rest may still be writing.
