@@ -172,11 +172,11 @@ def _export(args: argparse.Namespace) -> None:
     import torch
 
     from minitrain.output_file import create
-    from minitrain.trainer.weights import checkpoint_at, load_weights
+    from minitrain.trainer.weights import checkpoint_at, weights_in
 
     checkpoint = checkpoint_at(args.run, _resolve)
     print(plain(f"Exporting {checkpoint}."), file=sys.stderr)
-    weights = load_weights(checkpoint)
+    weights = weights_in(checkpoint)
     with create(args.output) as file:
         torch.save(weights, file)
     print(plain(f"Wrote {args.output}"))

@@ -28,7 +28,10 @@ def checkpoint_at(
 
 def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
     """A plain `state_dict` for the unwrapped model, from a checkpoint or a run's newest one."""
-    folder = checkpoint_at(path)
+    return weights_in(checkpoint_at(path))
+
+
+def weights_in(folder: Path) -> dict[str, Any]:
     files.manifest(folder)
     with files.reading(folder, to_export=True) as dcp:
         saved = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata

@@ -291,7 +291,7 @@ def test_ctrl_c_in_the_last_evaluation_is_not_swallowed():
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-000002"]
 
 
-@pytest.mark.parametrize("name", ["rank-0.pt", ".metadata"])
+@pytest.mark.parametrize("name", ["rank-0.pt", ".metadata", "checkpoint.json"])
 @pytest.mark.parametrize("share", [None, 0, 0.5], ids=["missing", "empty", "cut short"])
 def test_a_damaged_checkpoint_is_named(name, share, capsys):
     train("log_dir=run", "trainer.max_steps=1")
