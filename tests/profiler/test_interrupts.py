@@ -63,9 +63,14 @@ def test_an_interrupt_anywhere_leaves_nothing_on():
     # Python drops what a collector's or a weak reference's callback raises.
     callbacks = ("_on_gc", "_live", "_drop", "_remove_scratch")
     places = [code for code in run_until(model, None) if code.co_name not in callbacks]
-    for code in random.Random(0).sample(places, 40):
-        with pytest.raises(KeyboardInterrupt):
-            run_until(model, code)
+    random.Random(0).shuffle(places)
+    interrupts = 0
+    while interrupts < 40:
+        code = places.pop()
+        try:  # a few run only if the collector has, or if there is garbage
+            assert code not in run_until(model, code), code
+        except KeyboardInterrupt:
+            interrupts += 1
         assert state(model) == before, code
 
 
