@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import yaml
 
-from minitrain.errors import UsageError
+from minitrain.errors import UsageError, cannot_read
 
 MAX_BYTES = 2**17
 MAX_VALUES = 20_000  # after aliases are expanded
@@ -93,7 +93,7 @@ def read_document(path: Path) -> Document:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise UsageError(f"Cannot read the config {path}: {error.strerror}.") from None
+        raise cannot_read(f"the config {path}", error) from None
     if len(content) > MAX_BYTES:
         raise UsageError(f"{path} is too large for a config: the limit is {MAX_BYTES // 1024} KiB.")
     document = Document(path)

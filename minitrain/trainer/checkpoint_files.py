@@ -50,8 +50,13 @@ def reading(path: Path, to_export: bool = False) -> Iterator[Any]:
         ) as error:
             raise _unread(path, error) from None
         except dcp.CheckpointException as error:
-            cause, _stack = next(iter(error.failures.values()))
-            raise _unread(path, cause, to_export) from None
+            raise _unread(path, _first_cause(error), to_export) from None
+
+
+def _first_cause(error: Any) -> BaseException:
+    """Of a CheckpointException, which has one for each rank that failed."""
+    cause, _stack = next(iter(error.failures.values()))
+    return cause
 
 
 def _unread(path: Path, cause: BaseException, to_export: bool = False) -> BaseException:
@@ -120,16 +125,14 @@ def _writing(draft: Path) -> Iterator[Any]:
         try:
             yield dcp
         except (OSError, RuntimeError, dcp.CheckpointException) as error:
-            cause: BaseException = error
-            if isinstance(error, dcp.CheckpointException):
-                cause, _stack = next(iter(error.failures.values()))
+            on_all_ranks = isinstance(error, dcp.CheckpointException)
+            cause = _first_cause(error) if on_all_ranks else error
             if _SHORT_WRITE in str(cause):  # from another rank, it comes without its context
                 unknown = OSError(errno.EIO, "a write fell short. Is the disk full?")
                 cause = cause.__context__ or unknown
             if not isinstance(cause, OSError):
                 raise
-            # All ranks get torch's error together. At any other, the rest may still be writing.
-            if parallel.world_size() == 1 or isinstance(error, dcp.CheckpointException):
+            if on_all_ranks or parallel.world_size() == 1:  # or the others may still be writing
                 shutil.rmtree(draft, ignore_errors=True)
             text = f"Cannot save a checkpoint in {draft.parent}: {cause.strerror}"
             raise OSError(cause.errno, text) from None
