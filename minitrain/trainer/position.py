@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from minitrain.engine import parallel
 from minitrain.trainer.data import Loader, samplers_of
-from minitrain.trainer.randomness import random_state, set_random_state
+from minitrain.trainer.randomness import as_bytes, as_tensor, random_state, set_random_state
 
 _TOKENS = WeakIdKeyDictionary()
 
@@ -31,7 +31,7 @@ def _generators(loader: Iterable[Any]) -> list[torch.Generator]:
 
 def _order_state(loader: Iterable[Any]) -> dict[str, Any]:
     """All that decides the order of the loader's next pass."""
-    states = [own.get_state().tolist() for own in _generators(loader)]
+    states = [as_bytes(own.get_state()) for own in _generators(loader)]
     running = getattr(loader, "_iterator", None) is not None
     return random_state() | {"generators": states, "workers_running": running}
 
@@ -44,7 +44,7 @@ def _set_order_state(loader: Iterable[Any], state: dict[str, Any]) -> None:
         elif loader._iterator is None:
             iter(loader)
     for own, saved in zip(_generators(loader), state.get("generators", ()), strict=False):
-        own.set_state(torch.frombuffer(bytearray(saved), dtype=torch.uint8))
+        own.set_state(as_tensor(saved))
     set_random_state(state)
 
 

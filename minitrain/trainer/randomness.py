@@ -9,6 +9,16 @@ import numpy
 import torch
 
 
+def as_bytes(state: torch.Tensor) -> bytes:
+    """A generator's state as one value, since a checkpoint takes a list number by number."""
+    return bytes(state.tolist())
+
+
+def as_tensor(state: bytes | list[int]) -> torch.Tensor:
+    """Older checkpoints have a list."""
+    return torch.frombuffer(bytearray(state), dtype=torch.uint8)
+
+
 def random_state() -> dict[str, Any]:
     """Every generator's state, as plain values: small, and no tensor for the profiler to count."""
     kind, keys, *rest = numpy.random.get_state()
@@ -16,7 +26,7 @@ def random_state() -> dict[str, Any]:
     return {
         "python": random.getstate(),
         "numpy": (kind, numpy.asarray(keys).tolist(), *rest),
-        "torch": torch.get_rng_state().tolist(),
+        "torch": as_bytes(torch.get_rng_state()),
         "cuda": cuda,
     }
 
@@ -24,9 +34,9 @@ def random_state() -> dict[str, Any]:
 def set_random_state(state: dict[str, Any]) -> None:
     random.setstate(state["python"])
     numpy.random.set_state(state["numpy"])
-    torch.set_rng_state(torch.frombuffer(bytearray(state["torch"]), dtype=torch.uint8))
+    torch.set_rng_state(as_tensor(state["torch"]))
     if state["cuda"] is not None and torch.cuda.is_initialized():
-        torch.cuda.set_rng_state(torch.tensor(state["cuda"], dtype=torch.uint8))
+        torch.cuda.set_rng_state(as_tensor(state["cuda"]))
 
 
 def seed_everything(seed: int) -> None:
