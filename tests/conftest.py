@@ -43,8 +43,8 @@ def _own_folder_and_seed(tmp_path, monkeypatch):
     torch.manual_seed(0)
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _earlier_files_objects_frozen():
+@pytest.fixture(autouse=True)
+def _earlier_objects_frozen():
     """Libraries and their caches hold a million, which every collection and census would walk."""
     gc.collect()
     gc.freeze()
