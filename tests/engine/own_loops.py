@@ -1,5 +1,6 @@
 """What a rank's own code does with the package. It runs in one torchrun job, on two ranks."""
 
+import contextlib
 import gc
 import json
 import warnings
@@ -19,6 +20,7 @@ from minitrain.trainer import Trainer
 from minitrain.trainer.data import Loader
 from minitrain.trainer.hooks import BaseHook, CheckpointHook, MemTraceHook
 from tests.helpers import loop, mlp
+from tests.trainer.parts import Trouble
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -102,6 +104,16 @@ def layer_by_layer():
     engine = Engine(own, torch.optim.SGD(own.parameters()), nn.MSELoss())
     data = [[torch.ones(2, 128)] * 2] * 32
     Trainer(engine, [LayerByLayer(), MemTraceHook()], "gradual").fit(data)
+
+
+def out_of_memory_after_unfreezing():
+    own = mlp(128, layers=3).to(DEVICE)
+    own[:4].requires_grad_(False)
+    engine = Engine(own, torch.optim.SGD(own.parameters()), nn.MSELoss())
+    hooks = [InStages(STAGES["unfrozen"]), Trouble(5, rank=distributed.get_rank())]
+    trainer = Trainer(engine, [*hooks, MemTraceHook(trace=[], limit="1GiB")], "too-much")
+    with contextlib.suppress(torch.OutOfMemoryError):
+        trainer.fit([[torch.ones(2, 128)] * 2] * 9)
 
 
 def with_new_heads():
@@ -191,6 +203,8 @@ def main():
         in_stages(name)
     gc.collect()
     layer_by_layer()
+    gc.collect()
+    out_of_memory_after_unfreezing()
     results["replaced"], results["toggled"] = with_new_heads(), with_toggles()
     past_the_engine()
     Path(f"own-{distributed.get_rank()}.json").write_text(json.dumps(results))

@@ -240,6 +240,11 @@ def test_only_the_newest_wrappers_buckets_stay(runs):
     assert gained == pytest.approx(2 * layer, abs=layer / 2)
 
 
+def test_an_untraced_failure_names_the_buckets_of_the_newest_wrapper(runs):
+    failure = report(runs / "too-much", rank=0)["failure"]
+    assert failure["categories"]["ddp_buckets"] == 2 * (128 * 128 + 128) * 4
+
+
 def test_buckets_that_grow_as_layers_are_unfrozen_are_no_leak(runs):
     assert "leak" not in kinds(report(runs / "gradual"))
 
