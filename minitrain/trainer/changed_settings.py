@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from minitrain.engine.optimizers import defaults_of, groups_of
 from minitrain.errors import UsageError
 from minitrain.trainer.hooks.lr_scheduler import LRSchedulerHook
-from minitrain.trainer.scheduler_state import GROUP_SETTINGS, advance, is_by_step
+from minitrain.trainer.scheduler_state import GROUP_SETTINGS, advance, class_in, is_by_step
 
 # What torch's schedulers write into a parameter group.
 SCHEDULED = ("lr", "initial_lr", "momentum", "betas", *GROUP_SETTINGS)
@@ -105,7 +105,7 @@ def _replace_schedule(
         if rest["scaler"] and is_by_step(setup) and isinstance(state, dict):  # fp16 skips some
             updates = state.get("last_epoch", step)
         rest["metrics"]["train"].pop("lr", None)  # or it would be charted for the rest of the run
-    kinds = {setup.partition(" ")[0] for setup in (*old.values(), *new.values())}
+    kinds = set(map(class_in, (*old.values(), *new.values())))
     if old and new and kinds == {ReduceLROnPlateau.__name__}:
         return ()  # the losses are gone, so it goes on from the rate that it had reached
     for name in new if old else ():

@@ -53,6 +53,10 @@ def describe(scheduler: Any, by_epoch: bool) -> str:
     return f"{type(scheduler).__name__} {by_epoch} {_canonical([in_groups, state])}"
 
 
+def class_in(description: str) -> str:
+    return description.split()[0]
+
+
 def is_by_step(description: str) -> bool:
     return description.split()[1] == "False"
 
