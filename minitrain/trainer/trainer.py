@@ -69,7 +69,7 @@ class Trainer:
         self._unfinished: object = None  # stands for the loader of a `fit` that has not returned
         self._log_dir = log_dir
         self._folder = log_dir if isinstance(log_dir, RunFolder) else None
-        self._resumed = False
+        self._resumed = False  # by the call that is running
         self._last_step: int | None = None  # a stream's `len` may make `total_steps` lower
         self._first_group_setup: list[dict[str, str]] = []
         self._group: Group | None = None
@@ -293,6 +293,7 @@ class Trainer:
                 self._group, self._memory, self.states["mode"] = group, memory, mode
             return
         self._attach([*self._own_hooks, *extra], display_progress)
+        self._resumed = resume is not None
         try:
             hook_states = {} if resume is None else checkpoint.restore(self, resume)
             if self._folder is None and isinstance(self._log_dir, str | os.PathLike):

@@ -98,6 +98,13 @@ def test_resuming_at_the_end_evaluates_again_and_keeps_the_records(limit):
     same_weights(load_weights("run"), weights)
 
 
+def test_a_run_that_starts_again_replaces_the_points_in_a_hooks_own_folder():
+    hooks = "trainer.hooks=[{type: TensorBoardHook, log_dir: charts}]"
+    train(hooks, "trainer.max_steps=3", "log_dir=run")
+    train(hooks, "trainer.max_steps=2", "--resume", "run")
+    assert [e.step for e in EventAccumulator("charts").Reload().Scalars("train/loss")] == [0, 1]
+
+
 def test_resuming_at_the_last_step_gives_hooks_no_empty_epoch():
     class Epochs(BaseHook):
         count = 0
@@ -574,7 +581,7 @@ def test_with_no_stride_saved_a_stream_goes_on_in_the_global_generators_order(mo
     rest = torch.load(file := "run/checkpoints/step-000002/rank-0.pt")
     del rest["stride"]
     torch.save(rest, file)
-    torch.set_rng_state(torch.tensor(rest["position"][2]["torch"], dtype=torch.uint8))
+    torch.set_rng_state(torch.tensor(list(rest["position"][2]["torch"]), dtype=torch.uint8))
     order = torch.randperm(48).tolist()
     for steps in (4, 6):
         train(*STREAM, "device=cpu", "--resume", "run", f"trainer.max_steps={steps}")

@@ -43,7 +43,6 @@ class MemTraceHook(BaseHook):
         self._started_it = self.profiler._recording is None
         if trainer._resumed and trainer._folder is not None:
             self.profiler._resume(trainer._folder, trainer.states["step"])
-            trainer._resumed = False
         self.profiler.enable()
         trainer._dispatcher.region = self.profiler.region
         if trainer._folder is None and self.profiler._log_dir is not None:

@@ -50,8 +50,7 @@ class TensorBoardHook(BaseHook):
             raise UsageError("TensorBoardHook needs a log_dir, its own or the Trainer's.")
         if parallel.rank() == 0:
             folder.path.mkdir(parents=True, exist_ok=True)
-            resumed = trainer._resumed or trainer._position.saved_state is not None
-            self._file = EventFile(folder, trainer.states["step"] if resumed else None)
+            self._file = EventFile(folder, trainer.states["step"] if trainer._resumed else None)
 
     def between_steps(self, trainer: Trainer) -> None:
         self._of_step = _values(trainer, "train", skip="loss")
