@@ -1,5 +1,6 @@
 """Kills ten runs at seeded moments and resumes each. Forked, so that torch is imported once."""
 
+import gc
 import multiprocessing
 import random
 import sys
@@ -7,10 +8,11 @@ import time
 from pathlib import Path
 
 import torch._dynamo
-import torch.distributed.checkpoint  # noqa: F401
+import torch.distributed.checkpoint
 
 import minitrain.launch  # noqa: F401
 from minitrain.cli import main
+from minitrain.profiler.capture.meters import meter_for
 
 
 def start(*extra):
@@ -27,6 +29,8 @@ def finished_steps(run):
 
 
 if __name__ == "__main__":
+    meter_for(torch.device("cpu"))  # before the freeze, or every run would warn of it
+    gc.freeze()  # or each child would walk all of torch
     start("log_dir=unbroken").join()
     for seed in range(10):
         rng, run = random.Random(seed), Path(f"killed-{seed}")
