@@ -81,8 +81,7 @@ class Engine:
         for module in model.modules() if self._dtype and self.device.type == "cpu" else ():
             if isinstance(module, nn.TransformerEncoder):
                 module.use_nested_tensor = False  # that path fails under the CPU's autocast
-        if activation_checkpointing:
-            checkpoint_activations(model, activation_checkpointing)
+        checkpoint_activations(model, activation_checkpointing or ())
         if compile:
             compile_in_place(model)
         self._runner = model

@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -107,21 +109,56 @@ def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return _around(module, functools.partial(type(module).forward, module), False, *args, **kwargs)
 
 
+class _Owner:
+    """Weak, or a module that is done with would keep its weights until the collector ran."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module: Callable[[], Any] = weakref.ref(module)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Owner, (self.module(),)
+
+
+def _of_owner(owner: _Owner, refines: bool, /, *args: Any, **kwargs: Any) -> Any:
+    module = owner.module()
+    forward = functools.partial(type(module).forward, module)
+    return _around(module, forward, refines, *args, **kwargs)
+
+
+def _is_recomputed(module: nn.Module) -> bool:
+    return getattr(vars(module).get("forward"), "func", None) in (_forward, _around, _of_owner)
+
+
 def _recompute(module: nn.Module) -> None:
-    # An adapter may have replaced the class's forward.
-    own = vars(module).get("forward") or functools.partial(type(module).forward, module)
-    if getattr(own, "func", None) not in (_forward, _around):
-        # Decided once, since torch.compile cannot walk over a lazy layer that is yet to run.
-        refines = any(map(_refines_an_estimate, module.modules()))
+    # Decided once, since torch.compile cannot walk over a lazy layer that is yet to run.
+    refines = any(map(_refines_an_estimate, module.modules()))
+    if own := vars(module).get("forward"):  # an adapter has replaced the class's
         module.forward = functools.partial(_around, module, own, refines)
+    else:
+        module.forward = functools.partial(_of_owner, _Owner(module), refines)
 
 
 def _class_names(module: nn.Module) -> set[str]:
     return {cls.__name__ for cls in type(module).__mro__}  # FSDP swaps in a subclass
 
 
+def _warn_of_others(model: nn.Module, class_names: Sequence[str]) -> None:
+    """They would spoil a comparison of two engines."""
+    recomputed = filter(_is_recomputed, model.modules())
+    others = {type(own).__name__ for own in recomputed if _class_names(own).isdisjoint(class_names)}
+    if others:
+        warnings.warn(
+            f"An earlier Engine's activation_checkpointing stays on {', '.join(sorted(others))}. "
+            "To train without it, build the model again.",
+            stacklevel=4,
+        )
+
+
 def checkpoint_activations(model: nn.Module, class_names: Sequence[str]) -> None:
     class_names = [class_names] if isinstance(class_names, str) else class_names
+    _warn_of_others(model, class_names)
+    if not class_names:
+        return
     present = set().union(*map(_class_names, model.modules()))
     for name in class_names:
         if name not in present:
@@ -132,7 +169,7 @@ def checkpoint_activations(model: nn.Module, class_names: Sequence[str]) -> None
                 + f" Its repeated blocks: {blocks}." * bool(blocks)
             )
     for module in model.modules():
-        if _class_names(module) & set(class_names):
+        if _class_names(module) & set(class_names) and not _is_recomputed(module):
             _recompute(module)
         # A Hugging Face key-value cache would be appended to twice by a recomputed block.
         config: Any = getattr(module, "config", None)
