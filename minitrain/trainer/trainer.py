@@ -106,6 +106,7 @@ class Trainer:
         last_step = self._last_step = None if max_steps is None else states["step"] + max_steps
         last_epoch = None if epochs is None else states["epoch"] + epochs
         self.should_stop = False
+        self.engine.optimizer.zero_grad()  # what came since its last update is no part of a step
         self._first_group_setup = group_setup(self.engine.optimizer)  # for checkpoints
 
         def count_steps() -> None:
@@ -312,7 +313,7 @@ class Trainer:
             if self._memory is not None:
                 self._memory.finish(None)
         finally:
-            self._dispatcher, self._memory = Dispatcher(()), None
+            self._dispatcher, self._memory, self._group = Dispatcher(()), None, None
 
     def _attach(self, hooks: list[BaseHook], display_progress: bool) -> None:
         always: list[type[BaseHook]] = [LossHook, ThroughputHook]

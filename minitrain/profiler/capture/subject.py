@@ -16,14 +16,14 @@ class Subject:
     """
 
     def __init__(self, model: nn.Module, optimizer: Optimizer | None) -> None:
-        self.__setstate__((model, _real(optimizer)))
+        self.__setstate__((model, optimizer))
 
     def __setstate__(self, state: tuple[nn.Module, Optimizer | None]) -> None:
         model, optimizer = state
         self.model: nn.Module | None = model
         self._root = weakref.ref(model)
         self._modules: Mapping[str, nn.Module] = {}
-        self._optimizer = (lambda: None) if optimizer is None else weakref.ref(optimizer)
+        self.use(optimizer)
 
     def __getstate__(self) -> tuple[nn.Module, Optimizer | None]:
         if (model := self._root()) is None:
@@ -33,6 +33,10 @@ class Subject:
 
     def is_of(self, model: nn.Module) -> bool:
         return self._root() is model
+
+    def use(self, optimizer: Optimizer | None) -> None:
+        own = _real(optimizer)
+        self._optimizer = (lambda: None) if own is None else weakref.ref(own)
 
     def take(self) -> tuple[nn.Module, Optimizer | None]:
         self.model, optimizer = self.__getstate__()

@@ -41,6 +41,8 @@ class MemTraceHook(BaseHook):
             if not joined and trainer._recorded and self.profiler._folder is trainer._folder:
                 self.profiler._counts = trainer._recorded  # an earlier call's profile goes on
         self._started_it = self.profiler._recording is None
+        if self._started_it and self.profiler is self._found:
+            self.profiler._subject.use(trainer.engine.optimizer)  # it may have been replaced
         if trainer._resumed and trainer._folder is not None:
             self.profiler._resume(trainer._folder, trainer.states["step"])
         self.profiler.enable()
