@@ -9,7 +9,6 @@ from minitrain.profiler.analysis.finding import OWN_PHASES, Finding, notable
 from minitrain.profiler.analysis.garbage import find_cycle, traced_cycle
 from minitrain.profiler.analysis.growth import tensor_growths
 from minitrain.profiler.analysis.leak_finding import leak
-from minitrain.profiler.analysis.peak import run_peak
 from minitrain.profiler.analysis.process import (
     ProcessGrowth,
     growth_before_death,
@@ -17,30 +16,17 @@ from minitrain.profiler.analysis.process import (
     process_growth,
     sum_advice,
 )
+from minitrain.profiler.analysis.restarts import before_restart, over_pauses
 from minitrain.profiler.analysis.series import TensorGrowth
 from minitrain.profiler.analysis.stretches import last_stretch, steady_steps, traces_since_restart
 from minitrain.profiler.analysis.suspects import best_evidence, confirms, is_proof
 from minitrain.profiler.run.records import Kept, Rank, Step
 from minitrain.sizes import format_size
 
-_LEAST_STEPS = 8  # since a resume, to show that growth has stopped
-
 
 def find_growth(rank: Rank) -> list[Finding]:
-    found, cut = list(_growth(rank)), rank.start.resumed_at
-    if found or not cut or len(steady_steps(rank, "train")) >= _LEAST_STEPS:
-        return found
-    steps = [step for step in rank.steps if step.mode == "train" and step.step < cut]
-    traces = [trace for trace in rank.traces if trace.mode == "train" and trace.step < cut]
-    earlier = Rank(rank.rank, replace(rank.start, resumed_at=None), "finished", steps, traces)
-    # How that process ended is not known, and only that tells a small leak from a hook's list.
-    length, peak = len(steady_steps(earlier, "train")), run_peak(earlier) or 0
-    doubt = f" That was before the resume at step {cut}; too few steps have run since to tell."
-    return [
-        replace(own, message=own.message + doubt)
-        for own in _growth(earlier)
-        if notable((own.bytes or 0) * length / 2, peak)
-    ]
+    found = [*_growth(rank)] or [*before_restart(rank, _growth)]
+    return found if any(own.kind == "leak" for own in found) else [*over_pauses(rank), *found]
 
 
 def _growth(rank: Rank) -> Iterator[Finding]:

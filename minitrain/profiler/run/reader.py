@@ -141,7 +141,10 @@ class _Log:
                 self.earlier_ends.append((len(self.steps), self.end.phases))
             beside = {name: record[name] for name in records.BESIDE_START if name in record}
             self.start = records.Start(**record["start"], **beside)
-            self.end = None
+            failure, self.end = self.end and self.end.failure, None
+            if failure and failure.out_of_memory and self.start.resumed_at is None:
+                where = f"{failure.phase} of {failure.mode} step {failure.step}"
+                self.notes.append(f"Memory ran out in {where}, and the program went on.")
             if (cut := self.start.resumed_at) is not None:
                 self.steps = [s for s in self.steps if s.position < cut]
                 self.traces = {name: at for name, at in self.traces.items() if at < cut}

@@ -1,0 +1,70 @@
+"""Growth that the steps since the latest resume or pause are too few to show."""
+
+import bisect
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+from minitrain.profiler.analysis.finding import Finding, notable
+from minitrain.profiler.analysis.peak import run_peak
+from minitrain.profiler.analysis.stretches import steady_steps, steps_since_resume
+from minitrain.profiler.run.records import Rank
+from minitrain.sizes import format_size
+
+_LEAST_STEPS = 8  # since a restart, to show that growth has stopped
+_LEAST_RISES = 4
+
+
+def _starts(rank: Rank) -> list[int]:
+    """The train steps at which this process began to record, each with a warm-up."""
+    train = (step for step in steps_since_resume(rank) if step.mode == "train")
+    stretches = itertools.groupby(train, lambda step: step.warmup)
+    return [next(steps).step for warm, steps in stretches if warm]
+
+
+def before_restart(rank: Rank, growth: Callable[[Rank], Iterable[Finding]]) -> Iterator[Finding]:
+    """The `growth` of the stretch before the latest one, if that is short."""
+    paused_at = max(_starts(rank)[1:], default=None)
+    cut = paused_at or rank.start.resumed_at
+    if not cut or len(steady_steps(rank, "train")) >= _LEAST_STEPS:
+        return
+    steps = [step for step in rank.steps if step.mode == "train" and step.step < cut]
+    traces = [trace for trace in rank.traces if trace.mode == "train" and trace.step < cut]
+    earlier = Rank(rank.rank, replace(rank.start, resumed_at=None), "finished", steps, traces)
+    # How that stretch ended is not known, and only that tells a small leak from a hook's list.
+    length, peak = len(steady_steps(earlier, "train")), run_peak(earlier) or 0
+    released = (steps[-1].end_bytes or 0) - (rank.steps[-1].end_bytes or 0) if paused_at else 0
+    event = "the profiler was paused" if paused_at else "the resume"
+    doubt = f" That was before {event} at step {cut}; too few steps have run since to tell."
+    for own in growth(earlier):
+        half = (own.bytes or 0) * length / 2
+        if notable(half, peak) and released < half:
+            yield replace(own, message=own.message + doubt)
+
+
+def over_pauses(rank: Rank) -> Iterator[Finding]:
+    """What a loop around `fit` keeps. By traces, since weights and state may grow by stages."""
+    starts, kept = _starts(rank), dict[int, list[int]]()
+    for trace in rank.traces if len(starts) > _LEAST_RISES else ():
+        stretch = bisect.bisect(starts, trace.step) if trace.mode == "train" else 0
+        if stretch and starts[stretch - 1] not in kept:
+            sizes = [b.bytes for b in trace.blocks if not b.start and b.category == "retained"]
+            kept[starts[stretch - 1]] = sizes
+    steps, rises = list(kept), 0
+    for new, old in itertools.pairwise(reversed(kept.values())):
+        if sum(new) <= sum(old) or len(new) <= len(old):  # a larger data set is no more tensors
+            break
+        rises += 1
+    if rises < _LEAST_RISES:
+        return
+    first, last = steps[-1 - rises], steps[-1]
+    grown = sum(kept[last]) - sum(kept[first])
+    if notable(grown, run_peak(rank) or 0):
+        yield Finding(
+            "leak",
+            max(1, round(grown / (last - first))),
+            None,
+            f"Leak: {format_size(grown / rises)} more was retained each time that the profiler "
+            f"started again, as it does at each fit, {rises} times since step {first}. To see the "
+            "line and the holder, keep it on: put the whole loop inside `with MemProfiler(...)`.",
+        )
