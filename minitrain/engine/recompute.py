@@ -41,6 +41,12 @@ def _refines_an_estimate(module: nn.Module) -> bool:
     return older_kind or not _ESTIMATORS.isdisjoint(_class_names(module))
 
 
+def unguarded_buffers(module: nn.Module) -> _Tensors:
+    """Those that a recomputation would update a second time, if the forward updates them."""
+    guarded = running_statistics(module) | _buffers(module, _refines_an_estimate)
+    return {key: own for key, own in _buffers(module, lambda _: True).items() if key not in guarded}
+
+
 def _lent_weights(module: nn.Module) -> _Tensors:
     """The tensors that `functional_call` has put in place of parameters, until it returns."""
     return {

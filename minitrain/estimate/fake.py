@@ -126,5 +126,5 @@ def lacks_kernel(error: BaseException) -> bool:
 
 def needs_values(error: BaseException) -> bool:
     # The last is of code that asked a tensor left on the meta device for its device.
-    words = r"tensor subclasses|FakeTensor|meta tensor|device.*\bmeta\b"
+    words = r"tensor subclasses|FakeTensor|meta tensor|data is not allocated|device.*\bmeta\b"
     return isinstance(error, _NEEDS_VALUES) or bool(re.search(words, str(error)))

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from minitrain.config import load_config
-from minitrain.engine import Engine
+from minitrain.engine import Engine, NonPipelineSchedule
 from minitrain.engine.blocks import block_classes
 from minitrain.engine.group import Group, MicroBatch
 from minitrain.engine.optimizers import defaults_of
@@ -22,6 +22,7 @@ from minitrain.estimate.errors import MEASURE, NeedsValues
 from minitrain.estimate.fake import FakeFloats, lacks_kernel, needs_values
 from minitrain.estimate.recorder import DispatchRecorder, FakeMeter
 from minitrain.estimate.sample import find_largest
+from minitrain.estimate.stateful import noting_updates
 from minitrain.estimate.weightless import make_fake, movable_fakes, without_weights
 from minitrain.job import Job
 from minitrain.profiler.analysis.finding import NOTABLE_BYTES, notable
@@ -55,9 +56,12 @@ class Predictor:
             self.doubts.add(
                 "Samples differ in text or Python numbers, which may set tensors' sizes."
             )
+        if largest.shortens:
+            self.doubts.add("Tensors are padded or joined, so another mix may take more.")
         self.largest = dataclasses.replace(largest, samples=[])  # or they would count
         self._peaks: dict[tuple[str, ...], Peak] = {}
         self.block_classes: list[list[str]] = []
+        self.stateful: set[str] = set()  # the classes that it would be wrong to recompute
         self.optimizer_options: dict[str, Any] = {}
 
     def _job(self, extra: Sequence[str]) -> Job:
@@ -105,7 +109,8 @@ class Predictor:
                 for state in engine.optimizer.state.values():
                     state["step"] += 100  # its first few steps take a cheaper branch
             drawn = host_draws()
-            second = self._traced_step(engine, census, job.config.data.batch_size, 1)
+            with noting_updates(model, meter, self.stateful):
+                second = self._traced_step(engine, census, job.config.data.batch_size, 1)
             self.doubts.update(
                 _doubts(model, mode, host_draws() != drawn), _unsettled(first, second)
             )
@@ -139,6 +144,8 @@ class Predictor:
         sizes = [min(batch_size, samples - start) for start in range(0, samples, batch_size)]
         batches = [self.make_batch(size) for size in sizes]
         phases.note_batch(batches, "train")
+        if len(batches) > 2 and type(engine.schedule) is not NonPipelineSchedule:
+            self.doubts.add("Only two micro-batches ran, and the schedule may gather all of them.")
         # From the second on, every micro-batch has the same peak.
         run = [MicroBatch(batch, 1 / len(batches)) for batch in batches[: step + 1]]
         engine._run_group(Group(run, samples, 1))

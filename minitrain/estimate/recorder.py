@@ -27,6 +27,7 @@ class FakeMeter(Meter):
         super().__init__(device)
         self._mode = mode
         self._borrowed: set[int] = set()
+        self.written: set[int] = set()  # the addresses that an op has changed in place
         plain = (t for t in instances_of(torch.Tensor) if type(t) in (torch.Tensor, nn.Parameter))
         real = (t for t in plain if t not in mode.stand_ins)
         self._real = {t.untyped_storage()._cdata for t in real if t.layout == torch.strided}
@@ -80,6 +81,8 @@ class DispatchRecorder(TorchDispatchMode):
         try:
             op = self._begin(func._schema.name)
             self._events.uses.append((op.start, 0, 0, op, list(self._uses(args))))
+            if args and func._schema.is_mutable:
+                self._meter.written.update(address for address, _, _ in self._uses(args[0]))
             result = func(*args, **(kwargs or {}))
             half = op.name == "aten::_to_copy" and args[0].dtype in HALF
             self._note_results(op, result, dtype_name(args[0].dtype) if half else None)

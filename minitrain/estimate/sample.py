@@ -29,6 +29,7 @@ class Largest:
     varies: bool
     samples: list[Any]  # of a stream, which may not be read twice
     plain_values_vary: bool = False  # text or Python numbers, which a model may take sizes from
+    shortens: bool = False  # those that lengthen one tensor shorten another
 
     def repeated(self, count: int, batch_size: int) -> Any:
         """A data set in which each batch has all of them, after copies of the largest."""
@@ -70,15 +71,18 @@ def find_largest(dataset: Any, collate: Collate) -> Largest:
     if not sizes:
         raise UsageError("The data set gave no sample: it is empty, or was used up.")
     found = {index: sample for _, index, sample in records.values()}
-    varies = len(sizes) > 1 or len(found) > 1
+    varies, shortens = len(sizes) > 1 or len(found) > 1, False
     if len(found) > 1 and not _pads(collate, list(found.values())):
+        first, largest = records[None][1:]
+        longer = {n: own for n, own in found.items() if _lengthens(collate, largest, own)}
+        shortens = bool(longer)
         # A stream may sort its samples by shape, and so never mix them.
-        found = _with_turned(collate, found) if size else dict([records[None][1:]])
+        found = _with_turned(collate, found) if size and not longer else {first: largest} | longer
     index, shorter = two_longest[min(two_longest)]
     if len(found) == 1 and len(two_longest) == 2 and _pads(collate, [*found.values(), shorter]):
         found[index] = shorter
     kept = [] if size else list(found.values())
-    return Largest(dataset, list(found), size, varies, kept, len(plain_sizes) > 1)
+    return Largest(dataset, list(found), size, varies, kept, len(plain_sizes) > 1, shortens)
 
 
 def _with_turned(collate: Collate, found: dict[int, Any]) -> dict[int, Any]:
@@ -126,4 +130,16 @@ def _pads(collate: Collate, samples: list[Any]) -> bool:
         pairs = zip(*(tensors_in(batch, in_objects=True) for batch in batches), strict=True)
         return all(a >= b for m, s in pairs for a, b in zip(m.shape, s.shape, strict=True))
     except Exception:  # they cannot be mixed, as with torch's own collate and a batch size of 1
+        return False
+
+
+def _lengthens(collate: Collate, largest: Any, other: Any) -> bool:
+    """Whether `other` pads `largest` and crops nothing. What is concatenated may get shorter."""
+    try:
+        groups = [largest, other], [largest] * 2, [largest] * 3
+        batches = (tensors_in(collate(group), in_objects=True) for group in groups)
+        lengths = ([length for tensor in batch for length in tensor.shape] for batch in batches)
+        gains = [mixed - two for mixed, two, three in zip(*lengths, strict=True) if two == three]
+        return any(gains) and min(gains) >= 0
+    except Exception:
         return False

@@ -27,14 +27,16 @@ def _ways(overrides: list[tuple[str, ...]], *obstacles: tuple[object, str]) -> W
 def _changes(predictor: Predictor) -> dict[str, Ways]:
     config, options = predictor.job.config, predictor.optimizer_options
     engine, batch = config.engine, config.data.batch_size
-    classes = [",".join(level) for level in predictor.block_classes]
+    safe = (sorted(set(level) - predictor.stateful) for level in predictor.block_classes)
+    classes = [",".join(level) for level in safe if level]
     per_tensor, lacking = ("optimizer.foreach=false",), "this optimizer has no such option"
     return {
         "bf16": _ways([("engine.precision=bf16",)], (engine.precision == "bf16", "already on")),
         "activation checkpointing": _ways(
             [(f"engine.activation_checkpointing=[{names}]",) for names in classes],
             (engine.activation_checkpointing, "already on"),
-            (not classes, "the model has no repeated blocks"),
+            (not predictor.block_classes, "the model has no repeated blocks"),
+            (not classes, "its blocks would update their buffers twice"),
         ),
         "half the batch, twice the accumulation": _ways(
             [predictor.resized(-(-batch // 2), 2 * engine.gradient_accumulation)],

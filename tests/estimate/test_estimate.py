@@ -847,6 +847,71 @@ def test_the_what_if_recomputes_the_level_that_saves_most(staged, best, capsys):
     assert rows[1]["overrides"] == [f"engine.activation_checkpointing=[{best}]"]
 
 
+class Codebook(Around):
+    def __init__(self, how):
+        super().__init__(nn.Linear(8, 8), nn.BatchNorm1d(8))
+        self.how = how
+        self.register_buffer("mean", torch.zeros(8))
+
+    def forward(self, x):
+        if self.how == "in_place":
+            self.mean.data.lerp_(x.detach().mean(0), 0.1)
+        elif self.how == "replaced":
+            self.mean = self.mean.lerp(x.detach().mean(0), 0.1)
+        return super().forward(x - self.mean)
+
+
+def with_a_codebook(how, alone):
+    return nn.Sequential(Codebook(how), *([] if alone else [Inner(nn.Linear(8, 8))]))
+
+
+@pytest.mark.parametrize(
+    ("how", "alone", "offered"),
+    [("read", False, "Codebook,Inner"), ("in_place", False, "Inner"), ("replaced", True, None)],
+)
+def test_a_block_that_updates_its_buffers_is_not_offered_for_recomputing(
+    how, alone, offered, capsys
+):
+    model = f"model={{type: {HERE}.with_a_codebook, how: {how}, alone: {alone}}}"
+    row = estimate(capsys, write("c.yaml", TOY), model)["what_if"][1]
+    assert row["overrides"] == [f"engine.activation_checkpointing=[{offered}]"] * bool(offered)
+    assert offered or "buffers twice" in row["reason"]
+
+
+def test_a_long_text_pads_a_batch_whose_images_are_joined():
+    def collate(samples):
+        texts, images = zip(*samples, strict=True)
+        return pad_sequence(texts, batch_first=True), torch.cat(images)
+
+    samples = [(torch.ones(n), torch.ones(m, 3, 16, 16)) for n, m in [(5, 1), (9, 3), (90, 0)]]
+    largest = find_largest(samples, collate)
+    texts, images = collate(largest.batch(8))
+    assert (texts.shape, len(images), largest.shortens) == ((8, 90), 7 * 3, True)
+
+
+@pytest.mark.parametrize(("accumulation", "doubts"), [(2, False), (3, True)])
+def test_a_schedule_of_ones_own_may_gather_the_micro_batches_that_were_not_run(
+    accumulation, doubts, capsys
+):
+    own = [
+        f"engine.gradient_accumulation={accumulation}",
+        f"engine.schedule={HERE}.KeepsItsWeights",
+    ]
+    notes = estimate(capsys, write("c.yaml", TOY), *own, "--no-what-if")["notes"]
+    assert any("Only two micro-batches" in note for note in notes) == doubts
+
+
+class ListsScalars(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) + torch.tensor([x.max().long(), x.min().long()])
+
+
+def test_a_tensor_made_of_computed_scalars_needs_values(capsys):
+    assert main(["estimate", write("c.yaml", TOY), f"model.type={HERE}.ListsScalars"]) == 2
+    message = capsys.readouterr().err
+    assert line_of(ListsScalars.forward, "torch.tensor") in message and "--measure" in message
+
+
 def test_the_shorter_sample_has_a_shorter_input_and_its_own_entry_in_a_list():
     def collate(samples):
         inputs, answers = pad(samples)

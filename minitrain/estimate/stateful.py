@@ -1,0 +1,31 @@
+"""The modules that update their own state, as a moving-average codebook does."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from minitrain.engine.recompute import unguarded_buffers
+from minitrain.estimate.recorder import FakeMeter
+
+
+def _dense_buffers(model: nn.Module) -> Iterator[tuple[tuple[nn.Module, str], torch.Tensor]]:
+    return (item for item in unguarded_buffers(model).items() if item[1].layout == torch.strided)
+
+
+@contextlib.contextmanager
+def noting_updates(model: nn.Module, meter: FakeMeter, classes: set[str]) -> Iterator[None]:
+    """Add the classes of those that hold a buffer which the block writes to, or replaces."""
+    # Weakly, or a replaced one would count.
+    before = {key: weakref.ref(own.untyped_storage()) for key, own in _dense_buffers(model)}
+    meter.written.clear()
+    yield
+    owners = set()
+    for key, buffer in _dense_buffers(model):
+        replaced = key not in before or before[key]() is not buffer.untyped_storage()
+        if replaced or meter.address(buffer) in meter.written:
+            owners.add(key[0])
+    holders = (module for module in model.modules() if not owners.isdisjoint(module.modules()))
+    classes.update(kind.__name__ for module in holders for kind in type(module).__mro__)
