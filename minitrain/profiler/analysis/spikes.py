@@ -93,7 +93,7 @@ def _shapes(worst: Step, typical: Step) -> str:
     if not shape or not usual:
         return ""
     if shape == usual:
-        return f"Its largest input has the usual shape, {shape}. "
+        return f"Its largest training input has the usual shape, {shape}. "
     return f"Its batch has shape {shape}, against {usual}. "
 
 

@@ -51,6 +51,11 @@ def _fixes(failure: Failure, start: Start) -> dict[str, str]:
         "parameters": weights,
         **dict.fromkeys(("gradients", "optimizer_state", "ddp_buckets"), state),
     }
+    if failure.phase == "forward":  # where they would be activations, if there were a graph
+        fixes["temporaries"] = (
+            "nothing is kept for a backward there, so run that part on fewer or smaller samples "
+            "at a time, or gather fewer of its outputs"
+        )
     if failure.mode == "test":  # nothing is kept for backward, and nothing accumulates
         if words["batch"]:
             smaller = f"evaluate in smaller batches{words['test_batch']}"

@@ -253,6 +253,32 @@ def test_settings_that_are_on_are_not_advised(settings, advised, capsys):
     assert ("activation_checkpointing" in advice, "precision" in advice) == advised
 
 
+@pytest.mark.parametrize("trace", [[], [1]])
+@pytest.mark.parametrize("when", ["before", "beside", "after"])
+def test_a_pass_with_no_graph_is_not_advised_to_checkpoint(when, trace, capsys):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters())
+
+    @torch.no_grad()
+    def sample(step, now):
+        return [model(torch.ones(2**10, 64)) for _ in range(999 * step * (now == when))]
+
+    with pytest.raises(torch.OutOfMemoryError):  # noqa: SIM117
+        with MemProfiler(model, optimizer, limit="32MiB", trace=trace) as profiler:
+            for step in range(2):
+                sample(step, "before")
+                loss = model(torch.ones(4, 64)).sum()
+                sample(step, "beside")  # whose graph may be what took the memory
+                loss.backward()
+                optimizer.step()
+                sample(step, "after")
+                profiler.step()
+    sizes = report(profiler)["failure"]["categories"]
+    assert max(sizes, key=sizes.get) == ("activations" if when == "beside" else "temporaries")
+    advice = " ".join(capsys.readouterr().err.split())
+    assert ("checkpoint activations" in advice) == (when == "beside") != ("fewer or" in advice)
+
+
 def test_a_plain_loop_is_not_advised_to_change_a_config(capsys):
     model = mlp()
     fails(model, None, lambda _: [model(torch.ones(2**15, 64)) for _ in range(99)])
@@ -593,7 +619,7 @@ def test_garbage_that_is_collected_after_a_traced_failure_is_named_in_it(ask):
     failure = report(profiler)["failure"]
     assert failure["tensors"][0]["bytes"] == 32 * MIB
     assert failure["tensors"][0]["source"].endswith(line_of(litter, "ones"))
-    assert failure["categories"]["activations"] == 32 * MIB
+    assert failure["categories"]["temporaries"] == 32 * MIB  # as there is no graph
     assert sum(failure["categories"].values()) == failure["live_bytes"]
 
 
