@@ -195,6 +195,8 @@ class PhaseLog:
         self.step.evaluated, self.step.graphs.unfinished = True, None
         count_received(self._meter)
         self.note_batch((*args, *kwargs.values()), "train" if training else "test")
+        if self.tracer is not None:
+            self.tracer.note_weights()
         self._switch("forward")
         if (first := autograd.next_node_number()) not in self.step.first_nodes[-1:]:
             self.step.first_nodes.append(first)
@@ -243,6 +245,8 @@ class PhaseLog:
             self._parts_final = True
             self._observe_parts()
         self.step.trained = True
+        if self.tracer is not None:
+            self.tracer.note_weights()
         self._switch("backward")
 
     @guarded

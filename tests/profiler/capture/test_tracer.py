@@ -731,3 +731,28 @@ def test_a_trace_that_starts_at_the_models_call_follows_its_callers_and_keeps_no
     tensors = report(profiler, step=1)["trace"]["tensors"]
     (result,) = [own for own in tensors if own["op"] == "aten::exp"]
     assert result["source"].endswith(line_of(step, ".exp()"))
+
+
+def test_weights_whose_data_is_replaced_twice_in_a_step_are_parameters():
+    model = mlp(256)
+    with MemProfiler(model) as profiler, torch.no_grad():
+        for sign in (1, -1):  # as in MeZO
+            for weight in model.parameters():
+                weight.data = weight.data + sign
+            model(torch.ones(2048 + 1024 * sign, 256))
+        profiler.step()
+    assert report(profiler)["trace"]["categories"]["parameters"] == nbytes(model.parameters())
+
+
+def test_weights_that_are_put_back_after_sampling_are_no_inputs():
+    model, batch = mlp(256), torch.ones(4, 256)
+
+    @torch.no_grad()
+    def sample(_):
+        stored = [weight.clone() for weight in model.parameters()]
+        model(batch).expand(1024, 4, 256).exp()
+        for weight, old in zip(model.parameters(), stored, strict=True):
+            weight.copy_(old)
+
+    trace = loop(model, adam(model), lambda own: own(batch).sum(), each=sample)["trace"]
+    assert (trace["phase"], trace["categories"]["inputs"]) == ("forward", batch.nbytes)

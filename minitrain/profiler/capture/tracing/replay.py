@@ -112,6 +112,7 @@ class Replay:
         if outermost:
             self._operands = op, uses
         forward = outermost and op.node is None and self._phase(when) == "forward"
+        forward = forward and not (op.name == "aten::copy_" and self._writes_a_weight(uses))
         reduces = op.node is not None and op.name == "c10d::allreduce_"
         for address, shape, dtype in uses:
             draft = self._live.get(address)
@@ -130,6 +131,11 @@ class Replay:
                     picks = op.name in _PICKS and address == uses[0][0]
                     outside = self._places.of(when, op).module is None and not (gathers or picks)
                     draft.feeds_forward |= outside or draft.inherited is None
+
+    def _writes_a_weight(self, uses: list[Use]) -> bool:
+        """As when an average is swapped in for sampling, and then out."""
+        target = self._live.get(uses[0][0]) if uses else None
+        return bool(target and target.inherited and target.inherited.category == "parameters")
 
     def _fills(self, draft: _Draft, shape: list[int], dtype: torch.dtype) -> bool:
         return 0 <= draft.size - math.prod(shape) * dtype.itemsize <= self._padding(draft.size)

@@ -1,6 +1,7 @@
 """Trace one step: every allocation and free, joined to modules, lines and what each tensor is."""
 
 import functools
+import weakref
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -69,6 +70,7 @@ class Tracer:
         with gc_paused():  # and no longer, or the collection that is put off would be in the trace
             roles = census.roles()
             self._before = census.describe(self._meter.blocks(), roles)
+            self._weights = self._weights_storages()
         self._recorder = recorder(self._meter.device)
         # Describing may have adopted storages or set off the garbage collector.
         self._before = {
@@ -114,6 +116,17 @@ class Tracer:
     def note_gradients(self) -> None:
         """They may be gone by the end of the step."""
         self._note(self._census.gradients)
+
+    def note_weights(self) -> None:
+        """Data that is replaced twice in one step is there at neither end of it."""
+        if self.recording and any(storage() is None for storage in self._weights):
+            self._note(self._census.roles)
+            self._weights = self._weights_storages()
+
+    def _weights_storages(self) -> list[weakref.ref[torch.UntypedStorage]]:
+        census = self._census
+        parts = (part for weight, _ in census.parameters() for _, part in census.adopt(weight))
+        return [weakref.ref(part.untyped_storage()) for part in parts]
 
     def _note(self, find: Callable[[], dict[int, Label]]) -> None:
         if self.recording:
