@@ -276,7 +276,8 @@ class Recording:
         status = status if failure else "finished"
         graph = self.phases.wasted_graph(seen, error is not None)
         live = reading and reading.live_bytes
-        self._writer.close(End(status, seen.phases, live, failure, now, graph, unused))
+        no_graph = failure and phase == "forward" and seen.has_no_graph()
+        self._writer.close(End(status, seen.phases, live, failure, now, graph, unused, no_graph))
         return failure
 
     def detach(self) -> None:

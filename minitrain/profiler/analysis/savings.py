@@ -22,6 +22,7 @@ def with_savings(rank: Rank, failure: Failure) -> Start:
     seen = {
         "half": sum(b.bytes for b in activations if b.dtype in ("bfloat16", "float16")) > enough,
         "checkpointing": sum(b.bytes for b in activations if b.recomputed) > enough,
+        "no graph": rank.end and rank.end.no_graph,
         "batch": usual and {shape[0] for shape in shapes if shape} == {1},
         "trace": any((trace.mode, trace.step) == (mode, failure.step) for trace in rank.traces),
     }

@@ -70,23 +70,6 @@ def _as_failed(block: Block, phase: str, batch: int) -> Block:
     return block
 
 
-def _has_graph(seen: OpenStep) -> bool:
-    """Not in a frozen encoder that runs first, or in sampling after the update."""
-    earlier_call = len(seen.first_nodes) > 1 and "optimizer" not in seen.phases
-    return earlier_call or seen.first_nodes[-1:] != [autograd.next_node_number()]
-
-
-def _without_graph(failure: Failure) -> Failure:
-    sizes = dict(failure.categories)
-    if made := sizes.get("activations"):
-        sizes |= {"activations": 0, "temporaries": made}
-    tensors = [
-        block._replace(category="temporaries") if block.category == "activations" else block
-        for block in failure.tensors
-    ]
-    return replace(failure, categories=sizes, tensors=tensors)
-
-
 def never_differentiated(failure: Failure, seen: OpenStep) -> str | None:
     """An evaluation that is left in train mode gets no `eval_with_grad`."""
     calls, sizes = len(seen.first_nodes), failure.categories
@@ -154,11 +137,7 @@ class FailureReporter:
             failure = self._in_backward(failure, refusal, seen, traced is not None)
         stated = re.search(r"allocate (\d+) bytes", text)
         requested = refusal.size if refusal else stated and int(stated[1])
-        failure = replace(failure, requested_bytes=requested)
-        failure = self._with_live(failure, refusal, seen, traced)
-        if (failure.mode, failure.phase) == ("train", "forward") and not _has_graph(seen):
-            return _without_graph(failure)
-        return failure
+        return self._with_live(replace(failure, requested_bytes=requested), refusal, seen, traced)
 
     def _in_backward(
         self, failure: Failure, refusal: _Refusal, seen: OpenStep, is_traced: bool

@@ -48,7 +48,13 @@ class OpenStep:
         self.began_in_eval = False  # the whole model, and not only a frozen part
         self.called = False  # as a whole, and not only the part that generates
         self.first_nodes: list[int] = []  # of each call of the model
+        self.after_backward: int | None = None  # the next node's number, when the latest ended
         self.graphs = EvalGraphs(index)
+
+    def has_no_graph(self) -> bool:
+        """As in a frozen encoder that runs first, or in sampling after the update."""
+        start = self.after_backward or next(iter(self.first_nodes), None)
+        return start == autograd.next_node_number()
 
     def batch(self, mode: str) -> tuple[int, list[int] | None]:
         """Bytes and shape. A validation pass inside a train step is not that step's batch."""
@@ -251,6 +257,7 @@ class PhaseLog:
 
     @guarded
     def _after_backward(self, losses: Any) -> None:
+        self.step.after_backward = autograd.next_node_number()
         if self.step.graphs.unused:
             self.step.graphs.note_backward(losses)
         if self.tracer is not None:

@@ -166,9 +166,11 @@ class End:
     eval_graph: EvalGraph | None = None
     # The module with the most, or None for another model, and the bytes of all.
     unused_gradients: tuple[str | None, int] | None = None
+    no_graph: bool | None = None  # it failed in a forward, with nothing kept for a backward
 
 
-BESIDE_END = ("eval_graph", "unused_gradients")  # a released reader refuses a new key inside "end"
+# A released reader refuses a new key inside "end".
+BESIDE_END = ("eval_graph", "unused_gradients", "no_graph")
 
 
 @dataclass(frozen=True, slots=True)

@@ -51,10 +51,11 @@ def _fixes(failure: Failure, start: Start) -> dict[str, str]:
         "parameters": weights,
         **dict.fromkeys(("gradients", "optimizer_state", "ddp_buckets"), state),
     }
-    if failure.phase == "forward":  # where they would be activations, if there were a graph
-        fixes["temporaries"] = (
-            "nothing is kept for a backward there, so run that part on fewer or smaller samples "
-            "at a time, or gather fewer of its outputs"
+    if "no graph" in start.savings:
+        ways = f"{words['half']}, " * bool(words["half"]) + smaller
+        fixes["activations"] = (
+            "no graph keeps them, so checkpointing cannot help. Run that part on fewer samples at "
+            f"a time, gather fewer of its outputs, {ways}"
         )
     if failure.mode == "test":  # nothing is kept for backward, and nothing accumulates
         if words["batch"]:

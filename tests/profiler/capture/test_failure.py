@@ -254,7 +254,7 @@ def test_settings_that_are_on_are_not_advised(settings, advised, capsys):
 
 
 @pytest.mark.parametrize("trace", [[], [1]])
-@pytest.mark.parametrize("when", ["before", "beside", "after"])
+@pytest.mark.parametrize("when", ["before", "beside", "beside the second", "after"])
 def test_a_pass_with_no_graph_is_not_advised_to_checkpoint(when, trace, capsys):
     model = mlp()
     optimizer = torch.optim.SGD(model.parameters())
@@ -263,20 +263,23 @@ def test_a_pass_with_no_graph_is_not_advised_to_checkpoint(when, trace, capsys):
     def sample(step, now):
         return [model(torch.ones(2**10, 64)) for _ in range(999 * step * (now == when))]
 
-    with pytest.raises(torch.OutOfMemoryError):  # noqa: SIM117
-        with MemProfiler(model, optimizer, limit="32MiB", trace=trace) as profiler:
-            for step in range(2):
-                sample(step, "before")
-                loss = model(torch.ones(4, 64)).sum()
-                sample(step, "beside")  # whose graph may be what took the memory
-                loss.backward()
-                optimizer.step()
-                sample(step, "after")
-                profiler.step()
-    sizes = report(profiler)["failure"]["categories"]
-    assert max(sizes, key=sizes.get) == ("activations" if when == "beside" else "temporaries")
+    def run(step):
+        sample(step, "before")
+        for moment in ("beside", "beside the second"):  # whose graph may be what took the memory
+            loss = model(torch.ones(4, 64)).sum()
+            sample(step, moment)
+            loss.backward()
+            optimizer.step()
+        sample(step, "after")
+
+    profiler = MemProfiler(model, optimizer, limit="32MiB", trace=trace)
+    with pytest.raises(torch.OutOfMemoryError), profiler:
+        for step in range(2):
+            run(step)
+            profiler.step()
     advice = " ".join(capsys.readouterr().err.split())
-    assert ("checkpoint activations" in advice) == (when == "beside") != ("fewer or" in advice)
+    assert "train in bf16, accumulate" in advice
+    assert ("checkpoint activations" in advice) == ("beside" in when) != ("no graph" in advice)
 
 
 def test_a_plain_loop_is_not_advised_to_change_a_config(capsys):
@@ -619,7 +622,7 @@ def test_garbage_that_is_collected_after_a_traced_failure_is_named_in_it(ask):
     failure = report(profiler)["failure"]
     assert failure["tensors"][0]["bytes"] == 32 * MIB
     assert failure["tensors"][0]["source"].endswith(line_of(litter, "ones"))
-    assert failure["categories"]["temporaries"] == 32 * MIB  # as there is no graph
+    assert failure["categories"]["activations"] == 32 * MIB
     assert sum(failure["categories"].values()) == failure["live_bytes"]
 
 
