@@ -22,7 +22,7 @@ def as_tensor(state: bytes | list[int]) -> torch.Tensor:
 def random_state() -> dict[str, Any]:
     """Every generator's state, as plain values: small, and no tensor for the profiler to count."""
     kind, keys, *rest = numpy.random.get_state()
-    cuda = torch.cuda.get_rng_state().tolist() if torch.cuda.is_initialized() else None
+    cuda = as_bytes(torch.cuda.get_rng_state()) if torch.cuda.is_initialized() else None
     return {
         "python": random.getstate(),
         "numpy": (kind, numpy.asarray(keys).tolist(), *rest),

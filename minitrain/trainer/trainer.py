@@ -69,7 +69,7 @@ class Trainer:
         self._unfinished: object = None  # stands for the loader of a `fit` that has not returned
         self._log_dir = log_dir
         self._folder = log_dir if isinstance(log_dir, RunFolder) else None
-        self._resumed = False  # by the call that is running
+        self._resumed = False  # by any call, since a hook may first be given to a later one
         self._last_step: int | None = None  # a stream's `len` may make `total_steps` lower
         self._first_group_setup: list[dict[str, str]] = []
         self._group: Group | None = None
@@ -106,7 +106,6 @@ class Trainer:
         last_step = self._last_step = None if max_steps is None else states["step"] + max_steps
         last_epoch = None if epochs is None else states["epoch"] + epochs
         self.should_stop = False
-        self.engine.optimizer.zero_grad()  # what came since its last update is no part of a step
         self._first_group_setup = group_setup(self.engine.optimizer)  # for checkpoints
 
         def count_steps() -> None:
@@ -125,6 +124,7 @@ class Trainer:
             self._set_mode("train")
             self._note_scoring("train")
             self._dispatcher.call("before_train", self)
+            self.engine.optimizer.zero_grad()  # as from a Fisher pass, which is no part of a step
             if resume is not None and states["step"] and done() and test_dataloader is not None:
                 self._test(test_dataloader)  # resuming voids the last one, which may have failed
             while not done():
@@ -294,7 +294,6 @@ class Trainer:
                 self._group, self._memory, self.states["mode"] = group, memory, mode
             return
         self._attach([*self._own_hooks, *extra], display_progress)
-        self._resumed = resume is not None
         try:
             hook_states = {} if resume is None else checkpoint.restore(self, resume)
             if self._folder is None and isinstance(self._log_dir, str | os.PathLike):

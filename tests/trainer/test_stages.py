@@ -8,12 +8,13 @@ import weakref
 
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
 from minitrain.engine import Engine
 from minitrain.profiler import MemProfiler
 from minitrain.trainer import Trainer
-from minitrain.trainer.hooks import BaseHook, MemTraceHook
+from minitrain.trainer.hooks import BaseHook, CheckpointHook, MemTraceHook, TensorBoardHook
 from tests.helpers import MIB, kinds, mlp, nbytes, report, same_weights
 
 
@@ -71,6 +72,21 @@ def test_gradients_from_between_two_fits_are_not_trained_on():
     for own in (trainer, twin):
         own.fit(batches(1))
     same_weights(twin.engine.model, model)
+
+
+def test_hooks_that_are_first_given_after_a_resume_replace_the_steps_that_it_voided():
+    def watchers():
+        return [MemTraceHook(), TensorBoardHook()]
+
+    first = Trainer(engine_of(mlp()), watchers(), "run")
+    first.fit(batches(2), hooks=[CheckpointHook()])
+    first.fit(batches(3))
+    second = Trainer(engine_of(mlp()))
+    second.fit(batches(2), resume="run")
+    for _ in range(2):
+        second.fit(batches(1), hooks=watchers())
+    assert [step["step"] for step in report("run")["steps"]] == [0, 1, 2, 3]
+    assert [e.step for e in EventAccumulator("run").Reload().Scalars("train/loss")] == [0, 1, 2, 3]
 
 
 def test_a_failed_batch_is_let_go_and_the_report_remembers_it():

@@ -43,7 +43,7 @@ class MemTraceHook(BaseHook):
         self._started_it = self.profiler._recording is None
         if self._started_it and self.profiler is self._found:
             self.profiler._subject.use(trainer.engine.optimizer)  # it may have been replaced
-        if trainer._resumed and trainer._folder is not None:
+        if trainer._resumed and trainer._recorded is None and trainer._folder is not None:
             self.profiler._resume(trainer._folder, trainer.states["step"])
         self.profiler.enable()
         trainer._dispatcher.region = self.profiler.region
