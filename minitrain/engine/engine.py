@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from minitrain.engine import parallel, sharding, update_checks
+from minitrain.engine import leftovers, parallel, sharding, update_checks
 from minitrain.engine.batch import count_targets, for_criterion, is_summed, moved, own_loss, split
 from minitrain.engine.gradients import clip_gradients, muted
 from minitrain.engine.group import Group, form_group
@@ -84,6 +84,9 @@ class Engine:
         checkpoint_activations(model, activation_checkpointing or ())
         if compile:
             compile_in_place(model)
+        leftovers.collect()
+        if activation_checkpointing or compile:
+            leftovers.watch(self)
         self._runner = model
         self._replicas: Replicas | None = None
         wrapped = sharding.is_sharded(model) or hasattr(model, "no_sync")

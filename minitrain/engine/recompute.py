@@ -3,7 +3,6 @@
 import functools
 import itertools
 import warnings
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -115,33 +114,16 @@ def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return _around(module, functools.partial(type(module).forward, module), False, *args, **kwargs)
 
 
-class _Owner:
-    """Weak, or a module that is done with would keep its weights until the collector ran."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.module: Callable[[], Any] = weakref.ref(module)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Owner, (self.module(),)
-
-
-def _of_owner(owner: _Owner, refines: bool, /, *args: Any, **kwargs: Any) -> Any:
-    module = owner.module()
-    forward = functools.partial(type(module).forward, module)
-    return _around(module, forward, refines, *args, **kwargs)
-
-
 def _is_recomputed(module: nn.Module) -> bool:
-    return getattr(vars(module).get("forward"), "func", None) in (_forward, _around, _of_owner)
+    return getattr(vars(module).get("forward"), "func", None) in (_forward, _around)
 
 
 def _recompute(module: nn.Module) -> None:
+    # An adapter may have replaced the class's forward.
+    own = vars(module).get("forward") or functools.partial(type(module).forward, module)
     # Decided once, since torch.compile cannot walk over a lazy layer that is yet to run.
     refines = any(map(_refines_an_estimate, module.modules()))
-    if own := vars(module).get("forward"):  # an adapter has replaced the class's
-        module.forward = functools.partial(_around, module, own, refines)
-    else:
-        module.forward = functools.partial(_of_owner, _Owner(module), refines)
+    module.forward = functools.partial(_around, module, own, refines)
 
 
 def _class_names(module: nn.Module) -> set[str]:

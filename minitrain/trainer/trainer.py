@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from minitrain.engine import Engine, sharding
+from minitrain.engine import Engine, leftovers, sharding
 from minitrain.engine.batch import split
 from minitrain.engine.group import Group
 from minitrain.errors import UsageError
@@ -106,6 +106,7 @@ class Trainer:
         last_step = self._last_step = None if max_steps is None else states["step"] + max_steps
         last_epoch = None if epochs is None else states["epoch"] + epochs
         self.should_stop = False
+        leftovers.collect()  # a loop's variables had the last trial's while this engine was built
         self._first_group_setup = group_setup(self.engine.optimizer)  # for checkpoints
 
         def count_steps() -> None:

@@ -37,12 +37,18 @@ def no_collector():
     gc.enable()
 
 
-def test_a_recomputed_model_is_freed_without_the_collector(no_collector):
-    engine = engine_of(mlp(), activation_checkpointing=["Linear"])
-    engine.step(batches(1)[0])
-    weight = weakref.ref(engine.model[0].weight)
-    del engine
-    assert weight() is None
+@pytest.mark.parametrize("with_trainer", [True, False])
+def test_an_earlier_trials_recomputed_model_is_freed(with_trainer, no_collector):
+    weights = []
+    for _ in range(3):
+        engine = engine_of(mlp(), activation_checkpointing=["Linear"])
+        weights.append(weakref.ref(engine.model[0].weight))
+        if with_trainer:
+            Trainer(engine).fit(batches(1))
+        else:
+            engine.step(batches(1)[0])
+            del engine
+        assert not any(weight() is not None for weight in weights[:-1])
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda own: pickle.loads(pickle.dumps(own))])
