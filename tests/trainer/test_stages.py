@@ -140,10 +140,12 @@ def test_a_leak_stands_after_a_second_fit_that_is_too_short_to_show_it():
     assert "Keeps.seen" in finding["message"] and "paused at step 20" in finding["message"]
 
 
-def test_what_the_first_fit_gave_back_is_no_leak():
-    trainer = profiled()
-    for steps in (20, 3):
-        trainer.fit(batches(steps), hooks=[Keeps(empties=True)])
+def test_what_the_first_fit_gave_back_is_no_leak_though_the_second_takes_as_much():
+    model = nn.Sequential(nn.Linear(64, 2**15), nn.Linear(2**15, 64))
+    trainer = Trainer(engine_of(model), [MemTraceHook()], "run")
+    trainer.fit(batches(20), hooks=[Keeps(empties=True)])
+    trainer.engine.optimizer = torch.optim.Adam(model.parameters())
+    trainer.fit(batches(3))
     assert "leak" not in kinds(report("run"))
 
 
@@ -160,12 +162,14 @@ def test_what_a_loop_around_fit_keeps_is_a_leak(always_on):
     assert expected in finding["message"]
 
 
-def test_stages_with_more_data_and_more_state_are_no_leak():
+@pytest.mark.parametrize("in_a_list", [False, True])
+def test_stages_with_more_data_and_more_state_are_no_leak(in_a_list):
     model = mlp(256, layers=6).requires_grad_(False)
     engine = Engine(model, torch.optim.Adam(model.parameters(), fused=True), nn.MSELoss())
     trainer = Trainer(engine, [MemTraceHook()], "run")
     for stage in range(1, 7):
         model[-2 * stage :].requires_grad_(True)
-        data = torch.ones(1024 * stage, 256)
-        trainer.fit([[data[:4]] * 2] * 4)
+        data = torch.ones(8 * stage, 128, 256)
+        data = [batch.clone() for batch in data] if in_a_list else data
+        trainer.fit([(batch, batch) for batch in data], max_steps=4)
     assert kinds(report("run")) == []

@@ -2,13 +2,14 @@
 
 import bisect
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from minitrain.profiler.analysis.finding import Finding, notable
 from minitrain.profiler.analysis.peak import run_peak
 from minitrain.profiler.analysis.stretches import steady_steps, steps_since_resume
-from minitrain.profiler.run.records import Rank
+from minitrain.profiler.run.records import Rank, Trace
 from minitrain.sizes import format_size
 
 _LEAST_STEPS = 8  # since a restart, to show that growth has stopped
@@ -22,9 +23,28 @@ def _starts(rank: Rank) -> list[int]:
     return [next(steps).step for warm, steps in stretches if warm]
 
 
+def _retained(trace: Trace) -> list[int]:
+    """At its start, apart from batches and samples: data may grow by stages, as state may."""
+    inputs = [block.shape for block in trace.blocks if block.category == "inputs" and block.shape]
+    data = {tuple(shape[skipped:]) for shape in inputs for skipped in (0, 1)}
+    old = (block for block in trace.blocks if not block.start and block.category == "retained")
+    return [block.bytes for block in old if block.shape is None or tuple(block.shape) not in data]
+
+
+def _retained_at(starts: list[int], rank: Rank) -> dict[int, list[int]]:
+    """For each start that has one, by the first trace since."""
+    kept: dict[int, list[int]] = {}
+    for trace in rank.traces:
+        stretch = bisect.bisect(starts, trace.step) if trace.mode == "train" else 0
+        if stretch and starts[stretch - 1] not in kept:
+            kept[starts[stretch - 1]] = _retained(trace)
+    return kept
+
+
 def before_restart(rank: Rank, growth: Callable[[Rank], Iterable[Finding]]) -> Iterator[Finding]:
     """The `growth` of the stretch before the latest one, if that is short."""
-    paused_at = max(_starts(rank)[1:], default=None)
+    starts = _starts(rank)
+    paused_at = starts[-1] if len(starts) > 1 else None
     cut = paused_at or rank.start.resumed_at
     if not cut or len(steady_steps(rank, "train")) >= _LEAST_STEPS:
         return
@@ -33,23 +53,20 @@ def before_restart(rank: Rank, growth: Callable[[Rank], Iterable[Finding]]) -> I
     earlier = Rank(rank.rank, replace(rank.start, resumed_at=None), "finished", steps, traces)
     # How that stretch ended is not known, and only that tells a small leak from a hook's list.
     length, peak = len(steady_steps(earlier, "train")), run_peak(earlier) or 0
-    released = (steps[-1].end_bytes or 0) - (rank.steps[-1].end_bytes or 0) if paused_at else 0
+    kept = _retained_at(starts[-2:], rank)
+    stayed = sum(kept.get(cut, ())) - sum(kept.get(starts[-2], ())) if paused_at else math.inf
     event = "the profiler was paused" if paused_at else "the resume"
     doubt = f" That was before {event} at step {cut}; too few steps have run since to tell."
     for own in growth(earlier):
         half = (own.bytes or 0) * length / 2
-        if notable(half, peak) and released < half:
+        if notable(half, peak) and stayed > half:
             yield replace(own, message=own.message + doubt)
 
 
 def over_pauses(rank: Rank) -> Iterator[Finding]:
-    """What a loop around `fit` keeps. By traces, since weights and state may grow by stages."""
-    starts, kept = _starts(rank), dict[int, list[int]]()
-    for trace in rank.traces if len(starts) > _LEAST_RISES else ():
-        stretch = bisect.bisect(starts, trace.step) if trace.mode == "train" else 0
-        if stretch and starts[stretch - 1] not in kept:
-            sizes = [b.bytes for b in trace.blocks if not b.start and b.category == "retained"]
-            kept[starts[stretch - 1]] = sizes
+    """What a loop around `fit` keeps."""
+    starts = _starts(rank)
+    kept = _retained_at(starts, rank) if len(starts) > _LEAST_RISES else {}
     steps, rises = list(kept), 0
     for new, old in itertools.pairwise(reversed(kept.values())):
         if sum(new) <= sum(old) or len(new) <= len(old):  # a larger data set is no more tensors
