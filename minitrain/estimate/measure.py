@@ -114,7 +114,7 @@ def _try(
         run, log = Path(scratch, "run"), Path(scratch, "output")
         own = [f"log_dir={json.dumps(str(run), ensure_ascii=False)}", f"trainer.max_steps={steps}"]
         # Only the first step's trace can tell cuBLAS's workspaces from what the user keeps.
-        own += ["profiler.enabled=true", f"profiler.trace={[0, WORST_STEPS - 1, steps - 1]}"]
+        own += ["profiler.enabled=true", f"profiler.trace={[*range(WORST_STEPS), steps - 1]}"]
         process = context.Process(target=_run, args=(job, path, [*overrides, *own], log))
         process.start()
         process.join()

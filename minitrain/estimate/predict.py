@@ -17,7 +17,7 @@ from minitrain.engine.blocks import block_classes
 from minitrain.engine.group import Group, MicroBatch
 from minitrain.engine.optimizers import defaults_of
 from minitrain.engine.rerun import host_draws
-from minitrain.estimate.batch import batch_maker, outgrown_at
+from minitrain.estimate.batch import Maker, batch_maker, outgrown_at
 from minitrain.estimate.errors import MEASURE, NeedsValues
 from minitrain.estimate.fake import FakeFloats, lacks_kernel, needs_values
 from minitrain.estimate.recorder import DispatchRecorder, FakeMeter
@@ -56,7 +56,10 @@ class Predictor:
             self.doubts.add(
                 "Samples differ in text or Python numbers, which may set tensors' sizes."
             )
+        self._makers = [self.make_batch]
         if largest.shortens:
+            alone = dataclasses.replace(largest, indices=largest.indices[:1])
+            self._makers.append(batch_maker(alone, self.job.collate()))
             self.doubts.add("Tensors are padded or joined, so another mix may take more.")
         self.largest = dataclasses.replace(largest, samples=[])  # or they would count
         self._peaks: dict[tuple[str, ...], Peak] = {}
@@ -79,7 +82,8 @@ class Predictor:
             quiet = logging.root.manager.disable
             logging.disable(logging.ERROR)  # fake tensors log each error that they raise
             try:
-                self._peaks[extra] = self._highest(self._job(extra))
+                peaks = [self._highest(self._job(extra), make) for make in self._makers]
+                self._peaks[extra] = max(peaks, key=lambda peak: peak.bytes)
             except RuntimeError as error:
                 if not (needs_values(error) or lacks_kernel(error)):
                     raise
@@ -88,7 +92,7 @@ class Predictor:
                 logging.disable(quiet)
         return self._peaks[extra]
 
-    def _highest(self, job: Job) -> Peak:
+    def _highest(self, job: Job, make: Maker) -> Peak:
         """Of two steps: the first may build a table, and the second has the optimizer's state."""
         model, criterion = without_weights(job.model), without_weights(job.criterion)
         if not isinstance(criterion, nn.Module) or not list(criterion.parameters()):
@@ -104,25 +108,28 @@ class Predictor:
             meter = FakeMeter(job.device, mode)
             self._adapt(engine)
             census = Census(meter, model, engine.optimizer)
-            first = self._traced_step(engine, census, job.config.data.batch_size, 0)
+            sizes = self._batch_sizes(job.config.data.batch_size, engine.gradient_accumulation)
+            first = self._traced_step(engine, census, make, sizes, 0)
             if isinstance(engine.optimizer, torch.optim.RAdam):
                 for state in engine.optimizer.state.values():
                     state["step"] += 100  # its first few steps take a cheaper branch
             drawn = host_draws()
             with noting_updates(model, meter, self.stateful):
-                second = self._traced_step(engine, census, job.config.data.batch_size, 1)
+                second = self._traced_step(engine, census, make, sizes, 1)
             self.doubts.update(
                 _doubts(model, mode, host_draws() != drawn), _unsettled(first, second)
             )
             return max(second, first, key=lambda peak: peak.bytes)
 
-    def _traced_step(self, engine: Engine, census: Census, batch_size: int, step: int) -> Peak:
+    def _traced_step(
+        self, engine: Engine, census: Census, make: Maker, sizes: list[int], step: int
+    ) -> Peak:
         meter = cast(FakeMeter, census.meter)
         phases = PhaseLog(census, _raise)
         tracer = Tracer(census, MemTracerOpHook(), lambda _: DispatchRecorder(meter), "data")
         phases.tracer = tracer
         try:
-            self._step(engine, batch_size, phases, step)
+            self._step(engine, make, sizes, phases, step)
             return find_peak(tracer.finish(step, "train", lambda _: False, comparable=True))
         finally:
             tracer.cancel()
@@ -138,17 +145,21 @@ class Predictor:
             if engine.device.type == "cuda" and group.get("foreach", False) is None:
                 group["foreach"] = not group.get("fused")
 
-    def _step(self, engine: Engine, batch_size: int, phases: PhaseLog, step: int) -> None:
-        samples = batch_size * engine.gradient_accumulation
+    def _batch_sizes(self, size: int, accumulation: int) -> list[int]:
+        samples = size * accumulation
         samples = min(samples, self.largest.size or samples)
-        sizes = [min(batch_size, samples - start) for start in range(0, samples, batch_size)]
-        batches = [self.make_batch(size) for size in sizes]
+        return [min(size, samples - start) for start in range(0, samples, size)]
+
+    def _step(
+        self, engine: Engine, make: Maker, sizes: list[int], phases: PhaseLog, step: int
+    ) -> None:
+        batches = [make(size) for size in sizes]
         phases.note_batch(batches, "train")
         if len(batches) > 2 and type(engine.schedule) is not NonPipelineSchedule:
             self.doubts.add("Only two micro-batches ran, and the schedule may gather all of them.")
         # From the second on, every micro-batch has the same peak.
         run = [MicroBatch(batch, 1 / len(batches)) for batch in batches[: step + 1]]
-        engine._run_group(Group(run, samples, 1))
+        engine._run_group(Group(run, sum(sizes), 1))
 
 
 def _doubts(model: nn.Module, mode: FakeFloats, drew: bool) -> Iterator[str]:

@@ -35,6 +35,8 @@ class Largest:
         """A data set in which each batch has all of them, after copies of the largest."""
         copies = max(0, min(batch_size, count) - len(self.indices))  # first, as in a sorted batch
         chosen = [max(0, number % batch_size - copies) for number in range(count)]
+        if self.shortens:  # every other batch has the largest alone
+            chosen = [0 if n // batch_size % 2 else place for n, place in enumerate(chosen)]
         if self.size is not None:
             return Subset(self.dataset, [self.indices[place] for place in chosen])
         return [self.samples[place] for place in chosen]

@@ -11,19 +11,22 @@ from minitrain.engine.recompute import unguarded_buffers
 from minitrain.estimate.recorder import FakeMeter
 
 
-def _dense_buffers(model: nn.Module) -> Iterator[tuple[tuple[nn.Module, str], torch.Tensor]]:
-    return (item for item in unguarded_buffers(model).items() if item[1].layout == torch.strided)
+def _state(model: nn.Module) -> Iterator[tuple[tuple[nn.Module, str], torch.Tensor]]:
+    """A buffer that checkpoints leave out is taken for a cache."""
+    for (owner, name), buffer in unguarded_buffers(model).items():
+        if buffer.layout == torch.strided and name not in owner._non_persistent_buffers_set:
+            yield (owner, name), buffer
 
 
 @contextlib.contextmanager
 def noting_updates(model: nn.Module, meter: FakeMeter, classes: set[str]) -> Iterator[None]:
     """Add the classes of those that hold a buffer which the block writes to, or replaces."""
     # Weakly, or a replaced one would count.
-    before = {key: weakref.ref(own.untyped_storage()) for key, own in _dense_buffers(model)}
+    before = {key: weakref.ref(own.untyped_storage()) for key, own in _state(model)}
     meter.written.clear()
     yield
     owners = set()
-    for key, buffer in _dense_buffers(model):
+    for key, buffer in _state(model):
         replaced = key not in before or before[key]() is not buffer.untyped_storage()
         if replaced or meter.address(buffer) in meter.written:
             owners.add(key[0])

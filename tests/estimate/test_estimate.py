@@ -851,13 +851,15 @@ class Codebook(Around):
     def __init__(self, how):
         super().__init__(nn.Linear(8, 8), nn.BatchNorm1d(8))
         self.how = how
-        self.register_buffer("mean", torch.zeros(8))
+        self.register_buffer("mean", torch.zeros(8), persistent=how != "cached")
 
     def forward(self, x):
         if self.how == "in_place":
             self.mean.data.lerp_(x.detach().mean(0), 0.1)
         elif self.how == "replaced":
             self.mean = self.mean.lerp(x.detach().mean(0), 0.1)
+        elif self.how == "cached":
+            self.mean = torch.zeros(8)
         return super().forward(x - self.mean)
 
 
@@ -867,7 +869,12 @@ def with_a_codebook(how, alone):
 
 @pytest.mark.parametrize(
     ("how", "alone", "offered"),
-    [("read", False, "Codebook,Inner"), ("in_place", False, "Inner"), ("replaced", True, None)],
+    [
+        ("read", False, "Codebook,Inner"),
+        ("cached", True, "Codebook"),
+        ("in_place", False, "Inner"),
+        ("replaced", True, None),
+    ],
 )
 def test_a_block_that_updates_its_buffers_is_not_offered_for_recomputing(
     how, alone, offered, capsys
@@ -878,15 +885,30 @@ def test_a_block_that_updates_its_buffers_is_not_offered_for_recomputing(
     assert offered or "buffers twice" in row["reason"]
 
 
-def test_a_long_text_pads_a_batch_whose_images_are_joined():
-    def collate(samples):
-        texts, images = zip(*samples, strict=True)
-        return pad_sequence(texts, batch_first=True), torch.cat(images)
+def texts_and_images(length):
+    shapes = [(5, 3), (9, 4), (length, 0)] * 8
+    return [(torch.ones(tokens, 8), torch.ones(images, 100, 8)) for tokens, images in shapes]
 
-    samples = [(torch.ones(n), torch.ones(m, 3, 16, 16)) for n, m in [(5, 1), (9, 3), (90, 0)]]
-    largest = find_largest(samples, collate)
-    texts, images = collate(largest.batch(8))
-    assert (texts.shape, len(images), largest.shortens) == ((8, 90), 7 * 3, True)
+
+def pad_and_join(samples):
+    texts, images = zip(*samples, strict=True)
+    return pad_sequence(texts, batch_first=True), torch.cat(images)
+
+
+class OfBoth(nn.Module):
+    def forward(self, output, images):
+        return output.sum() + images.sum()
+
+
+@pytest.mark.parametrize("flags", [[], ["--measure"]])
+@pytest.mark.parametrize(("length", "rows"), [(300, 4 * 300 + 3 * 400), (10, 4 * 9 + 4 * 400)])
+def test_a_long_text_pads_a_batch_whose_images_are_joined_if_that_takes_more(
+    length, rows, flags, capsys
+):
+    data = f"data.train={{type: {HERE}.texts_and_images, length: {length}}}"
+    parts = [data, f"data.collate_fn={HERE}.pad_and_join", f"criterion={HERE}.OfBoth"]
+    guess = toy_peak(capsys, *parts, "data.batch_size=4", *flags)
+    assert guess["trace"]["categories"]["inputs"] == rows * 8 * 4
 
 
 @pytest.mark.parametrize(("accumulation", "doubts"), [(2, False), (3, True)])
