@@ -276,7 +276,7 @@ class Recording:
         status = status if failure else "finished"
         graph = self.phases.wasted_graph(seen, error is not None)
         live = reading and reading.live_bytes
-        no_graph = failure and phase == "forward" and seen.has_no_graph()
+        no_graph = failure is not None and phase == "forward" and seen.has_no_graph()
         self._writer.close(End(status, seen.phases, live, failure, now, graph, unused, no_graph))
         return failure
 

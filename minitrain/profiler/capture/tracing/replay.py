@@ -19,6 +19,7 @@ from minitrain.profiler.run.records import Block, Span
 
 _GEMM = re.compile("mm|linear|matmul|conv|einsum|tensordot|_cell", re.IGNORECASE)
 _GATHERS = ("aten::cat", "aten::atleast_1d", "aten::new_full")  # padded or not
+_COPIES = ("aten::copy_", "aten::_foreach_copy_")
 _PICKS = ("aten::index", "aten::index_select", "aten::gather")  # from their first operand
 
 
@@ -112,7 +113,7 @@ class Replay:
         if outermost:
             self._operands = op, uses
         forward = outermost and op.node is None and self._phase(when) == "forward"
-        forward = forward and not (op.name == "aten::copy_" and self._writes_a_weight(uses))
+        forward = forward and not (op.name in _COPIES and self._writes_a_weight(uses))
         reduces = op.node is not None and op.name == "c10d::allreduce_"
         for address, shape, dtype in uses:
             draft = self._live.get(address)

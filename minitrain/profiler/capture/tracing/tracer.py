@@ -119,14 +119,16 @@ class Tracer:
 
     def note_weights(self) -> None:
         """Data that is replaced twice in one step is there at neither end of it."""
-        if self.recording and any(storage() is None for storage in self._weights):
-            self._note(self._census.roles)
-            self._weights = self._weights_storages()
+        if self.recording and any(storage() is None for storage in self._weights.values()):
+            own = self._weights = self._weights_storages()
+            self._note(lambda: {a: role for a, role in self._census.roles().items() if a in own})
 
-    def _weights_storages(self) -> list[weakref.ref[torch.UntypedStorage]]:
+    def _weights_storages(self) -> dict[int, weakref.ref[torch.UntypedStorage]]:
+        """Not those that `functional_call` has lent, which are activations."""
         census = self._census
-        parts = (part for weight, _ in census.parameters() for _, part in census.adopt(weight))
-        return [weakref.ref(part.untyped_storage()) for part in parts]
+        weights = (own for own, _ in census.parameters() if isinstance(own, torch.nn.Parameter))
+        parts = (part for weight in weights for part in census.adopt(weight))
+        return {address: weakref.ref(part.untyped_storage()) for address, part in parts}
 
     def _note(self, find: Callable[[], dict[int, Label]]) -> None:
         if self.recording:
