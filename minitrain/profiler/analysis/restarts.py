@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from minitrain.profiler.analysis.finding import Finding, notable
 from minitrain.profiler.analysis.peak import run_peak
@@ -23,17 +24,22 @@ def _starts(rank: Rank) -> list[int]:
     return [next(steps).step for warm, steps in stretches if warm]
 
 
-def _retained(trace: Trace) -> list[int]:
-    """At its start, apart from batches and samples: data may grow by stages, as state may."""
+class _Retained(NamedTuple):
+    bytes: int
+    beside_data: list[int]  # the sizes of what has the shape of no batch or sample
+
+
+def _retained(trace: Trace) -> _Retained:
     inputs = [block.shape for block in trace.blocks if block.category == "inputs" and block.shape]
     data = {tuple(shape[skipped:]) for shape in inputs for skipped in (0, 1)}
-    old = (block for block in trace.blocks if not block.start and block.category == "retained")
-    return [block.bytes for block in old if block.shape is None or tuple(block.shape) not in data]
+    old = [block for block in trace.blocks if not block.start and block.category == "retained"]
+    rest = [block.bytes for block in old if block.shape is None or tuple(block.shape) not in data]
+    return _Retained(sum(block.bytes for block in old), rest)
 
 
-def _retained_at(starts: list[int], rank: Rank) -> dict[int, list[int]]:
-    """For each start that has one, by the first trace since."""
-    kept: dict[int, list[int]] = {}
+def _retained_at(starts: list[int], rank: Rank) -> dict[int, _Retained]:
+    """By the first trace since each. Steps would count weights and state, which grow by stages."""
+    kept: dict[int, _Retained] = {}
     for trace in rank.traces:
         stretch = bisect.bisect(starts, trace.step) if trace.mode == "train" else 0
         if stretch and starts[stretch - 1] not in kept:
@@ -53,8 +59,8 @@ def before_restart(rank: Rank, growth: Callable[[Rank], Iterable[Finding]]) -> I
     earlier = Rank(rank.rank, replace(rank.start, resumed_at=None), "finished", steps, traces)
     # How that stretch ended is not known, and only that tells a small leak from a hook's list.
     length, peak = len(steady_steps(earlier, "train")), run_peak(earlier) or 0
-    kept = _retained_at(starts[-2:], rank)
-    stayed = sum(kept.get(cut, ())) - sum(kept.get(starts[-2], ())) if paused_at else math.inf
+    kept = [own.bytes for own in _retained_at(starts[-2:], rank).values()]
+    stayed = math.inf if not paused_at else kept[1] - kept[0] if len(kept) == 2 else 0
     event = "the profiler was paused" if paused_at else "the resume"
     doubt = f" That was before {event} at step {cut}; too few steps have run since to tell."
     for own in growth(earlier):
@@ -68,15 +74,16 @@ def over_pauses(rank: Rank) -> Iterator[Finding]:
     starts = _starts(rank)
     kept = _retained_at(starts, rank) if len(starts) > _LEAST_RISES else {}
     steps, rises = list(kept), 0
-    for new, old in itertools.pairwise(reversed(kept.values())):
+    for new, old in itertools.pairwise(own.beside_data for own in reversed(kept.values())):
         if sum(new) <= sum(old) or len(new) <= len(old):  # a larger data set is no more tensors
             break
         rises += 1
     if rises < _LEAST_RISES:
         return
     first, last = steps[-1 - rises], steps[-1]
-    grown = sum(kept[last]) - sum(kept[first])
-    if notable(grown, run_peak(rank) or 0):
+    grown = kept[last].bytes - kept[first].bytes
+    sure = sum(kept[last].beside_data) - sum(kept[first].beside_data)
+    if notable(min(grown, sure), run_peak(rank) or 0):
         yield Finding(
             "leak",
             max(1, round(grown / (last - first))),
