@@ -8,9 +8,14 @@ from torch import Tensor, nn
 IGNORED = -100  # the default of torch's losses too
 _SHIFTS = {  # whose names mislead
     "BertGenerationDecoder": True,
+    "CpmAntForCausalLM": False,
     "FlaubertWithLMHeadModel": False,
     "GPT2DoubleHeadsModel": True,
+    "IdeficsForVisionText2Text": True,
+    "ImageGPTForCausalImageModeling": True,
+    "OpenAIGPTDoubleHeadsModel": True,
     "ProphetNetForCausalLM": False,
+    "ReformerModelWithLMHead": True,
     "XLMWithLMHeadModel": False,
     "XLNetLMHeadModel": False,
 }

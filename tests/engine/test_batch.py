@@ -67,6 +67,11 @@ def t5():
     return transformers.T5ForConditionalGeneration(config)
 
 
+def image_gpt():
+    config = transformers.ImageGPTConfig(vocab_size=51, n_embd=8, n_layer=1, n_head=1)
+    return transformers.ImageGPTForCausalImageModeling(config)
+
+
 class PassesOn(nn.Module):
     def __init__(self):
         super().__init__()
@@ -82,7 +87,8 @@ class OwnLoss(PassesOn):
 
 
 @pytest.mark.parametrize(
-    ("build", "ahead"), [(llama, 0), (llava, 0), (t5, 0), (PassesOn, 0), (OwnLoss, 1), (bart, 1)]
+    ("build", "ahead"),
+    [(llama, 0), (llava, 0), (t5, 0), (PassesOn, 0), (OwnLoss, 1), (bart, 1), (image_gpt, 0)],
 )
 def test_a_causal_models_counts_weigh_its_rows_as_one_batch_does(build, ahead):
     model, tokens = build().eval(), torch.randint(50, (2, 12))
