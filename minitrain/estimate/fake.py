@@ -44,7 +44,7 @@ class FakeFloats(FakeTensorMode):
         self.stand_ins = WeakIdKeyDictionary()
         # The storages of fake views of foreign tensors, which are counted already.
         self.mirrors: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self.reads_values: str | None = None  # a line of the user's own that goes by real ones
+        self.reads_values: str | None = None  # a line that goes by real ones
 
     def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
         """A fake tensor that lives as long as `tensor`, and shares a storage where that does."""
@@ -70,15 +70,24 @@ class FakeFloats(FakeTensorMode):
             )
         if func.__name__.startswith(_WRITES):
             _check_dtypes(func, args[0], tensors_in(args)[-1])
+        if func is _ATEN.index.Tensor and types and any(map(_is_real_mask, args[1])):
+            self.reads_values = self.reads_values or calling_line()
+            parts = (own.nonzero().unbind(1) if _is_real_mask(own) else [own] for own in args[1])
+            args = args[0], [index for part in parts for index in part]  # whose shape is known
         unknown = types or "empty" in func.__name__
         if unknown or not all(map(is_index, tensors_in((args, kwargs)))):
             result: Any = super().dispatch(func, types, args, kwargs or {})
+            if func is _ATEN.native_batch_norm.default and _is_made_contiguous(result[0]):
+                layout = {"memory_format": torch.contiguous_format}
+                return super().dispatch(_ATEN.clone.default, (), result[:1], layout), *result[1:]
             if func in _LOSSES and not result.dim() and _keeps_its_terms(func):
                 return self._scalar_over(result, max(args[0].numel(), args[1].numel()))
             if func.is_view and self._is_foreign(args[0]) and "lift" not in func.__name__:
                 views = (t for t in tensors_in(result) if t.layout == torch.strided)
                 self.mirrors.update(view.untyped_storage() for view in views)
             return result
+        if torch.Tag.inplace_view in func.tags:  # as `unsqueeze_`, which fake mode would refuse
+            return func(*args, **(kwargs or {}))
         try:
             fake = super().dispatch(func, types, args, kwargs or {})
             if not all(is_index(tensor) for tensor in tensors_in(fake)):
@@ -110,6 +119,15 @@ def _check_dtypes(func: Any, target: torch.Tensor, source: torch.Tensor) -> None
     if source.dtype != target.dtype and source.numel() > 1:
         kinds = f"{dtype_name(source.dtype)} into {dtype_name(target.dtype)}"
         raise RuntimeError(f"{func.overloadpacket.__name__} cannot write {kinds}")
+
+
+def _is_made_contiguous(normed: Any) -> bool:
+    """By the CPU's real batch norm. The fake one keeps a transposed input's strides."""
+    return bool(normed.fake_device.type == "cpu" and normed.dim() < 4)
+
+
+def _is_real_mask(index: Any) -> bool:
+    return type(index) is torch.Tensor and index.dtype is torch.bool and index.dim() > 0
 
 
 def _left_on_meta(tensor: torch.Tensor) -> bool:

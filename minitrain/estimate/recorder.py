@@ -1,6 +1,7 @@
 """A meter and a recorder for fake tensors, in place of the allocator and torch's profiler."""
 
 import sys
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +19,8 @@ from minitrain.profiler.capture.clock import now_ns
 from minitrain.profiler.capture.heap import instances_of
 from minitrain.profiler.capture.meters import Meter
 from minitrain.profiler.capture.tracing.events import Events, Op, Use
+
+_SCATTERS = ("aten::scatter", "aten::scatter_add", "aten::index_add", "aten::index_put")
 
 
 class FakeMeter(Meter):
@@ -63,6 +66,8 @@ class DispatchRecorder(TorchDispatchMode):
         self._meter, self._events = meter, Events()
         self._node: Op | None = None
         self._number = -1
+        self._made: set[int] = set()  # the addresses of the running node's results
+        self._reused: list[weakref.ref[Any]] = []  # the last op's first operand and its result
         self.__enter__()
 
     def stop(self) -> None:
@@ -79,16 +84,40 @@ class DispatchRecorder(TorchDispatchMode):
         lines = sys.gettrace()
         sys.settrace(None)  # a fake kernel is hundreds of Python calls, none of them the user's
         try:
+            self._settle_reuse()
             op = self._begin(func._schema.name)
             self._events.uses.append((op.start, 0, 0, op, list(self._uses(args))))
             if args and func._schema.is_mutable:
                 self._meter.written.update(address for address, _, _ in self._uses(args[0]))
             result = func(*args, **(kwargs or {}))
             half = op.name == "aten::_to_copy" and args[0].dtype in HALF
+            if self._may_reuse(op, args, result):
+                self._reused = [weakref.ref(own.untyped_storage()) for own in (args[0], result)]
             self._note_results(op, result, dtype_name(args[0].dtype) if half else None)
             return result
         finally:
             sys.settrace(lines)
+
+    def _may_reuse(self, op: Op, args: Any, result: Any) -> bool:
+        """Backward adds to an earlier node's gradient, and scatters into its own zeros, in place.
+
+        It does so only if they are real, and nothing else has them.
+        """
+        if op.node is None or torch.is_grad_enabled() or op.name not in ("aten::add", *_SCATTERS):
+            return False
+        old = args[0]
+        if not isinstance(old, FakeTensor) or {old.layout, result.layout} != {torch.strided}:
+            return False
+        alike = old.dtype == result.dtype and old.untyped_storage().nbytes() == result.nbytes
+        address = self._meter.address(old)
+        return bool(alike and address and (address in self._made) == (op.name in _SCATTERS))
+
+    def _settle_reuse(self) -> None:
+        """If that operand is gone already, the result came only in its place."""
+        alive, self._reused = [own() is not None for own in self._reused], []
+        if alive == [False, True] and autograd.running_node() is not None:
+            now, memory, uses = now_ns(), self._events.memory, self._events.uses
+            memory[-1], uses[-1] = (now, *memory[-1][1:]), (now + 1, *uses[-1][1:])
 
     def _begin(self, name: str) -> Op:
         now, node = now_ns(), autograd.running_node()
@@ -98,6 +127,7 @@ class DispatchRecorder(TorchDispatchMode):
             number = autograd.node_number(node)
             self._node = Op(autograd.node_name(node), now, now, number, is_node=True)
             self._events.ops.append(self._node)
+            self._made.clear()
         recomputing = node is not None and torch.is_grad_enabled()
         made = autograd.next_node_number() - 1  # autograd has made this op's node already
         op = Op(name, now + 1, 0, made if node is None or recomputing else -1, False, self._node)
@@ -119,6 +149,7 @@ class DispatchRecorder(TorchDispatchMode):
             if tensor.layout == torch.strided and (address := self._meter.address(tensor)):
                 storage = tensor.untyped_storage()
                 if self._meter.adopt_quietly(address, storage):
+                    self._made.add(address)
                     self._events.memory.append((now, address, storage.nbytes(), op, cast))
         self._events.uses.append((now + 1, 0, 0, op, list(self._uses(result))))
         op.end = now + 1

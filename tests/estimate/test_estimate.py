@@ -911,6 +911,46 @@ def test_a_long_text_pads_a_batch_whose_images_are_joined_if_that_takes_more(
     assert guess["trace"]["categories"]["inputs"] == rows * 8 * 4
 
 
+class Unlike(nn.Module):
+    """Each way is one in which fake tensors take other memory than real ones, or fail."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.first, self.norm = how, nn.Linear(64, 64), nn.BatchNorm1d(64)
+
+    def forward(self, x, ids):
+        hidden = self.first(x)
+        if self.how == "summed":
+            wide = hidden[..., None].repeat(1, 1, 1, 16)
+            hidden = sum(wide[..., index] for index in range(4))
+        elif self.how == "shared":  # `a` and `b` get one gradient, which no sum may overwrite
+            a, b = hidden.repeat(1, 1, 8), hidden.repeat(1, 1, 8)
+            hidden = a[..., :64] + (a + b)[..., :64]
+        elif self.how == "gathered":
+            hidden = hidden.repeat(1, 1, 16).gather(-1, ids[..., None].expand(-1, -1, 64))
+        elif self.how == "normed":
+            hidden = self.norm(hidden.mT).mT
+            hidden = sum(self.first(hidden) for _ in range(8))
+        elif self.how == "unsqueezed":
+            hidden = hidden * (ids > 0).unsqueeze_(-1)
+        else:
+            hidden = hidden[ids < 48].repeat(1, 16).exp()
+        return hidden.mean()
+
+
+def rows_with_ids():
+    return [{"x": torch.ones(64, 64), "ids": torch.arange(64)}] * 64
+
+
+@pytest.mark.parametrize("how", ["summed", "shared", "gathered", "normed", "unsqueezed", "masked"])
+def test_the_estimate_follows_real_tensors_where_fake_ones_differ(how, capsys):
+    arguments = [*GPT, f"model={{type: {HERE}.Unlike, how: {how}}}", "criterion=null"]
+    arguments += [f"data.train={HERE}.rows_with_ids", "data.batch_size=32", "device=cpu"]
+    guess = estimate(capsys, *arguments, "--no-what-if")
+    assert guess["peak_bytes"] == pytest.approx(trained(*arguments)[0], rel=0.02)
+    assert any("reads a tensor's values" in note for note in guess["notes"]) == (how == "masked")
+
+
 @pytest.mark.parametrize(("accumulation", "doubts"), [(2, False), (3, True)])
 def test_a_schedule_of_ones_own_may_gather_the_micro_batches_that_were_not_run(
     accumulation, doubts, capsys
