@@ -49,7 +49,8 @@ class _FirstSteps(Job):
         self.kept: Largest = find_largest(dataset, self.collate(split))
         size = self.config.data.batch_size
         if split == "test":
-            return self.kept.repeated(min(size, self.kept.size or size), size)
+            count = min(size, self.kept.size or size)
+            return self.kept.repeated(count + size * (self.kept.shortens and count == size), size)
         group = size * self.config.engine.gradient_accumulation
         short = self.kept.size is not None and self.kept.size < group
         return self.kept.repeated(len(dataset) if short else group * WORST_STEPS, size)

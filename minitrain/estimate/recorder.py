@@ -101,7 +101,7 @@ class DispatchRecorder(TorchDispatchMode):
     def _may_reuse(self, op: Op, args: Any, result: Any) -> bool:
         """Backward adds to an earlier node's gradient, and scatters into its own zeros, in place.
 
-        It does so only if they are real, and nothing else has them.
+        It does so only if they are real, and nothing else has their storage, as a view's base does.
         """
         if op.node is None or torch.is_grad_enabled() or op.name not in ("aten::add", *_SCATTERS):
             return False
@@ -109,7 +109,7 @@ class DispatchRecorder(TorchDispatchMode):
         if not isinstance(old, FakeTensor) or {old.layout, result.layout} != {torch.strided}:
             return False
         alike = old.dtype == result.dtype and old.untyped_storage().nbytes() == result.nbytes
-        address = self._meter.address(old)
+        address = 0 if old._is_view() else self._meter.address(old)
         return bool(alike and address and (address in self._made) == (op.name in _SCATTERS))
 
     def _settle_reuse(self) -> None:

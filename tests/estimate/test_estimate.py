@@ -917,6 +917,7 @@ class Unlike(nn.Module):
     def __init__(self, how):
         super().__init__()
         self.how, self.first, self.norm = how, nn.Linear(64, 64), nn.BatchNorm1d(64)
+        self.tied = nn.Linear(4096, 1024) if how == "tied" else None
 
     def forward(self, x, ids):
         hidden = self.first(x)
@@ -926,6 +927,8 @@ class Unlike(nn.Module):
         elif self.how == "shared":  # `a` and `b` get one gradient, which no sum may overwrite
             a, b = hidden.repeat(1, 1, 8), hidden.repeat(1, 1, 8)
             hidden = a[..., :64] + (a + b)[..., :64]
+        elif self.how == "tied":  # its weight's gradients are views, so their sum is a third
+            hidden = sum(self.tied(hidden[:2].flatten(1)) for _ in range(3))
         elif self.how == "gathered":
             hidden = hidden.repeat(1, 1, 16).gather(-1, ids[..., None].expand(-1, -1, 64))
         elif self.how == "normed":
@@ -942,10 +945,13 @@ def rows_with_ids():
     return [{"x": torch.ones(64, 64), "ids": torch.arange(64)}] * 64
 
 
-@pytest.mark.parametrize("how", ["summed", "shared", "gathered", "normed", "unsqueezed", "masked"])
+@pytest.mark.parametrize(
+    "how", ["summed", "shared", "tied", "gathered", "normed", "unsqueezed", "masked"]
+)
 def test_the_estimate_follows_real_tensors_where_fake_ones_differ(how, capsys):
     arguments = [*GPT, f"model={{type: {HERE}.Unlike, how: {how}}}", "criterion=null"]
     arguments += [f"data.train={HERE}.rows_with_ids", "data.batch_size=32", "device=cpu"]
+    arguments += ["optimizer={type: SGD}", "lr_scheduler=null"]
     guess = estimate(capsys, *arguments, "--no-what-if")
     assert guess["peak_bytes"] == pytest.approx(trained(*arguments)[0], rel=0.02)
     assert any("reads a tensor's values" in note for note in guess["notes"]) == (how == "masked")
