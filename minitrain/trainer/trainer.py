@@ -125,7 +125,6 @@ class Trainer:
             self._set_mode("train")
             self._note_scoring("train")
             self._dispatcher.call("before_train", self)
-            self.engine.optimizer.zero_grad()  # as from a Fisher pass, which is no part of a step
             if resume is not None and states["step"] and done() and test_dataloader is not None:
                 self._test(test_dataloader)  # resuming voids the last one, which may have failed
             while not done():
@@ -173,6 +172,7 @@ class Trainer:
         self._set_mode("train")
         tell_epoch(loader, self.states["epoch"])  # first, so that a hook may tell it otherwise
         self._dispatcher.call("before_train_epoch", self)
+        self.engine.optimizer.zero_grad()  # as from a Fisher pass, which is no part of a step
         batches = self._position.start(loader, self.states["epoch"])
         while not done() and self._step("train", batches):
             self.states["step"] += 1
