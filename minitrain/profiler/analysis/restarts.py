@@ -26,14 +26,15 @@ def _starts(rank: Rank) -> list[int]:
 
 class _Retained(NamedTuple):
     bytes: int
-    beside_data: list[int]  # the sizes of what has the shape of no batch or sample
+    beside_data: list[int]  # the sizes of what cannot be data, which may grow by stages
 
 
 def _retained(trace: Trace) -> _Retained:
-    inputs = [block.shape for block in trace.blocks if block.category == "inputs" and block.shape]
-    data = {tuple(shape[skipped:]) for shape in inputs for skipped in (0, 1)}
+    inputs = (block.shape or () for block in trace.blocks if block.category == "inputs")
+    widths = [shape[-1:] for shape in inputs if len(shape) > 1]
     old = [block for block in trace.blocks if not block.start and block.category == "retained"]
-    rest = [block.bytes for block in old if block.shape is None or tuple(block.shape) not in data]
+    floats = (block for block in old if "int" not in (block.dtype or ""))
+    rest = [block.bytes for block in floats if (block.shape or [])[-1:] not in widths]
     return _Retained(sum(block.bytes for block in old), rest)
 
 

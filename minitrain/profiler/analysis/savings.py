@@ -7,6 +7,16 @@ from minitrain.profiler.run.records import Failure, Rank, Start
 _SHARE = 1 / 3  # of the activations: autocast keeps some in fp32, and checkpointing keeps some
 
 
+def _has_no_graph(rank: Rank, failure: Failure) -> bool:
+    """One from before the latest backward may live on, as a GAN's generator's does."""
+    phases = rank.end_phases
+    _, before = ("backward" in phases and phases.get("other")) or (0, 0)
+    mostly_since = 2 * ((failure.live_bytes or 0) - before) > failure.categories.get(
+        "activations", 0
+    )
+    return bool(rank.end and rank.end.no_graph and mostly_since)
+
+
 def with_savings(rank: Rank, failure: Failure) -> Start:
     """Its start, with what its steps of the failure's mode show beside what it declared."""
     mode = failure.mode
@@ -22,7 +32,7 @@ def with_savings(rank: Rank, failure: Failure) -> Start:
     seen = {
         "half": sum(b.bytes for b in activations if b.dtype in ("bfloat16", "float16")) > enough,
         "checkpointing": sum(b.bytes for b in activations if b.recomputed) > enough,
-        "no graph": rank.end and rank.end.no_graph,
+        "no graph": _has_no_graph(rank, failure),
         "batch": usual and {shape[0] for shape in shapes if shape} == {1},
         "trace": any((trace.mode, trace.step) == (mode, failure.step) for trace in rank.traces),
     }

@@ -693,3 +693,13 @@ def test_a_teacher_that_runs_out_before_the_model_is_called_is_told_to_shrink_th
     sizes = {"categories": {"retained": 500, "temporaries": 400}, "requested_bytes": 400}
     advice = failure_advice(Failure(0, "train", "data", "", True, **sizes), START)
     assert "lower data.batch_size" in advice and "gc.collect" not in advice
+
+
+def test_a_graph_that_outlives_another_backward_may_still_be_checkpointed(capsys):
+    model = mlp(layers=16)
+    with pytest.raises(torch.OutOfMemoryError), MemProfiler(model, limit="24MiB"):
+        fake = model(torch.ones(2**12, 64))
+        model(fake[:1].detach()).sum().backward()
+        with torch.no_grad():
+            model(fake).repeat(10, 1)
+    assert "checkpoint activations" in " ".join(capsys.readouterr().err.split())
