@@ -20,7 +20,7 @@ def _state(model: nn.Module) -> Iterator[tuple[tuple[nn.Module, str], torch.Tens
 
 @contextlib.contextmanager
 def noting_updates(model: nn.Module, meter: FakeMeter, classes: set[str]) -> Iterator[None]:
-    """Add the classes of those that hold a buffer which the block writes to, or replaces."""
+    """Add the class of each module with a buffer that is written to or replaced meanwhile."""
     # Weakly, or a replaced one would count.
     before = {key: weakref.ref(own.untyped_storage()) for key, own in _state(model)}
     meter.written.clear()

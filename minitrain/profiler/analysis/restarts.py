@@ -48,6 +48,12 @@ def _retained_at(starts: list[int], rank: Rank) -> dict[int, _Retained]:
     return kept
 
 
+def _gain(first: int, second: int, rank: Rank) -> int:
+    """In retained bytes, from one start to the next. 0 if either has no trace."""
+    kept = _retained_at([first, second], rank)
+    return kept[second].bytes - kept[first].bytes if len(kept) == 2 else 0
+
+
 def before_restart(rank: Rank, growth: Callable[[Rank], Iterable[Finding]]) -> Iterator[Finding]:
     """The `growth` of the stretch before the latest one, if that is short."""
     starts = _starts(rank)
@@ -60,8 +66,7 @@ def before_restart(rank: Rank, growth: Callable[[Rank], Iterable[Finding]]) -> I
     earlier = Rank(rank.rank, replace(rank.start, resumed_at=None), "finished", steps, traces)
     # How that stretch ended is not known, and only that tells a small leak from a hook's list.
     length, peak = len(steady_steps(earlier, "train")), run_peak(earlier) or 0
-    kept = [own.bytes for own in _retained_at(starts[-2:], rank).values()]
-    stayed = math.inf if not paused_at else kept[1] - kept[0] if len(kept) == 2 else 0
+    stayed = _gain(starts[-2], paused_at, rank) if paused_at else math.inf
     event = "the profiler was paused" if paused_at else "the resume"
     doubt = f" That was before {event} at step {cut}; too few steps have run since to tell."
     for own in growth(earlier):

@@ -11,10 +11,9 @@ def _has_no_graph(rank: Rank, failure: Failure) -> bool:
     """One from before the latest backward may live on, as a GAN's generator's does."""
     phases = rank.end_phases
     _, before = ("backward" in phases and phases.get("other")) or (0, 0)
-    mostly_since = 2 * ((failure.live_bytes or 0) - before) > failure.categories.get(
-        "activations", 0
-    )
-    return bool(rank.end and rank.end.no_graph and mostly_since)
+    since = (failure.live_bytes or 0) - before
+    activations = failure.categories.get("activations", 0)
+    return bool(rank.end and rank.end.no_graph and 2 * since > activations)
 
 
 def with_savings(rank: Rank, failure: Failure) -> Start:
