@@ -37,7 +37,7 @@ def _refines_an_estimate(module: nn.Module) -> bool:
     """Whether its output depends on buffers that each call updates."""
     hooks = module._forward_pre_hooks.values()
     older_kind = any(isinstance(hook, SpectralNorm) for hook in hooks)
-    return older_kind or not _ESTIMATORS.isdisjoint(_class_names(module))
+    return older_kind or not _ESTIMATORS.isdisjoint(kind_names(module))
 
 
 def unguarded_buffers(module: nn.Module) -> _Tensors:
@@ -126,14 +126,14 @@ def _recompute(module: nn.Module) -> None:
     module.forward = functools.partial(_around, module, own, refines)
 
 
-def _class_names(module: nn.Module) -> set[str]:
+def kind_names(module: nn.Module) -> set[str]:
     return {cls.__name__ for cls in type(module).__mro__}  # FSDP swaps in a subclass
 
 
 def _warn_of_others(model: nn.Module, class_names: Sequence[str]) -> None:
     """They would spoil a comparison of two engines."""
     recomputed = filter(_is_recomputed, model.modules())
-    others = {type(own).__name__ for own in recomputed if _class_names(own).isdisjoint(class_names)}
+    others = {type(own).__name__ for own in recomputed if kind_names(own).isdisjoint(class_names)}
     if others:
         warnings.warn(
             f"An earlier Engine's activation_checkpointing stays on {', '.join(sorted(others))}. "
@@ -147,7 +147,7 @@ def checkpoint_activations(model: nn.Module, class_names: Sequence[str]) -> None
     _warn_of_others(model, class_names)
     if not class_names:
         return
-    present = set().union(*map(_class_names, model.modules()))
+    present = set().union(*map(kind_names, model.modules()))
     for name in class_names:
         if name not in present:
             blocks = ", ".join(dict.fromkeys(itertools.chain(*block_classes(model))))
@@ -157,7 +157,7 @@ def checkpoint_activations(model: nn.Module, class_names: Sequence[str]) -> None
                 + f" Its repeated blocks: {blocks}." * bool(blocks)
             )
     for module in model.modules():
-        if _class_names(module) & set(class_names) and not _is_recomputed(module):
+        if kind_names(module) & set(class_names) and not _is_recomputed(module):
             _recompute(module)
         # A Hugging Face key-value cache would be appended to twice by a recomputed block.
         config: Any = getattr(module, "config", None)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from minitrain.engine.recompute import unguarded_buffers
+from minitrain.engine.recompute import kind_names, unguarded_buffers
 from minitrain.estimate.recorder import FakeMeter
 
 
@@ -31,4 +31,4 @@ def noting_updates(model: nn.Module, meter: FakeMeter, classes: set[str]) -> Ite
         if replaced or meter.address(buffer) in meter.written:
             owners.add(key[0])
     holders = (module for module in model.modules() if not owners.isdisjoint(module.modules()))
-    classes.update(kind.__name__ for module in holders for kind in type(module).__mro__)
+    classes.update(*map(kind_names, holders))

@@ -13,6 +13,7 @@ from torch import nn
 
 from minitrain.engine import Engine
 from minitrain.profiler import MemProfiler
+from minitrain.profiler.run.records import gc_paused
 from minitrain.trainer import Trainer
 from minitrain.trainer.hooks import BaseHook, CheckpointHook, MemTraceHook, TensorBoardHook
 from tests.helpers import MIB, kinds, mlp, nbytes, report, same_weights
@@ -30,15 +31,9 @@ def batches(count, size=4):
     return [[torch.ones(size, 64)] * 2] * count
 
 
-@pytest.fixture
-def no_collector():
-    gc.disable()
-    yield
-    gc.enable()
-
-
 @pytest.mark.parametrize("with_trainer", [True, False])
-def test_an_earlier_trials_recomputed_model_is_freed(with_trainer, no_collector):
+@gc_paused()
+def test_an_earlier_trials_recomputed_model_is_freed(with_trainer):
     weights = []
     for _ in range(3):
         engine = engine_of(mlp(), activation_checkpointing=["Linear"])
