@@ -22,7 +22,6 @@ from minitrain.engine import Engine, parallel
 from minitrain.engine.engine import device_of
 from minitrain.errors import UsageError
 from minitrain.printable import encodable
-from minitrain.profiler.analysis.savings import with_savings
 from minitrain.profiler.analysis.summary import Summary, summarize
 from minitrain.profiler.capture.census import Census
 from minitrain.profiler.capture.interrupts import uninterrupted
@@ -35,7 +34,7 @@ from minitrain.profiler.options import ProfilerOptions
 from minitrain.profiler.recording import Recording
 from minitrain.profiler.run.folder import RunFolder, claim
 from minitrain.profiler.run.reader import read_run
-from minitrain.profiler.run.records import End
+from minitrain.profiler.run.records import End, Rank
 from minitrain.profiler.run.writer import RunWriter
 from minitrain.profiler.start import engine_savings, start_record
 from minitrain.profiler.views import terminal
@@ -187,13 +186,13 @@ class MemProfiler:
         failure = recording.close(None if clean_exit or isinstance(error, GeneratorExit) else error)
         self._subject.model = None
         if failure is not None and failure.out_of_memory:
-            start, findings = recording.start, []
+            rank, findings = Rank(parallel.rank(), recording.start, "out_of_memory", []), []
             with contextlib.suppress(ValueError):  # the disk may have failed too
                 summary = self._summary()
-                start, findings = with_savings(summary.rank, failure), summary.findings
+                rank, findings = summary.rank, summary.findings
             # The program's own error must go on. On a broken pipe, rich exits.
             with contextlib.suppress(Exception, SystemExit):
-                terminal.print_failure(parallel.rank(), failure, start, findings)
+                terminal.print_failure(failure, rank, findings)
 
     def __enter__(self) -> "MemProfiler":
         self.enable()

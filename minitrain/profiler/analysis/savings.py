@@ -1,13 +1,11 @@
 """What a run does already, so that advice can leave it out."""
 
-from dataclasses import replace
-
-from minitrain.profiler.run.records import Failure, Rank, Start
+from minitrain.profiler.run.records import Failure, Rank
 
 _SHARE = 1 / 3  # of the activations: autocast keeps some in fp32, and checkpointing keeps some
 
 
-def _has_no_graph(rank: Rank, failure: Failure) -> bool:
+def has_no_graph(rank: Rank, failure: Failure) -> bool:
     """One from before the latest backward may live on, as a GAN's generator's does."""
     phases = rank.end_phases
     _, before = ("backward" in phases and phases.get("other")) or (0, 0)
@@ -16,8 +14,8 @@ def _has_no_graph(rank: Rank, failure: Failure) -> bool:
     return bool(rank.end and rank.end.no_graph and 2 * since > activations)
 
 
-def with_savings(rank: Rank, failure: Failure) -> Start:
-    """Its start, with what its steps of the failure's mode show beside what it declared."""
+def savings_of(rank: Rank, failure: Failure) -> set[str]:
+    """Those that it declared, and those that its steps of the failure's mode show."""
     mode = failure.mode
     blocks = [block for trace in rank.traces if trace.mode == mode for block in trace.blocks]
     activations = [block for block in blocks if block.category == "activations"]
@@ -31,8 +29,6 @@ def with_savings(rank: Rank, failure: Failure) -> Start:
     seen = {
         "half": sum(b.bytes for b in activations if b.dtype in ("bfloat16", "float16")) > enough,
         "checkpointing": sum(b.bytes for b in activations if b.recomputed) > enough,
-        "no graph": _has_no_graph(rank, failure),
         "batch": usual and {shape[0] for shape in shapes if shape} == {1},
-        "trace": any((trace.mode, trace.step) == (mode, failure.step) for trace in rank.traces),
     }
-    return replace(rank.start, savings=[*rank.start.savings, *filter(seen.get, seen)])
+    return {*rank.start.savings, *filter(seen.get, seen)}

@@ -1,7 +1,8 @@
 """What to change after running out of memory."""
 
 from minitrain.profiler.analysis.finding import OWN_PHASES, notable
-from minitrain.profiler.run.records import Failure, Start
+from minitrain.profiler.analysis.savings import has_no_graph, savings_of
+from minitrain.profiler.run.records import Failure, Rank
 
 # Each change in the words of a config, and in those of a loop that has no engine.
 _CHANGES = {
@@ -21,10 +22,10 @@ _FSDP_BACKWARD = (
 )
 
 
-def _fixes(failure: Failure, start: Start) -> dict[str, str]:
+def _fixes(failure: Failure, rank: Rank, savings: set[str]) -> dict[str, str]:
     """By category, without the savings that the run has already."""
     words = {
-        name: "" if name in start.savings else in_config if start.has_engine else in_loop
+        name: "" if name in savings else in_config if rank.start.has_engine else in_loop
         for name, (in_config, in_loop) in _CHANGES.items()
     }
     less_kept = "".join(f"{words[name]}, " for name in ("checkpointing", "half") if words[name])
@@ -51,7 +52,7 @@ def _fixes(failure: Failure, start: Start) -> dict[str, str]:
         "parameters": weights,
         **dict.fromkeys(("gradients", "optimizer_state", "ddp_buckets"), state),
     }
-    if "no graph" in start.savings:
+    if has_no_graph(rank, failure):
         ways = f"{words['half']}, " * bool(words["half"]) + smaller
         fixes["activations"] = (
             "no graph keeps them, so checkpointing cannot help. Run that part on fewer samples at "
@@ -64,12 +65,13 @@ def _fixes(failure: Failure, start: Start) -> dict[str, str]:
     return fixes
 
 
-def failure_advice(failure: Failure, start: Start) -> str | None:
+def failure_advice(failure: Failure, rank: Rank) -> str | None:
     sizes = failure.categories
     if not any(sizes.values()):
         return None
     largest = max(sizes, key=sizes.__getitem__)
-    fixes = _fixes(failure, start)
+    savings = savings_of(rank, failure)
+    fixes = _fixes(failure, rank, savings)
     fix = f"The largest part is {largest}: {fixes[largest]}." if largest in fixes else None
     requested = failure.requested_bytes or 0
     scratch = sizes.get("temporaries", 0) + requested
@@ -86,9 +88,10 @@ def failure_advice(failure: Failure, start: Start) -> str | None:
         fused += " But these may be state that it has yet to store, such as SGD's first momentum."
     unnamed = failure.mode == "train" and any(not block.category for block in failure.tensors)
     unnamed &= largest != "retained"  # which earlier steps made, so this one's trace cannot tell
-    unnamed &= start.traceable and "trace" not in start.savings  # as one that was cut short
+    traced = any((own.mode, own.step) == (failure.mode, failure.step) for own in rank.traces)
+    unnamed &= rank.start.traceable and not traced  # as by a trace that was cut short
     trace = f"A trace of the step names every tensor: profiler.trace=[{failure.step}]."
-    unfused = failure.phase == "optimizer" and "fused" not in start.savings
-    reducing = largest == "activations" and failure.phase == "backward" and "fsdp" in start.savings
+    unfused = failure.phase == "optimizer" and "fused" not in savings
+    reducing = largest == "activations" and failure.phase == "backward" and "fsdp" in savings
     parts = fused * unfused, fix, _FSDP_BACKWARD * reducing, trace * unnamed
     return " ".join(filter(None, parts)) or None

@@ -13,7 +13,7 @@ from minitrain.printable import plain
 from minitrain.profiler.analysis.finding import Finding, file_name
 from minitrain.profiler.analysis.modules import fold
 from minitrain.profiler.analysis.peak import Peak
-from minitrain.profiler.run.records import FAILURE_TENSORS, Block, Failure, Start, Step
+from minitrain.profiler.run.records import FAILURE_TENSORS, Block, Failure, Rank, Step
 from minitrain.profiler.views import text
 from minitrain.profiler.views.advice import failure_advice
 from minitrain.profiler.views.module_rows import module_rows
@@ -89,15 +89,15 @@ class Printer:
             self.line()
             self.line(finding.message, "yellow")
 
-    def failure(self, rank: int | None, failure: Failure, start: Start) -> None:
+    def failure(self, number: int | None, failure: Failure, rank: Rank) -> None:
         self.line()
-        self.line(text.failure_sentence(rank, failure, start.limit_bytes), "bold red")
+        self.line(text.failure_sentence(number, failure, rank.start.limit_bytes), "bold red")
         if failure.categories:
             self.heading("Live at that moment")
             self.categories(failure.categories)
             self.line()
             self.tensors(failure.tensors, len(failure.tensors) == FAILURE_TENSORS)
-        if advice := failure_advice(failure, start):
+        if advice := failure_advice(failure, rank):
             self.line()
             self.line(advice, "yellow")
 

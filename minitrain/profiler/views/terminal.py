@@ -5,9 +5,8 @@ from typing import Any
 
 from minitrain.profiler.analysis.finding import Finding, step_name
 from minitrain.profiler.analysis.peak import run_peak
-from minitrain.profiler.analysis.savings import with_savings
 from minitrain.profiler.analysis.summary import Summary, highest_rank, takes_part
-from minitrain.profiler.run.records import Failure, Start
+from minitrain.profiler.run.records import Failure, Rank
 from minitrain.profiler.views import text
 from minitrain.profiler.views.printer import ROWS, Printer
 from minitrain.sizes import format_size
@@ -24,7 +23,7 @@ def print_summary(summary: Summary, name: str) -> None:
     out.line(text.verdict(summary), "bold")
     if summary.first_failure:
         failed, failure = summary.first_failure
-        out.failure(failed.rank if several else None, failure, with_savings(failed, failure))
+        out.failure(failed.rank if several else None, failure, failed)
     if sentence := text.cut_off(summary):
         out.line(sentence, "red")
     out.findings(summary.findings)
@@ -62,9 +61,9 @@ def print_summary(summary: Summary, name: str) -> None:
         out.line(note)
 
 
-def print_failure(rank: int, failure: Failure, start: Start, findings: list[Finding]) -> None:
+def print_failure(failure: Failure, rank: Rank, findings: list[Finding]) -> None:
     out = Printer(sys.stderr)
-    out.failure(rank or None, failure, start)
+    out.failure(rank.rank or None, failure, rank)
     out.findings(findings)
     out.line()
 

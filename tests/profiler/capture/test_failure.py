@@ -15,12 +15,12 @@ from torch.utils.checkpoint import checkpoint
 from minitrain.cli import main
 from minitrain.profiler import MemProfiler
 from minitrain.profiler.capture.tracing import tracer
-from minitrain.profiler.run.records import Block, Failure, Start
+from minitrain.profiler.run.records import Block, Failure, Rank, Start
 from minitrain.profiler.views.advice import failure_advice
 from tests import models
 from tests.helpers import MIB, ROOT, environment, line_of, loop, mlp, python, report, write
 
-START = Start("cpu", 1, "", 0, 0)
+RANK = Rank(0, Start("cpu", 1, "", 0, 0), "out_of_memory", [])
 
 
 @pytest.mark.parametrize("name", ["gpt", "conv", "lstm"])
@@ -230,7 +230,7 @@ def test_a_trace_is_advised_only_if_the_step_has_none(trace, capsys):
 )
 def test_the_advice_fits_where_it_failed(mode, phase, request_, words, absent):
     sizes = {"requested_bytes": request_, "categories": {"activations": 5}}
-    advice = failure_advice(Failure(0, mode, phase, "", True, **sizes), START)
+    advice = failure_advice(Failure(0, mode, phase, "", True, **sizes), RANK)
     assert words in advice and absent not in advice
 
 
@@ -341,20 +341,21 @@ def test_a_plain_loops_fused_optimizer_is_not_advised_to_fuse(capsys):
 @pytest.mark.parametrize("saving", ["fused", "fsdp"])
 def test_a_saving_on_state_is_not_advised_twice(saving):
     failure = Failure(0, "train", "optimizer", "", True, categories={"optimizer_state": 5})
-    assert saving in failure_advice(failure, START)
-    assert saving not in failure_advice(failure, Start("cpu", 1, "", 0, 0, savings=[saving]))
+    assert saving in failure_advice(failure, RANK)
+    saved = Rank(0, Start("cpu", 1, "", 0, 0, savings=[saving]), "out_of_memory", [])
+    assert saving not in failure_advice(failure, saved)
 
 
 def test_a_hooks_request_counts_with_what_it_has_made():
     sizes = {"requested_bytes": 4, "categories": {"optimizer_state": 5, "temporaries": 4}}
-    advice = failure_advice(Failure(0, "test", "MyHook", "", True, **sizes), START)
+    advice = failure_advice(Failure(0, "test", "MyHook", "", True, **sizes), RANK)
     assert "the line that failed" in advice and "optimizer" not in advice
 
 
 @pytest.mark.parametrize("largest", ["activations", "retained"])
 def test_a_trace_is_not_advised_for_what_earlier_steps_made(largest):
     sizes = {"categories": {largest: 5}, "tensors": [Block(0, None, 5, "")]}
-    advice = failure_advice(Failure(7, "train", "forward", "", True, **sizes), START)
+    advice = failure_advice(Failure(7, "train", "forward", "", True, **sizes), RANK)
     assert ("profiler.trace=[7]" in advice) == (largest == "activations")
 
 
@@ -558,7 +559,7 @@ def test_a_child_process_that_never_disables_is_not_taken_to_have_gone_well():
 )
 def test_weights_with_nothing_to_train_are_not_told_to_freeze(step, state, trains):
     sizes = {"parameters": 8 * MIB, "optimizer_state": state}
-    advice = failure_advice(Failure(step, "train", "forward", "", True, categories=sizes), START)
+    advice = failure_advice(Failure(step, "train", "forward", "", True, categories=sizes), RANK)
     assert "quantize" in advice and ("freeze layers" in advice) == trains
 
 
@@ -691,7 +692,7 @@ def test_the_advice_to_fuse_allows_for_momentum_that_is_not_yet_stored(capsys):
 
 def test_a_teacher_that_runs_out_before_the_model_is_called_is_told_to_shrink_the_batch():
     sizes = {"categories": {"retained": 500, "temporaries": 400}, "requested_bytes": 400}
-    advice = failure_advice(Failure(0, "train", "data", "", True, **sizes), START)
+    advice = failure_advice(Failure(0, "train", "data", "", True, **sizes), RANK)
     assert "lower data.batch_size" in advice and "gc.collect" not in advice
 
 

@@ -11,7 +11,6 @@ from minitrain.profiler.analysis.diff import diff
 from minitrain.profiler.analysis.finding import notable, step_name
 from minitrain.profiler.analysis.modules import module_figures
 from minitrain.profiler.analysis.peak import Peak, run_peak
-from minitrain.profiler.analysis.savings import with_savings
 from minitrain.profiler.analysis.summary import Summary, highest_rank, summarize
 from minitrain.profiler.run.reader import read_run
 from minitrain.profiler.run.records import Block, Rank, Step
@@ -89,10 +88,10 @@ class RunData:
         if self._whole.first_failure is None:
             return None
         failed, failure = self._whole.first_failure
-        start, number = with_savings(failed, failure), failed.rank if len(self.ranks) > 1 else None
+        number = failed.rank if len(self.ranks) > 1 else None
         return failure_json(failed.rank, failure) | {
-            "sentence": text.failure_sentence(number, failure, start.limit_bytes),
-            "advice": failure_advice(failure, start),
+            "sentence": text.failure_sentence(number, failure, failed.start.limit_bytes),
+            "advice": failure_advice(failure, failed),
         }
 
     def trace(self, rank: int | None, key: str | None) -> dict[str, Any]:
