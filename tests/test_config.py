@@ -11,6 +11,7 @@ from minitrain.config import load_config
 from minitrain.registry import HOOKS, Registry
 from minitrain.trainer import load_weights
 from tests.helpers import TOY, blobs, python, report, same_weights, train_steps, write
+from tests.isolation import isolated
 from tests.trainer.parts import CONFIG, ledger
 
 PARTIAL_LOSS = functools.partial(nn.functional.cross_entropy, ignore_index=-1)
@@ -287,7 +288,7 @@ def test_own_code_that_another_of_its_name_hides_gets_a_warning():
         Path(folder).mkdir()
         write(f"{folder}/layers.py", "class Linear: ...")
     imports = "imports=[old/layers.py, new/layers.py]"
-    printed = python("-m", "minitrain", "train", write("c.yaml", TOY), imports).stderr
+    printed = isolated("-m", "minitrain", "train", write("c.yaml", TOY), imports).stderr
     assert f"layers is {Path('new/layers.py').resolve()}, and not {Path.cwd()}/old" in printed
     assert "Linear is the one in torch.nn.modules.linear. For your own, write layers.Lin" in printed
 

@@ -1,4 +1,4 @@
-from tests.helpers import python
+from tests.isolation import isolated
 
 DEEP = """
 import torch
@@ -26,4 +26,4 @@ print(model.bias.grad.item())
 
 
 def test_a_graph_too_deep_to_free_by_recursion_can_be_profiled_and_muted():
-    assert float(python("-c", DEEP).stdout) == 1  # from the first backward alone
+    assert float(isolated("-c", DEEP).stdout) == 1  # from the first backward alone

@@ -14,7 +14,8 @@ from minitrain.cli import main
 from minitrain.profiler.run.folder import claim
 from minitrain.trainer import load_weights
 from tests.engine import own_loops
-from tests.helpers import ROOT, kinds, python, report, same_weights, torchrun, train_steps, write
+from tests.helpers import ROOT, kinds, report, same_weights, torchrun, train_steps, write
+from tests.isolation import isolated
 from tests.trainer.parts import CONFIG, Net, Normed, Points, ledger
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
@@ -299,5 +300,5 @@ with MemProfiler(torch.nn.Linear(2, 2), log_dir="run", trace=[]) as profiler:
 
 
 def test_a_group_with_no_store_is_profiled():
-    python("-c", FAKE_GROUP)
+    isolated("-c", FAKE_GROUP)
     assert report("run")["status"] == "finished"

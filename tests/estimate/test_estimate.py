@@ -28,6 +28,7 @@ from minitrain.profiler import MemProfiler
 from minitrain.sizes import format_size
 from minitrain.trainer.hooks import BaseHook
 from tests.helpers import MIB, ROOT, TOY, line_of, needs_torchscript, python, report, write
+from tests.isolation import isolated
 
 HERE = "tests.estimate.test_estimate"
 GPT = [str(ROOT / "configs/gpt.yaml"), "model.layers=2", "data.test=null", "trainer.max_steps=3"]
@@ -289,7 +290,7 @@ def test_the_measured_fit_runs_and_one_more_sample_fails(arguments, limit, capsy
     found = estimate(capsys, *arguments, "--fit", str(limit), "--measure", "--no-what-if")
     train = ("-m", "minitrain", "train", *arguments, f"profiler.limit={limit}")
     python(*train, f"data.batch_size={found['batch_size']}", "log_dir=fits")
-    failed = python(*train, f"data.batch_size={found['batch_size'] + 1}", check=False)
+    failed = isolated(*train, f"data.batch_size={found['batch_size'] + 1}", check=False)
     assert failed.returncode == 1 and "OutOfMemoryError" in failed.stderr
     assert found["peak_bytes"] == report("fits")["peak_bytes"] and found["out_of_memory"] is False
 

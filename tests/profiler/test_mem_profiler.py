@@ -42,6 +42,7 @@ from tests.helpers import (
     same_weights,
     write,
 )
+from tests.isolation import isolated
 
 ORACLE = Path(__file__).with_name("allocation_events.py")
 
@@ -57,7 +58,7 @@ def small(device="cpu"):
 
 def test_peaks_equal_torch_profilers_to_the_byte():
     ours, torchs = (
-        json.loads(python(ORACLE, by, "gpt", "conv", "lstm").stdout)
+        json.loads(isolated(ORACLE, by, "gpt", "conv", "lstm").stdout)
         for by in ("by_minitrain", "by_torch")
     )
     assert ours == torchs and len(ours["lstm"]) == 4
@@ -396,7 +397,7 @@ def test_a_disk_that_fails_at_step_5_gives_one_warning():
 def test_with_no_compiler_there_are_traces_and_a_line_on_what_is_missing(tmp_path):
     train = ("-m", "minitrain", "train", write("toy.yaml", TOY), "device=cpu")
     printed = python(*train, "log_dir=bare", PATH="", CXX="", XDG_CACHE_HOME=str(tmp_path))
-    python(*train, "log_dir=full")
+    isolated(*train, "log_dir=full")
     bare, full = report("bare"), report("full")
     assert printed.stderr.count("no C++ compiler") == 1 and "Peak " in printed.stdout
     assert bare["peak_bytes"] is None and kinds(bare) == []

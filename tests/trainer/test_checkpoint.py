@@ -22,7 +22,8 @@ from minitrain.engine import BaseOpHook, Engine, NonPipelineSchedule
 from minitrain.profiler import MemProfiler
 from minitrain.trainer import Trainer, load_weights
 from minitrain.trainer.hooks import BaseHook, CheckpointHook, LRSchedulerHook, MemTraceHook
-from tests.helpers import MIB, environment, python, report, same_weights, train_steps, write
+from tests.helpers import MIB, environment, report, same_weights, train_steps, write
+from tests.isolation import isolated
 from tests.trainer.parts import CONFIG, Net, Points, Stream, ledger
 
 RANDOM = ["model.dropout=0.2", "data.train.noise=0.1", "engine.gradient_accumulation=2"]
@@ -40,9 +41,9 @@ def records(run):
 
 def test_20_steps_equal_7_and_13_in_a_new_process():
     command = ("-m", "minitrain", "train", write("c.yaml", CONFIG), *RANDOM)
-    python(*command, "log_dir=whole")
-    python(*command, "log_dir=parts", "trainer.max_steps=7")
-    python(*command, "--resume", "parts")
+    isolated(*command, "log_dir=whole")
+    isolated(*command, "log_dir=parts", "trainer.max_steps=7")
+    isolated(*command, "--resume", "parts")
     same_weights(load_weights("whole"), load_weights("parts"))
     assert records("whole") == records("parts") and ledger("parts")["steps"] == 20
     assert report("parts")["peak_bytes"] <= report("whole")["peak_bytes"]
@@ -126,7 +127,7 @@ def test_the_total_counts_a_short_last_group_that_was_done_before_the_resume(cap
 
 def test_a_run_killed_at_ten_seeded_moments_resumes_to_the_same_weights():
     script = Path(__file__).with_name("kills.py")
-    printed = python(script, "train", write("c.yaml", CONFIG), *RANDOM, "device=cpu").stdout
+    printed = isolated(script, "train", write("c.yaml", CONFIG), *RANDOM, "device=cpu").stdout
     kills = [line.split()[1:] for line in printed.splitlines() if line.startswith("killed ")]
     assert [code for code, _ in kills] == ["-9"] * 10 and ["-9", "True"] in kills
     for seed in range(10):

@@ -17,7 +17,8 @@ from minitrain.profiler.analysis.peak import find_peak
 from minitrain.profiler.run.records import Block, End, Failure, Rank, Start, Step, Trace
 from minitrain.trainer import Trainer
 from minitrain.trainer.hooks import BaseHook, MemTraceHook
-from tests.helpers import MIB, kinds, line_of, loop, mlp, python, report
+from tests.helpers import MIB, kinds, line_of, loop, mlp, report
+from tests.isolation import isolated
 
 
 class Planted(BaseHook):
@@ -277,7 +278,7 @@ for make in (lambda: numpy.ones(2**18), lambda: [str(n) for n in range(30_000)],
 
 def test_kept_arrays_and_objects_are_process_growth():
     found = str([("process_growth", 2, True)])
-    assert python("-c", GROWS).stdout.splitlines() == [found, found, "[]"]
+    assert isolated("-c", GROWS).stdout.splitlines() == [found, found, "[]"]
 
 
 class Knot:

@@ -7,7 +7,8 @@ import pytest
 from minitrain.profiler.analysis.summary import summarize
 from minitrain.profiler.run.records import End, Failure, Heartbeat, Kept, Rank, Start, Step, Trace
 from minitrain.profiler.views.text import cut_off
-from tests.helpers import MIB, python
+from tests.helpers import MIB
+from tests.isolation import isolated
 
 MAPS = """
 import json, numpy, torch
@@ -24,7 +25,7 @@ print(json.dumps([sizes[-1] - sizes[0], result["findings"]]))
 
 @pytest.mark.usefixtures("on_a_disk")
 def test_reading_through_a_mapped_file_is_no_growth():
-    paged, findings = json.loads(python("-c", MAPS).stdout)
+    paged, findings = json.loads(isolated("-c", MAPS).stdout)
     assert paged > 90 * MIB and findings == []
 
 

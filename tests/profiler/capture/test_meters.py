@@ -8,7 +8,8 @@ import torch
 from minitrain.profiler import MemProfiler
 from minitrain.profiler.capture.census import Census
 from minitrain.profiler.capture.meters import CudaMeter, _counters_from_stats, meter_for
-from tests.helpers import MIB, python, report
+from tests.helpers import MIB, report
+from tests.isolation import isolated
 
 
 @pytest.mark.usefixtures("device")  # which collects earlier tests' garbage
@@ -90,7 +91,7 @@ with MemProfiler(model, log_dir="run", trace=[1, 2]) as profiler:
 
 
 def test_a_weight_from_before_the_allocator_is_followed_as_its_storage_is_resized():
-    assert "unknown size" not in python("-c", OFFLOAD).stderr
+    assert "unknown size" not in isolated("-c", OFFLOAD).stderr
     assert [step["end_bytes"] for step in report("run")["steps"]] == [MIB, 0, 2 * MIB]
     assert report("run", step=2)["trace"]["peak_bytes"] == 2 * MIB
 
@@ -145,4 +146,4 @@ print(result["peak_bytes"] > data.nbytes, any("gc.freeze" in note for note in re
 
 
 def test_tensors_that_a_freeze_hides_get_a_note():
-    assert python("-c", FROZEN).stdout == "False True\n"
+    assert isolated("-c", FROZEN).stdout == "False True\n"

@@ -8,7 +8,8 @@ import psutil
 import pytest
 
 from minitrain.profiler import AsyncMemoryMonitor
-from tests.helpers import MIB, python
+from tests.helpers import MIB
+from tests.isolation import isolated
 
 
 def test_a_passing_peak_is_seen_by_sampling_at_the_interval():
@@ -73,4 +74,4 @@ monitor.finish()
 
 
 def test_sampling_outlasts_a_lack_of_open_files():
-    assert python("-c", NO_FILES).stdout == "True\n"
+    assert isolated("-c", NO_FILES).stdout == "True\n"
