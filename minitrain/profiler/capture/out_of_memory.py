@@ -9,15 +9,22 @@ _OF_THE_HOST = ("can't allocate memory", "DefaultCPUAllocator: not enough memory
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    if error is None:
-        return False
-    direct = isinstance(error, torch.OutOfMemoryError) or any(w in str(error) for w in _OF_CUDA)
-    return direct or is_of_the_host(error) or is_out_of_memory(error.__cause__)
+    return _comes_from(error, torch.OutOfMemoryError, _OF_CUDA) or is_of_the_host(error)
 
 
-def is_of_the_host(error: BaseException) -> bool:
+def is_of_the_host(error: BaseException | None) -> bool:
     """Whether the system refused the process more memory."""
-    return isinstance(error, MemoryError) or any(words in str(error) for words in _OF_THE_HOST)
+    return _comes_from(error, MemoryError, _OF_THE_HOST)
+
+
+def _comes_from(error: BaseException | None, kind: type, phrases: tuple[str, ...]) -> bool:
+    seen = set()  # `raise error from error` makes a ring
+    while error is not None and id(error) not in seen:
+        if isinstance(error, kind) or any(words in str(error) for words in phrases):
+            return True
+        seen.add(id(error))
+        error = error.__cause__
+    return False
 
 
 def current_errors() -> list[BaseException]:

@@ -704,3 +704,11 @@ def test_a_graph_that_outlives_another_backward_may_still_be_checkpointed(capsys
         with torch.no_grad():
             model(fake).repeat(10, 1)
     assert "checkpoint activations" in " ".join(capsys.readouterr().err.split())
+
+
+@pytest.mark.filterwarnings("error:The profiler hit")
+def test_an_error_that_is_its_own_cause_is_recorded():
+    error = ValueError("bad label")
+    with pytest.raises(ValueError), MemProfiler(mlp(), log_dir="run"):
+        raise error from error
+    assert report("run")["failure"]["error"] == "ValueError: bad label"
