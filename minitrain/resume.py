@@ -83,9 +83,10 @@ class ResumeRecord(BaseHook):
                 "status, leave out what it did then.",
             )
         if folder.rank == 0:
-            later = sorted(folder.path.glob(_LATER_CONFIG.format("*")))
-            latest = later[-1] if later else folder.path / "config.yaml"
+            later = folder.path.glob(_LATER_CONFIG.format("*"))
+            first = folder.path / "config.yaml"
+            latest = max(later, key=lambda file: (len(file.name), file.name), default=first)
             with folder.writing():
-                if not latest.exists() or latest.read_bytes() != self._config_text.encode():
+                if not latest.exists() or latest.read_text(errors="replace") != self._config_text:
                     name = _LATER_CONFIG.format(f"{step:06}")
                     (folder.path / name).write_text(self._config_text)

@@ -92,6 +92,15 @@ def test_changed_settings_are_saved_once_they_take_effect():
     assert [own["batch_size"] for own in sizes] == [8, 4]
 
 
+def test_a_change_is_judged_against_the_config_of_the_highest_step():
+    train("trainer.max_steps=3")
+    same = Path("run/config.yaml").read_text()
+    write("run/config-from-step-900000.yaml", "seed: 1")
+    write("run/config-from-step-1000000.yaml", same.replace("\n", "\r\n"))
+    train("trainer.max_steps=3", "--resume", "run")
+    assert len(list(Path("run").glob("config-*"))) == 2
+
+
 def test_the_report_tells_of_steps_that_ran_with_the_profiler_off():
     train("trainer.max_steps=3")
     train("--resume", "run", "profiler.enabled=false")
