@@ -1,18 +1,13 @@
-"""Which frames are the user's, how their lines are written, and what is in their variables."""
+"""Which frames are the user's, and how their lines are written."""
 
-import ctypes
-import dis
 import functools
-import itertools
 import os
 import re
 import sys
 import sysconfig
 from collections.abc import Iterator
-from inspect import CO_OPTIMIZED
 from os.path import dirname
-from types import CodeType, FrameType
-from typing import Any
+from types import FrameType
 
 import torch
 
@@ -26,7 +21,6 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _INSTALLED = re.compile(r".*(?:site|dist)-packages[/\\]")
 # Inductor names its files by a hash, in a cache that may be anywhere.
 _GENERATED = re.compile(r"^<frozen|^<eval_with_key|torchinductor_|\bc[a-z2-7]{51}\.py$")
-_LOCALS = frozenset({"locals", "vars"})
 
 
 @functools.cache
@@ -81,27 +75,3 @@ def calling_line(own: bool = False) -> str | None:
     if frame is None or (own and not is_own_code(frame.f_code.co_filename)):
         return None
     return source(frame.f_code.co_filename, frame.f_lineno)
-
-
-def shares_variables(code: CodeType) -> bool:
-    """Before Python 3.13, reading a function's variables writes into the dict of its `locals()`."""
-    if sys.version_info >= (3, 13) or _LOCALS.isdisjoint(code.co_names):
-        return False
-    return any(
-        load.opname == "LOAD_GLOBAL" and load.argval in _LOCALS and "CALL" in call.opname
-        for load, call in itertools.pairwise(dis.get_instructions(code))
-    )
-
-
-def variables(frame: FrameType) -> dict[str, Any]:
-    """A frame's variables. Before Python 3.13 the frame caches them, which would keep tensors."""
-    if shares_variables(frame.f_code):
-        return {}
-    cached = sys.version_info < (3, 13) and frame.f_code.co_flags & CO_OPTIMIZED
-    snapshot = frame.f_locals
-    found = dict(snapshot)
-    if cached and sys.getrefcount(snapshot) <= 3:  # nobody else has it, as through `inspect`
-        snapshot.clear()
-        # With nothing to write back, this only stops a later trace from filling the cache again.
-        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
-    return found

@@ -19,7 +19,8 @@ from torch._dynamo.callback import callback_handler
 from minitrain.engine import autograd
 from minitrain.engine.intercept import never_compiled
 from minitrain.profiler.capture.clock import now_ns
-from minitrain.profiler.capture.source import is_users, shares_variables, source, stack, variables
+from minitrain.profiler.capture.source import is_users, source, stack
+from minitrain.profiler.capture.tracing.variables import shares_variables, variables
 
 _CHECK_EVERY = 4096
 # From Python 3.14, pdb calls a frame's trace function by itself. Beside `sys.settrace` it would

@@ -9,8 +9,8 @@ from typing import Any
 import numpy
 from torch import Tensor, nn
 
-from minitrain.profiler.capture.source import variables
 from minitrain.profiler.capture.tracing.referrers import COLLECTIONS, DEPTH, Referrers, is_globals
+from minitrain.profiler.capture.tracing.variables import variables
 
 _CACHE = type(functools.cache(print))
 _HOOKS: tuple[str, ...] = ("_backward_hooks", "_post_accumulate_grad_hooks")  # of a tensor

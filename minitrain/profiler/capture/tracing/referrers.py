@@ -11,7 +11,8 @@ from typing import Any
 import numpy
 from torch import Tensor, nn
 
-from minitrain.profiler.capture.source import is_users, stack, variables
+from minitrain.profiler.capture.source import is_users, stack
+from minitrain.profiler.capture.tracing.variables import variables
 
 DEPTH = 6  # each level is one pass over the heap
 COLLECTIONS = (list, dict, deque, set)
