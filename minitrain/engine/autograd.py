@@ -8,6 +8,7 @@ import torch
 
 # torch frees a node that Python has seen by recursion, and 60,000 in a row overflow the stack.
 MOST_NODES = 20_000
+HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")  # attributes of a tensor
 
 
 def next_node_number() -> int:
@@ -53,3 +54,8 @@ def nodes_behind(last: Any, first: int = 0) -> Iterator[Any]:
 def is_shared(tensor: torch.Tensor) -> bool:
     """Whether more than its Python object refers to it: a graph that saved it, or a view."""
     return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How often it was changed in place. An inference tensor keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version

@@ -8,12 +8,15 @@ none of these faults: `__call__` goes through it, and torch leaves it out of a m
 import sys
 import weakref
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import nn
 from torch._C._dynamo import eval_frame
 from torch.compiler import is_dynamo_compiling
+
+from minitrain.engine.wrappers import COMPILED
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _SLOT = "_compiled_call_impl"
@@ -103,10 +106,15 @@ def compile_in_place(model: nn.Module) -> None:
         )
 
 
+def is_module_call(frame: FrameType) -> bool:
+    """If so, its `self` is the module."""
+    return frame.f_code.co_name == "_wrapped_call_impl"
+
+
 def is_compiled(module: nn.Module) -> bool:
     slot = vars(module).get(_SLOT)
     compiled = slot.compiled if isinstance(slot, _Interceptor) else slot
-    return compiled is not None or "_orig_mod" in module._modules
+    return compiled is not None or COMPILED in module._modules
 
 
 def observable(model: nn.Module) -> Iterator[nn.Module]:

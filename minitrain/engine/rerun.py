@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from minitrain.engine.autograd import version
 from minitrain.engine.nested import SCALARS, tensors_in
 
 _IN_PLACE = "changes its input in place", "Make that op out of place"
@@ -89,10 +90,10 @@ def checkpointed(
 
     inputs = tensors_in(leaves)
     # torch checks only plain arguments, and none inside another checkpoint.
-    versions = [(t, t._version) for t in inputs if not t.is_inference()]
+    versions = list(map(version, inputs))
     draws = host_draws()
     output = checkpoint(again, _marker(module, inputs), *args, use_reentrant=False, **kwargs)
-    changed = any(tensor._version != version for tensor, version in versions)
+    changed = list(map(version, inputs)) != versions
     if (changed or host_draws() != draws) and any(t.requires_grad for t in tensors_in(output)):
         _warn(name, *(_IN_PLACE if changed else _DRAWS))
     return output

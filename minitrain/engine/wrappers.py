@@ -2,6 +2,7 @@
 
 from torch import nn
 
+COMPILED = "_orig_mod"  # the child in which torch.compile's wrapper has the model
 _PARALLEL_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
@@ -9,7 +10,7 @@ def unwrap(model: nn.Module) -> nn.Module:
     """The user's model inside any DistributedDataParallel and torch.compile wrappers."""
     if "module" in model._modules and isinstance(model, _PARALLEL_WRAPPERS):
         return unwrap(model.module)
-    return unwrap(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model
+    return unwrap(model.get_submodule(COMPILED)) if COMPILED in model._modules else model
 
 
 def module_names(model: nn.Module) -> dict[nn.Module, str]:
@@ -22,6 +23,6 @@ def module_names(model: nn.Module) -> dict[nn.Module, str]:
             names[module] = name
             wraps = isinstance(module, _PARALLEL_WRAPPERS)
             for key, child in reversed(list(module.named_children())):
-                skip = wraps or key in ("_orig_mod", "_checkpoint_wrapped_module")
+                skip = wraps or key in (COMPILED, "_checkpoint_wrapped_module")
                 pending.append((name if skip else f"{name}.{key}".removeprefix("."), child))
     return names

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from minitrain.engine.wrappers import COMPILED
 from minitrain.errors import UsageError
 from minitrain.profiler.run.folder import resolve_run
 from minitrain.trainer import checkpoint_files as files
@@ -55,4 +56,4 @@ def weights_in(folder: Path) -> dict[str, Any]:
 
 
 def _uncompiled(named: dict[str, Any]) -> dict[str, Any]:
-    return {name.replace("._orig_mod", ""): value for name, value in named.items()}
+    return {name.replace(f".{COMPILED}", ""): value for name, value in named.items()}

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from minitrain.engine import autograd
+from minitrain.engine.intercept import is_module_call
 from minitrain.engine.nested import tensors_in
 from minitrain.profiler.capture.census import Census, Label, gradient_of
 from minitrain.profiler.capture.clock import now_ns
@@ -200,7 +201,7 @@ class FailureReporter:
         for frame, number in traceback.walk_tb(error.__traceback__):
             if is_users(frame.f_code.co_filename):
                 line = source(frame.f_code.co_filename, number)
-            if frame.f_code.co_name == "_wrapped_call_impl":
+            if is_module_call(frame):
                 owner = frame.f_locals.get("self")
                 if isinstance(owner, nn.Module):
                     module = self._census.names.get(owner, module)

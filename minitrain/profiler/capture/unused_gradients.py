@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch.nn import Parameter
 from torch.optim import Optimizer
 
+from minitrain.engine.autograd import version
 from minitrain.engine.optimizers import weights_of
 from minitrain.profiler.capture.census import Census, gradient_of
 from minitrain.profiler.capture.heap import instances_of
@@ -20,7 +21,7 @@ class Writes(NamedTuple):
 
 def _writes(weight: Parameter) -> Writes:
     both = weight, gradient_of(weight)
-    return Writes(*(0 if t is None or t.is_inference() else t._version for t in both))
+    return Writes(*(0 if t is None else version(t) for t in both))
 
 
 def trainable_among(objects: list[Any]) -> dict[int, Writes]:

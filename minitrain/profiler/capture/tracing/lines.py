@@ -17,7 +17,7 @@ from typing import Any
 from torch._dynamo.callback import callback_handler
 
 from minitrain.engine import autograd
-from minitrain.engine.intercept import never_compiled
+from minitrain.engine.intercept import is_module_call, never_compiled
 from minitrain.profiler.capture.clock import now_ns
 from minitrain.profiler.capture.source import is_users, source, stack
 from minitrain.profiler.capture.tracing.variables import shares_variables, variables
@@ -81,7 +81,7 @@ class LineLog:
         callback_handler.register_end_callback(self._resume)
         if _under_pdb():
             return
-        in_module = any(frame.f_code.co_name == "_wrapped_call_impl" for frame in stack())
+        in_module = any(map(is_module_call, stack()))
         running = [own for own in stack() if is_users(own.f_code.co_filename) and _can_follow(own)]
         for frame in reversed(running):  # a plain loop is running already
             if in_module:  # the lines that are calling the model

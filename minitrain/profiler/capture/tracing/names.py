@@ -9,11 +9,11 @@ from typing import Any
 import numpy
 from torch import Tensor, nn
 
+from minitrain.engine.autograd import HOOK_TABLES
 from minitrain.profiler.capture.tracing.referrers import COLLECTIONS, DEPTH, Referrers, is_globals
 from minitrain.profiler.capture.tracing.variables import variables
 
 _CACHE = type(functools.cache(print))
-_HOOKS: tuple[str, ...] = ("_backward_hooks", "_post_accumulate_grad_hooks")  # of a tensor
 
 
 def name_of(referrers: Referrers, key: int, depth: int = 0) -> str | None:
@@ -95,7 +95,7 @@ def _index(value: Any, collection: Any) -> str:
 
 
 def _attribute(owner: Any, value: Any) -> str | None:
-    names = _HOOKS if issubclass(type(owner), Tensor) else ()
+    names = HOOK_TABLES if issubclass(type(owner), Tensor) else ()
     names += tuple(getattr(type(owner), "__slots__", ()))
     slots = {name: getattr(owner, name, None) for name in names}
     name = _key_of(value, {**getattr(owner, "__dict__", {}), **slots})

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch.utils.hooks import RemovableHandle
 
+from minitrain.engine.autograd import HOOK_TABLES
 from minitrain.profiler.capture.census import Census
 
 _OF_MODULES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_OF_WEIGHTS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def next_hook_number() -> int:
@@ -23,7 +23,7 @@ def _tables(census: Census) -> Iterator[tuple[dict[int, Any] | None, str]]:
         yield from ((vars(module).get(table), owner) for table in _OF_MODULES)
     for weight, place in census.parameters():
         owner = f"a weight of module {place}" if place else "a weight"
-        yield from ((getattr(weight, table), owner) for table in _OF_WEIGHTS)
+        yield from ((getattr(weight, table), owner) for table in HOOK_TABLES)
 
 
 def _kind(hook: Any) -> Any:
