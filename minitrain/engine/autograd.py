@@ -8,7 +8,7 @@ import torch
 
 # torch frees a node that Python has seen by recursion, and 60,000 in a row overflow the stack.
 MOST_NODES = 20_000
-HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")  # attributes of a tensor
+HOOK_TABLES: tuple[str, ...] = ("_backward_hooks", "_post_accumulate_grad_hooks")  # of a tensor
 
 
 def next_node_number() -> int:

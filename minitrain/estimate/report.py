@@ -75,7 +75,7 @@ def print_answer(answer: Answer) -> None:
 
 
 def _print_fit(out: Printer, answer: Answer, fit: Fit) -> None:
-    limit = format_size(fit.limit_bytes)
+    limit = format_size(answer.limit_bytes)
     if fit.batch_size:
         text = f"The largest batch that fits in {limit}: data.batch_size={fit.batch_size}"
         text += ", the whole data set" * fit.whole_data_set

@@ -12,7 +12,6 @@ _LARGEST_BATCH = 2**20
 
 @dataclass(slots=True)
 class Fit:
-    limit_bytes: int
     batch_size: int  # 0 if nothing fits
     accumulation: int  # the config's own, which `batch_size` is for
     whole_data_set: bool
@@ -67,7 +66,7 @@ class FitSearch:
         if split is None and accumulation > 1 and effective <= most:  # the whole may still fit
             with contextlib.suppress(Exception):  # the model may refuse so large a batch in any way
                 split = (effective, 1) if fits((effective, 1)) else None
-        return Fit(limit, batch, accumulation, batch == samples, effective, split)
+        return Fit(batch, accumulation, batch == samples, effective, split)
 
 
 def largest_fitting(peak_of: Callable[[int], int | None], limit: int, start: int, most: int) -> int:

@@ -112,7 +112,7 @@ def _less_scratch(scratch: list[Block]) -> str:
 
 
 def _fragmentation(rank: Rank) -> Iterator[Finding]:
-    failure = rank.end and rank.end.failure
+    failure = rank.failure
     held = max((step.reserved_bytes or 0 for step in rank.steps), default=0)
     used = run_peak(rank) or 0
     if failure:

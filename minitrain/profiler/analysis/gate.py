@@ -1,7 +1,6 @@
 """Whether a diff passes `--fail-above`."""
 
 import math
-import re
 from typing import Any
 
 from minitrain.errors import UsageError
@@ -40,7 +39,7 @@ def _allowed_growth(threshold: str, base_bytes: int) -> float:
             if 0 <= share < math.inf:
                 return base_bytes * share / 100
         else:
-            return 0 if re.fullmatch(r"(?i)0\s*([kmgt]i?)?b?", text) else parse_size(text)
+            return parse_size(text, least=0)
     except ValueError:
         pass
     raise UsageError(

@@ -10,6 +10,8 @@ from minitrain.profiler.analysis.jumps import Jumps, JumpsAmidCreep
 from minitrain.profiler.analysis.series import Series, TensorGrowth
 from minitrain.profiler.run.records import Step
 
+_LEAST_RISES = 4
+
 
 class TensorTrend:
     """What is live at the end of each step. Fed one step at a time, in constant memory."""
@@ -65,7 +67,7 @@ class TensorTrend:
         """Whether the latest step released a climb."""
         return self._climbs is not None and self._climbs.bottom is self._latest
 
-    def growth(self, least_rises: int = 4) -> TensorGrowth | None:
+    def growth(self, least_rises: int = _LEAST_RISES) -> TensorGrowth | None:
         plain = self._series.growth(self._latest.step, least_rises)
         found = self._in_jumps_or_updates(plain, least_rises)
         self._quiet_since = None
@@ -79,10 +81,10 @@ class TensorTrend:
             self._quiet_since = self._climbs.bottom
         return lasting
 
-    def step_by_step(self, least_rises: int = 4) -> TensorGrowth | None:
+    def step_by_step(self) -> TensorGrowth | None:
         """With no regard to whether such growth was released before."""
-        plain = self._series.growth(self._latest.step, least_rises)
-        return self._in_jumps_or_updates(plain, least_rises)
+        plain = self._series.growth(self._latest.step, _LEAST_RISES)
+        return self._in_jumps_or_updates(plain, _LEAST_RISES)
 
     def _in_jumps_or_updates(
         self, found: TensorGrowth | None, least_rises: int

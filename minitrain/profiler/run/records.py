@@ -201,6 +201,10 @@ class Rank:
         """What ran after the last finished step."""
         return self.end.phases if self.end else {}
 
+    @property
+    def failure(self) -> Failure | None:
+        return self.end.failure if self.end else None
+
 
 def bytes_by(blocks: Iterable[Block], key: Callable[[Block], Any]) -> Counter[Any]:
     totals: Counter[Any] = Counter()

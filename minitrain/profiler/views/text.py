@@ -25,7 +25,7 @@ def highest_step(summary: Summary) -> Step | None:
 
 def _outside_steps(rank: Rank, size: int) -> str:
     """Where a peak was that no finished step has."""
-    failure = rank.end and rank.end.failure
+    failure = rank.failure
     last = f"of {step_name(failure.step, failure.mode)}" if failure else "after the last step"
     ends = [(rank.end_phases, last)]
     ends += [(phases, "before the profiler was paused") for phases in rank.earlier_ends]

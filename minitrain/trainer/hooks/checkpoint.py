@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from minitrain.engine import parallel
 from minitrain.errors import UsageError
+from minitrain.profiler.run.folder import RunFolder
 from minitrain.registry import HOOKS
 from minitrain.trainer import checkpoint
 from minitrain.trainer.hooks.base import BaseHook
@@ -19,6 +20,12 @@ from minitrain.trainer.hooks.tensorboard import TensorBoardHook
 
 if TYPE_CHECKING:
     from minitrain.trainer.trainer import Trainer
+
+
+def _folder_of(trainer: Trainer) -> RunFolder:
+    if trainer._folder is None:
+        raise UsageError("CheckpointHook needs a run folder: give the Trainer a log_dir.")
+    return trainer._folder
 
 
 @HOOKS.register_module
@@ -41,8 +48,7 @@ class CheckpointHook(BaseHook):
         self._handlers: dict[int, Any] = {}
 
     def before_train(self, trainer: Trainer) -> None:
-        if trainer._folder is None:
-            raise UsageError("CheckpointHook needs a run folder: give the Trainer a log_dir.")
+        _folder_of(trainer)
         self._signal, self._saved_step, self._unfinished = 0, trainer.states["step"], False
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
@@ -55,12 +61,12 @@ class CheckpointHook(BaseHook):
         self._signal = number
 
     def between_steps(self, trainer: Trainer) -> None:
-        step = trainer.states["step"]
+        step, folder = trainer.states["step"], _folder_of(trainer)
         last = step in (trainer.states["total_steps"], trainer._last_step) or trainer.should_stop
         due = last or not step % self.every
         self._unfinished = not last
-        if self._unchecked and trainer._folder and not os.access(trainer._folder.path, os.W_OK):
-            raise UsageError(f"Cannot save checkpoints in {trainer._folder.shown}. Resume a copy.")
+        if self._unchecked and not os.access(folder.path, os.W_OK):
+            raise UsageError(f"Cannot save checkpoints in {folder.shown}. Resume a copy.")
         if self._unchecked and not due:
             with trainer._dispatcher.region("CheckpointHook"):
                 checkpoint.check_hooks(trainer)
@@ -80,8 +86,8 @@ class CheckpointHook(BaseHook):
         if interrupted or terminated or due:
             self._save(trainer)
         if interrupted or terminated:
-            if parallel.rank() == 0 and trainer._folder is not None:
-                run = shlex.quote(trainer._folder.shown)
+            if parallel.rank() == 0:
+                run = shlex.quote(_folder_of(trainer).shown)
                 print(f"\nSaved. To go on, add: --resume {run}", file=sys.stderr)
             raise KeyboardInterrupt if interrupted else SystemExit(128 + signal.SIGTERM)
 
@@ -93,10 +99,10 @@ class CheckpointHook(BaseHook):
             signal.signal(*self._handlers.popitem())
 
     def _save(self, trainer: Trainer) -> None:
-        if trainer.states["step"] != self._saved_step and trainer._folder is not None:
+        if trainer.states["step"] != self._saved_step:
             with trainer._dispatcher.region("CheckpointHook"):
                 for hook in trainer.hooks:  # after a kill, a resume would not chart these steps
                     if isinstance(hook, TensorBoardHook | MemTraceHook):
                         hook._flush()
-                checkpoint.save(trainer, trainer._folder.path, self.keep)
+                checkpoint.save(trainer, _folder_of(trainer).path, self.keep)
             self._saved_step = trainer.states["step"]

@@ -237,13 +237,12 @@ class Tracer:
 
     def _let_go(self, events: Events, live: dict[int, int]) -> None:
         """A weak reference keeps what torch.func wraps, and a compressed sparse tensor's arrays."""
-        before = self._meter.read(reset_peak=False)
+        before = self._meter.live_bytes()
         events.uses.clear()
         events.tree.clear()
-        after = self._meter.read(reset_peak=False)
-        if before and after and after.live_bytes < before.live_bytes:
+        if (freed := before - self._meter.live_bytes()) > 0:
             self._meter.read()  # it is no part of the next step's peak
-            self.held_bytes = before.live_bytes - after.live_bytes
+            self.held_bytes = freed
             for address in live.keys() - self._meter.blocks():
                 del live[address]
 

@@ -140,7 +140,7 @@ def _rank_row(rank: Rank) -> dict[str, Any]:
 
 
 def _trace_row(peak: Peak, rank: Rank) -> dict[str, Any]:
-    failure, trace = rank.end and rank.end.failure, peak.trace
+    failure, trace = rank.failure, peak.trace
     return {
         "stopped_early": bool(failure and (failure.step, failure.mode) == (trace.step, trace.mode)),
         "key": _key(peak),
