@@ -6,7 +6,7 @@ import re
 from minitrain.errors import UsageError
 
 
-def parse_size(size: int | float | str, least: int = 1) -> int:
+def parse_size(size: int | float | str, *, least: int = 1) -> int:
     """Bytes in `8GiB`, `8 GB` or `8589934592`. GB is 10^9 and GiB is 2^30."""
     from pydantic import ByteSize, TypeAdapter  # slow to import, and `show` never needs it
 
