@@ -101,6 +101,12 @@ def report(source, **choice):
     return json.loads(json.dumps(summary_json(summarize(read_run(run), **choice))))
 
 
+def scalars(run, tag):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    return [event.value for event in EventAccumulator(run).Reload().Scalars(tag)]
+
+
 def train_steps(result):
     return [step for step in result["steps"] if step["mode"] == "train"]
 

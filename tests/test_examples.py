@@ -3,17 +3,12 @@ import runpy
 
 import pytest
 import torch
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from minitrain.cli import main
 from minitrain.zoo import TextDataset
-from tests.helpers import ROOT, kinds, python, report, train_steps, write
+from tests.helpers import ROOT, kinds, python, report, scalars, train_steps, write
 
 GROWTH = {"leak", "process_growth", "reference_cycle"}
-
-
-def scalars(run, tag):
-    return [event.value for event in EventAccumulator(run).Reload().Scalars(tag)]
 
 
 def test_the_demo_learns_and_ends_with_a_report():

@@ -69,6 +69,13 @@ def is_summed(model: nn.Module, criterion: Any) -> bool:
     return bool(own == "sum")
 
 
+def ignored_by(model: nn.Module, criterion: Any) -> Any:
+    """The label that the loss leaves out. A criterion's own may be None."""
+    if criterion is None:
+        return ignored_label(model)
+    return loss_option(criterion, "ignore_index", IGNORED)
+
+
 def count_samples(batch: Any) -> int:
     for tensor in tensors_in(batch):
         if shape := tensor.shape:
@@ -101,9 +108,7 @@ def count_targets(batch: Any, model: nn.Module, criterion: Any, weighs: bool = F
     shifted = criterion is None and (
         shifts_labels(model) or passes_labels_on(model, arguments.get("input_ids"), label)
     )
-    usual = ignored_label(model) if criterion is None else IGNORED
-    ignored = loss_option(criterion, "ignore_index", usual)
-    weight = _class_weights(criterion)
+    ignored, weight = ignored_by(model, criterion), _class_weights(criterion)
     # Most often nothing is ignored, which one op can tell, where counting takes four.
     if weight is None and type(ignored) is int and label.min().item() > ignored:
         return size - size // label.shape[-1] if shifted else size

@@ -64,7 +64,7 @@ class Trainer:
         self.should_stop = False  # a hook sets it, on every rank, to end `fit` after this step
         self._own_hooks = list(hooks)
         self._dispatcher = Dispatcher(())  # it has hooks only inside `fit` and `evaluate`
-        self._scored: set[str] = set()  # the modes that have run with an AccuracyHook
+        self._scored: dict[str, dict[str, Any]] = {}  # by mode, its latest AccuracyHook's options
         self._position = Position()
         self._unfinished: object = None  # stands for the loader of a `fit` that has not returned
         self._log_dir = log_dir
@@ -145,7 +145,8 @@ class Trainer:
         hooks = list(hooks)
         given = any(isinstance(hook, AccuracyHook) for hook in (*self._own_hooks, *hooks))
         if "test" in self._scored and not given and not self._dispatcher.hooks:
-            hooks.append(AccuracyHook(priority=-1))  # first, so that a user's own figure wins
+            # First, so that a user's own figure wins.
+            hooks.append(AccuracyHook(priority=-1, **self._scored["test"]))
         with self._running(hooks, display_progress):
             self._test(test_dataloader)
         return dict(self.states["metrics"]["test"])
@@ -208,8 +209,8 @@ class Trainer:
             self._dispatcher.call("after_test", self)
 
     def _note_scoring(self, mode: str) -> None:
-        if AccuracyHook in map(type, self._dispatcher.hooks):
-            self._scored.add(mode)
+        if found := [hook for hook in self._dispatcher.hooks if type(hook) is AccuracyHook]:
+            self._scored[mode] = found[-1]._options
         elif mode in self._scored:  # or an earlier call's figure would pass for this one's
             self.states["metrics"][mode].pop("accuracy", None)
 

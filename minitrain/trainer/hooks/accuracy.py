@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from minitrain.engine import parallel
-from minitrain.engine.batch import loss_option
-from minitrain.engine.hugging_face import IGNORED, shifts_labels
+from minitrain.engine.batch import ignored_by
+from minitrain.engine.hugging_face import shifts_labels
 from minitrain.engine.wrappers import unwrap
 from minitrain.errors import UsageError
 from minitrain.registry import HOOKS
@@ -17,6 +17,8 @@ from minitrain.trainer.hooks.base import BaseHook
 
 if TYPE_CHECKING:
     from minitrain.trainer.trainer import Trainer
+
+_NEEDS = "a score for each class, and class numbers as labels"
 
 
 @HOOKS.register_module
@@ -44,6 +46,10 @@ class AccuracyHook(BaseHook):
         self._totals = {"train": [0.0, 0.0], "test": [0.0, 0.0]}  # right and all, over all ranks
         self._new = {"train": [0, 0], "test": [0, 0]}  # on this rank, and not yet added to those
 
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"shift": self._shifted_labels, "class_dim": self._given_dim}
+
     def before_train(self, trainer: Trainer) -> None:
         self._new["train"] = [0, 0]  # of a step that was interrupted
         if not trainer._position.batches:
@@ -59,26 +65,29 @@ class AccuracyHook(BaseHook):
     def after_batch(self, trainer: Trainer, output: Any, label: Any, loss: Tensor) -> None:
         scores = output.get("logits") if isinstance(output, dict) else output
         scores = getattr(scores, "logits", scores)
-        if not (isinstance(scores, Tensor) and isinstance(label, Tensor)) or (
-            scores.dim() != label.dim() + 1
-        ):
-            raise UsageError(
-                "AccuracyHook needs a score for each class, and class numbers as labels."
-            )
-        criterion = trainer.engine.criterion
+        mode, criterion = trainer.states["mode"], trainer.engine.criterion
+        tensors = isinstance(scores, Tensor) and isinstance(label, Tensor)
+        if tensors and scores.shape == label.shape:  # as from mixup, which evaluations go without
+            return warnings.warn(f"No {mode} accuracy: it needs {_NEEDS}.", stacklevel=1)
+        if not tensors or scores.dim() != label.dim() + 1:
+            raise UsageError(f"AccuracyHook needs {_NEEDS}.")
         dim = self._dim_of_classes(scores, label, criterion)
         if scores.shape[dim] == 1:  # a logit or a probability: there is no telling
-            return warnings.warn("No accuracy: it needs a score for each class.", stacklevel=1)
+            return warnings.warn(f"No {mode} accuracy: it needs {_NEEDS}.", stacklevel=1)
         guess, shift = scores.argmax(dim), self._shifted_labels
+        model = unwrap(trainer.engine.model)
         if shift is None and criterion is None:
-            model = unwrap(trainer.engine.model)
             # A user's wrapper may pass on a causal model's own output.
             makers = model.modules() if "CausalLMOutput" in type(output).__name__ else [model]
             shift = any(map(shifts_labels, makers))
         if shift:
             guess, label = guess[..., :-1], label[..., 1:]
-        counted = label != loss_option(criterion, "ignore_index", IGNORED)
-        new = self._new[trainer.states["mode"]]
+        # A criterion of the user's may ignore a label that is no class, and not say so.
+        numbers = label.long()
+        counted = (numbers >= 0) & (numbers < scores.shape[dim])
+        if (ignored := ignored_by(model, criterion)) is not None:
+            counted &= numbers != ignored
+        new = self._new[mode]
         new[0] += int(((guess == label) & counted).count_nonzero())
         new[1] += int(counted.count_nonzero())
 

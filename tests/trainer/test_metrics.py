@@ -1,0 +1,61 @@
+"""The trainer's figures other than memory, where a task or a hook is out of the ordinary."""
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.nn import functional
+
+from minitrain.engine import Engine
+from minitrain.trainer import Trainer
+from minitrain.trainer.hooks import AccuracyHook
+
+
+def trainer_of(model=None, criterion=functional.cross_entropy, lr=0.1):
+    model = model or nn.Linear(8, 2)
+    return Trainer(Engine(model, torch.optim.SGD(model.parameters(), lr), criterion), [], "run")
+
+
+def echo(criterion=lambda output, _: output.sum()):
+    """Its scores are its input."""
+    return trainer_of(nn.PReLU(init=1), criterion, lr=0)
+
+
+def test_an_evaluation_keeps_the_options_of_the_fits_accuracy():
+    labels = torch.tensor([[1, 2, 3, 0]])
+    data = [(functional.one_hot(labels.roll(-1)).float(), labels)]
+    trainer = echo()
+    trainer.fit(data, test_dataloader=data, hooks=[AccuracyHook(shift=True, class_dim=-1)])
+    assert trainer.evaluate(data)["accuracy"] == trainer.evaluate(data)["accuracy"] == 1
+
+
+class Dice(nn.Module):
+    ignore_index = None
+
+    def forward(self, scores, labels):
+        return scores.sum()
+
+
+@pytest.mark.parametrize("void", [255, -1, -100])
+def test_a_label_that_is_no_class_is_not_scored(void):
+    data = [(torch.eye(3)[[0, 1, 1, 0]], torch.tensor([0, 1, 2, void]))]
+    assert echo(Dice()).evaluate(data, [AccuracyHook()])["accuracy"] == 2 / 3
+
+
+def test_the_class_that_a_segmentation_model_ignores_is_not_scored():
+    sizes = {"hidden_sizes": [8, 8, 10, 16], "depths": [1] * 4, "semantic_loss_ignore_index": 0}
+    config = transformers.SegformerConfig(num_labels=3, **sizes)
+    model, images = transformers.SegformerForSemanticSegmentation(config), torch.rand(2, 3, 32, 32)
+    model.decode_head.classifier.bias.data[2] = 100
+    labels = torch.tensor([0, 0, 1, 2]).repeat(2, 8, 2)
+    batch = {"pixel_values": images, "labels": labels}
+    assert trainer_of(model, None).evaluate([batch], [AccuracyHook()])["accuracy"] == 1 / 2
+
+
+def test_mixed_labels_in_training_leave_the_accuracy_of_the_evaluation():
+    trainer, scores = echo(functional.cross_entropy), torch.eye(2)[[0, 1, 1, 1]]
+    mixed, test = [(scores, torch.full((4, 2), 0.5))], [(scores, torch.tensor([0, 1, 1, 0]))]
+    with pytest.warns(UserWarning, match="No train accuracy"):
+        trainer.fit(mixed, test_dataloader=test, hooks=[AccuracyHook()])
+    metrics = trainer.states["metrics"]
+    assert metrics["test"]["accuracy"] == 3 / 4 and "accuracy" not in metrics["train"]
