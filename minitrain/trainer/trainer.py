@@ -147,9 +147,16 @@ class Trainer:
         if "test" in self._scored and not given and not self._dispatcher.hooks:
             # First, so that a user's own figure wins.
             hooks.append(AccuracyHook(priority=-1, **self._scored["test"]))
+        metrics = self.states["metrics"]["test"]
+        # A hook may ask from inside another evaluation, whose figures later hooks still need.
+        outer = dict(metrics) if self._dispatcher.hooks and self.states["mode"] == "test" else None
         with self._running(hooks, display_progress):
             self._test(test_dataloader)
-        return dict(self.states["metrics"]["test"])
+        result = dict(self.states["metrics"]["test"])
+        if outer is not None:
+            metrics.clear()
+            metrics.update(outer)
+        return result
 
     def predict(self, data: Any) -> Any:
         """The model's output for one input or batch; for a loader, a list of its outputs."""

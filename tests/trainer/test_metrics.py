@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from minitrain.engine import Engine
 from minitrain.trainer import Trainer
-from minitrain.trainer.hooks import AccuracyHook
+from minitrain.trainer.hooks import AccuracyHook, BaseHook
 
 
 def trainer_of(model=None, criterion=functional.cross_entropy, lr=0.1):
@@ -59,3 +59,20 @@ def test_mixed_labels_in_training_leave_the_accuracy_of_the_evaluation():
         trainer.fit(mixed, test_dataloader=test, hooks=[AccuracyHook()])
     metrics = trainer.states["metrics"]
     assert metrics["test"]["accuracy"] == 3 / 4 and "accuracy" not in metrics["train"]
+
+
+def test_a_second_test_set_leaves_the_figures_of_the_first():
+    scores, labels = torch.eye(2), torch.tensor([0, 1])
+
+    class Second(BaseHook):
+        losses = None
+
+        def after_test(self, trainer):
+            if self.losses is None:
+                self.losses = []
+                self.losses += [trainer.evaluate([(scores, 1 - labels)])["loss"]]
+                self.losses += [trainer.states["metrics"]["test"]["loss"]]
+
+    result = echo(functional.cross_entropy).evaluate([(scores, labels)], [hook := Second()])
+    wrong, right = (functional.cross_entropy(scores, own).item() for own in (1 - labels, labels))
+    assert [*hook.losses, result["loss"]] == pytest.approx([wrong, right, right])

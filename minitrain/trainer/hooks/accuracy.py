@@ -66,13 +66,13 @@ class AccuracyHook(BaseHook):
         scores = output.get("logits") if isinstance(output, dict) else output
         scores = getattr(scores, "logits", scores)
         mode, criterion = trainer.states["mode"], trainer.engine.criterion
-        tensors = isinstance(scores, Tensor) and isinstance(label, Tensor)
-        if tensors and scores.shape == label.shape:  # as from mixup, which evaluations go without
-            return warnings.warn(f"No {mode} accuracy: it needs {_NEEDS}.", stacklevel=1)
-        if not tensors or scores.dim() != label.dim() + 1:
+        if not (isinstance(scores, Tensor) and isinstance(label, Tensor)) or (
+            scores.dim() != label.dim() + 1 and scores.shape != label.shape
+        ):
             raise UsageError(f"AccuracyHook needs {_NEEDS}.")
-        dim = self._dim_of_classes(scores, label, criterion)
-        if scores.shape[dim] == 1:  # a logit or a probability: there is no telling
+        soft = scores.shape == label.shape  # as from mixup, which evaluations go without
+        # Of a single score, there is no telling whether it is a logit or a probability.
+        if soft or scores.shape[dim := self._dim_of_classes(scores, label, criterion)] == 1:
             return warnings.warn(f"No {mode} accuracy: it needs {_NEEDS}.", stacklevel=1)
         guess, shift = scores.argmax(dim), self._shifted_labels
         model = unwrap(trainer.engine.model)
