@@ -104,7 +104,6 @@ def _replace_schedule(
         state = rest["hooks"].pop(name)
         if rest["scaler"] and is_by_step(setup) and isinstance(state, dict):  # fp16 skips some
             updates = state.get("last_epoch", step)
-        rest["metrics"]["train"].pop("lr", None)  # or it would be charted for the rest of the run
     kinds = set(map(class_in, (*old.values(), *new.values())))
     if old and new and kinds == {ReduceLROnPlateau.__name__}:
         return ()  # the losses are gone, so it goes on from the rate that it had reached

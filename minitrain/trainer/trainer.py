@@ -25,6 +25,7 @@ from minitrain.trainer.hooks import (
     BaseHook,
     LoggingHook,
     LossHook,
+    LRSchedulerHook,
     MemTraceHook,
     ThroughputHook,
 )
@@ -124,6 +125,8 @@ class Trainer:
             self.engine.train()
             self._set_mode("train")
             self._note_scoring("train")
+            if not any(isinstance(hook, LRSchedulerHook) for hook in self.hooks):
+                states["metrics"]["train"].pop("lr", None)  # an earlier schedule's would be charted
             self._dispatcher.call("before_train", self)
             if resume is not None and states["step"] and done() and test_dataloader is not None:
                 self._test(test_dataloader)  # resuming voids the last one, which may have failed

@@ -5,10 +5,12 @@ import torch
 import transformers
 from torch import nn
 from torch.nn import functional
+from torch.optim import lr_scheduler
 
 from minitrain.engine import Engine
 from minitrain.trainer import Trainer
-from minitrain.trainer.hooks import AccuracyHook, BaseHook
+from minitrain.trainer.hooks import AccuracyHook, BaseHook, LRSchedulerHook, TensorBoardHook
+from tests.helpers import blobs, scalars
 
 
 def trainer_of(model=None, criterion=functional.cross_entropy, lr=0.1):
@@ -76,3 +78,12 @@ def test_a_second_test_set_leaves_the_figures_of_the_first():
     result = echo(functional.cross_entropy).evaluate([(scores, labels)], [hook := Second()])
     wrong, right = (functional.cross_entropy(scores, own).item() for own in (1 - labels, labels))
     assert [*hook.losses, result["loss"]] == pytest.approx([wrong, right, right])
+
+
+def test_the_charted_rate_is_the_one_used_under_two_schedules_and_ends_with_them():
+    trainer, data = trainer_of(lr=1), [blobs()[:]] * 3
+    optimizer = trainer.engine.optimizer
+    both = lr_scheduler.ExponentialLR(optimizer, 0.5), lr_scheduler.ReduceLROnPlateau(optimizer)
+    trainer.fit(data, hooks=[*map(LRSchedulerHook, both), TensorBoardHook()])
+    trainer.fit(data, hooks=[TensorBoardHook()])
+    assert scalars("run", "train/lr") == [1, 0.5, 0.25]

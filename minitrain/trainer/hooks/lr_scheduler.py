@@ -28,6 +28,7 @@ class LRSchedulerHook(BaseHook):
     priority = 1
     _setup = ""  # as it was built, if known, so that a resume can tell that it has changed
     _was_in_charge = False
+    _publishes = True  # only the first does: after it, the rate is the next step's
 
     def __init__(
         self, lr_scheduler: LRScheduler, by_epoch: bool = False, priority: float | None = None
@@ -41,6 +42,8 @@ class LRSchedulerHook(BaseHook):
 
     def after_hook_is_attached(self, trainer: Trainer) -> None:
         self._was_in_charge |= self._is_in_charge(trainer)  # or in an earlier `fit`
+        alike = (hook for hook in trainer.hooks if isinstance(hook, LRSchedulerHook))
+        self._publishes = next(alike, self) is self
 
     def _is_in_charge(self, trainer: Trainer) -> bool:
         """Of the engine's optimizer, or of one that shares its groups, as a wrapper does."""
@@ -66,8 +69,9 @@ class LRSchedulerHook(BaseHook):
                 "and keeps its state. If it is done with, replace LRSchedulerHook.lr_scheduler.",
                 stacklevel=1,
             )
-        rate = trainer.engine.optimizer.param_groups[0]["lr"]
-        trainer.states["metrics"]["train"]["lr"] = float(rate)
+        if self._publishes:
+            rate = trainer.engine.optimizer.param_groups[0]["lr"]
+            trainer.states["metrics"]["train"]["lr"] = float(rate)
         if not self.by_epoch and not trainer.engine.skipped_update:
             self.lr_scheduler.step()
 
