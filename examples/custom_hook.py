@@ -13,6 +13,6 @@ class StopBelow(BaseHook):
         self.target = loss
 
     def after_train_iter(self, trainer, output, label, loss):
-        if loss < self.target:
+        if 0 < loss < self.target:  # it is 0 if every label was ignored
             print(f"Step {trainer.states['step']} reached a loss of {loss:.3f}: stopping.")
             trainer.should_stop = True

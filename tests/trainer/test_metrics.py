@@ -87,3 +87,10 @@ def test_the_charted_rate_is_the_one_used_under_two_schedules_and_ends_with_them
     trainer.fit(data, hooks=[*map(LRSchedulerHook, both), TensorBoardHook()])
     trainer.fit(data, hooks=[TensorBoardHook()])
     assert scalars("run", "train/lr") == [1, 0.5, 0.25]
+
+
+def test_a_step_with_no_label_that_counts_has_no_point_on_the_chart():
+    inputs, labels = blobs()[:]
+    data = [(inputs, labels), (inputs, torch.full_like(labels, -100))] * 2
+    trainer_of().fit(data, epochs=2, hooks=[TensorBoardHook()])
+    assert len(set(losses := scalars("run", "train/loss"))) == len(losses) == 4

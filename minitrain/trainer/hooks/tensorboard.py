@@ -26,6 +26,7 @@ class TensorBoardHook(BaseHook):
     """Writes each number in `states["metrics"]` on rank 0, by default into the run's folder."""
 
     priority = 100
+    _has_loss = True
 
     def __init__(
         self,
@@ -52,8 +53,13 @@ class TensorBoardHook(BaseHook):
             folder.path.mkdir(parents=True, exist_ok=True)
             self._file = EventFile(folder, trainer.states["step"] if trainer._resumed else None)
 
+    def after_train_iter(self, trainer: Trainer, output: Any, label: Any, loss: Tensor) -> None:
+        self._has_loss = trainer._group is None or bool(trainer._group.targets)
+
     def between_steps(self, trainer: Trainer) -> None:
         self._of_step = _values(trainer, "train", skip="loss")
+        if not self._has_loss:  # `step_loss` is an earlier step's
+            self._of_step.pop("train/loss", None)
         self._add(trainer, self._of_step)
         if len(self._pending) >= self.refreshrate:
             self._flush()
@@ -61,7 +67,7 @@ class TensorBoardHook(BaseHook):
     def after_train_epoch(self, trainer: Trainer) -> None:
         if self._of_step:
             values = _values(trainer, "train", skip="loss")
-            self._of_epochs |= values.keys() - self._of_step.keys()
+            self._of_epochs |= values.keys() - self._of_step.keys() - {"train/loss"}
             self._add(trainer, {tag: values[tag] for tag in values if tag in self._of_epochs})
 
     def after_test(self, trainer: Trainer) -> None:
