@@ -4,7 +4,7 @@ import contextlib
 import numbers
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,13 @@ from minitrain.trainer.hooks import (
     ThroughputHook,
 )
 from minitrain.trainer.position import Position, token_of
+
+
+def _is_labelled(batch: Any) -> bool:
+    """Whether a loader's list is named inputs and a label, which need not be a tensor."""
+    if type(batch) is not list or len(batch) != 2 or not isinstance(batch[0], Mapping):
+        return False
+    return not isinstance(batch[1], Mapping) or batch[0].keys() != batch[1].keys()
 
 
 class Trainer:
@@ -169,7 +176,7 @@ class Trainer:
                 "Make tensors first, as with torch.from_numpy."
             )
         if not isinstance(data, torch.Tensor | tuple | list) and not hasattr(data, "keys"):
-            return [self.predict(batch) for batch in data]
+            return [self.predict(tuple(own) if _is_labelled(own) else own) for own in data]
         if isinstance(data, torch.Tensor) or (isinstance(data, tuple | list) and len(data) == 1):
             data = (data if isinstance(data, torch.Tensor) else data[0], None)
         if isinstance(data, list) and not any(isinstance(item, torch.Tensor) for item in data):

@@ -6,6 +6,7 @@ import transformers
 from torch import nn
 from torch.nn import functional
 from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader
 
 from minitrain.engine import Engine
 from minitrain.trainer import Trainer
@@ -94,3 +95,10 @@ def test_a_step_with_no_label_that_counts_has_no_point_on_the_chart():
     data = [(inputs, labels), (inputs, torch.full_like(labels, -100))] * 2
     trainer_of().fit(data, epochs=2, hooks=[TensorBoardHook()])
     assert len(set(losses := scalars("run", "train/loss"))) == len(losses) == 4
+
+
+@pytest.mark.parametrize("label", ["cat.png", {"area": 1}])
+def test_predict_takes_named_inputs_with_labels_that_are_no_tensor(label):
+    trainer, inputs = trainer_of(), torch.randn(6, 8)
+    outputs = trainer.predict(DataLoader([({"input": row}, label) for row in inputs], 4))
+    torch.testing.assert_close(torch.cat(outputs), trainer.engine.model(inputs))
