@@ -160,8 +160,10 @@ class Recording:
 
     @guarded
     def note_batches(self, batches: list[Any]) -> None:
+        loaded = 0
         for batch in batches:
-            self.phases.note_batch(batch, self.mode or "train")
+            loaded += self.phases.note_batch(batch, self.mode or "train")
+        self.phases.step.loaded_bytes = loaded
         size, _ = self.phases.step.batch("train")
         large = self.mode == "train" and self._watch.wants_batch(size)
         if large and self.phases.tracer is None:
@@ -215,7 +217,7 @@ class Recording:
             self.refusal = None
         if number == self._first[mode] and (text := other_devices(self._census)):
             self._writer.warn(text)
-        self._failures.note_step_start(reading)
+        self._failures.note_step_start(reading, seen)
         try:
             if self.phases.tracer is not None:
                 self._finish_trace(step, seen, comparable=self._starter.test_steps != 1)

@@ -17,6 +17,7 @@ from minitrain.profiler.capture.census import Census, Label, gradient_of
 from minitrain.profiler.capture.clock import now_ns
 from minitrain.profiler.capture.ddp_buckets import bucket_sizes, with_rebuilt_buckets
 from minitrain.profiler.capture.heap import instances_of
+from minitrain.profiler.capture.lead_in import LeadIn
 from minitrain.profiler.capture.meters import Reading
 from minitrain.profiler.capture.out_of_memory import is_of_the_host, is_out_of_memory
 from minitrain.profiler.capture.phases import OpenStep
@@ -62,6 +63,14 @@ def _sizes(blocks: list[Block]) -> Counter[str]:
     return bytes_by(blocks, lambda block: block.category)
 
 
+def _copies_of_weights(trace: Trace) -> set[int]:
+    """The starts of those that were made before the latest forward, and outlive the step."""
+    shapes = {tuple(b.shape or ()) for b in trace.blocks if b.category == "parameters"} - {()}
+    forward = max((start for start, name in trace.phases if name == "forward"), default=0)
+    early = (b for b in trace.blocks if 0 < b.start < forward and b.category == "retained")
+    return {block.start for block in early if tuple(block.shape or ()) in shapes}
+
+
 def _as_failed(block: Block, phase: str, batch: int) -> Block:
     """A trace's categories are those of a step that ran to its end, which this one did not."""
     if block.category == "temporaries" or (block.start and block.category == "retained"):
@@ -93,13 +102,15 @@ class FailureReporter:
         self._took_part: set[str | None] = set()  # the modules of that step
         self.first_retained = self._live_beside(census.roles()) - bucket_bytes
         self._step_start: _StepStart | None = None
+        self._lead_in = LeadIn(census.meter.live_bytes())
 
     def _live_beside(self, roles: dict[int, Label]) -> int:
         blocks = self._census.meter.blocks()
         return sum(size for address, size in blocks.items() if address not in roles)
 
-    def note_step_start(self, reading: Reading | None) -> None:
+    def note_step_start(self, reading: Reading | None, ended: OpenStep) -> None:
         start, self._refusal = self._step_start, None
+        self._lead_in.next_step(ended, reading.live_bytes if reading else 0)
         if reading is not None and (start is None or start.live_bytes != reading.live_bytes):
             graded = {id(w) for w, _ in self._census.parameters() if gradient_of(w) is not None}
             states = sum(map(len, self._census.optimizer_states()))
@@ -169,7 +180,7 @@ class FailureReporter:
         reading = refusal.reading if refusal else census.meter.read(reset_peak=False)
         batch, _ = seen.batch(failure.mode)
         if traced is None:
-            categories = self._categories([*found.values()], reading, phase, batch)
+            categories = self._categories([*found.values()], reading, phase, seen, batch)
             # A block that has no role may be this step's or an earlier one's.
             listed = [
                 b._replace(category="") if b.category == "retained" else b for b in found.values()
@@ -178,7 +189,8 @@ class FailureReporter:
             # Since a refusal, the error has freed some tensors, and a `finally` may have made some.
             listed = traced.live_at(refusal.time if refusal else now_ns())
             listed = with_rebuilt_buckets(listed, self._bucket_bytes)
-            listed = [_as_failed(block, phase, batch) for block in listed]
+            copies = _copies_of_weights(traced.trace)
+            listed = [b if b.start in copies else _as_failed(b, phase, batch) for b in listed]
             # Tensors from outside the allocator, such as NumPy's, that only a search has shown.
             late = [block for at, block in found.items() if at not in traced.addresses]
             sizes = _sizes(listed if refusal else listed + late)  # as in the reading
@@ -208,7 +220,7 @@ class FailureReporter:
         return module, line
 
     def _categories(
-        self, blocks: list[Block], reading: Reading | None, phase: str, inputs: int
+        self, blocks: list[Block], reading: Reading | None, phase: str, seen: OpenStep, batch: int
     ) -> dict[str, int]:
         sizes = _sizes(blocks)
         loose = sizes.pop("retained", 0)
@@ -216,7 +228,8 @@ class FailureReporter:
             return {**sizes, "unattributed": loose}
         if self._bucket_bytes and "ddp_buckets" not in sizes:  # the second step makes them anew
             sizes["ddp_buckets"] = min(self._bucket_bytes, reading.live_bytes - sizes.total())
-        retained, made_here = self._retained_at_start(sizes), _made_in(phase)
+        inputs, kept = self._lead_in.split(seen, batch)
+        retained, made_here = self._retained_at_start(sizes) + kept, _made_in(phase)
         for category, size in (("retained", retained), ("inputs", inputs), (made_here, None)):
             rest = max(0, reading.live_bytes - sizes.total())
             sizes[category] = rest if size is None else max(0, min(rest, size))

@@ -50,6 +50,8 @@ class OpenStep:
         self.first_nodes: list[int] = []  # of each call of the model
         self.after_backward: int | None = None  # the next node's number, when the latest ended
         self.graphs = EvalGraphs(index)
+        self.live_at_call: int | None = None  # bytes, at the first call that trains
+        self.loaded_bytes = 0  # of all micro-batches, if they are loaded together
 
     def has_no_graph(self) -> bool:
         """As in a frozen encoder that runs first, or in sampling after the update."""
@@ -169,7 +171,8 @@ class PhaseLog:
         if error is not None and (self.failed_in is None or self.failed_in[0] != id(error)):
             self.failed_in = id(error), self.phase
 
-    def note_batch(self, batch: Any, mode: str) -> None:
+    def note_batch(self, batch: Any, mode: str) -> int:
+        """Returns its bytes."""
         tensors: dict[int, torch.Tensor] = {}
         size, largest = 0, None
         for tensor in tensors_in(batch):
@@ -185,6 +188,7 @@ class PhaseLog:
             self.step.batches[mode] = size, list(largest.shape)
         if self.tracer is not None:
             self.tracer.note_inputs(tensors.values())
+        return size
 
     @guarded
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -195,6 +199,8 @@ class PhaseLog:
         if not self.step.trained:
             self.step.began_in_eval |= not (training or _is_training(self._census.model))
             self.on_call(training)
+            if training:
+                self.step.live_at_call = self._meter.live_bytes()
         self.step.trained |= training
         self.step.called |= id(module) not in self._generating
         self.has_trained |= training

@@ -13,10 +13,13 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from minitrain.cli import main
+from minitrain.engine import Engine
 from minitrain.profiler import MemProfiler
 from minitrain.profiler.capture.tracing import tracer
 from minitrain.profiler.run.records import Block, Failure, Rank, Start
 from minitrain.profiler.views.advice import failure_advice
+from minitrain.trainer import Trainer
+from minitrain.trainer.hooks import MemTraceHook
 from tests import models
 from tests.helpers import MIB, ROOT, environment, line_of, loop, mlp, python, report, write
 
@@ -712,3 +715,53 @@ def test_an_error_that_is_its_own_cause_is_recorded():
     with pytest.raises(ValueError), MemProfiler(mlp(), log_dir="run"):
         raise error from error
     assert report("run")["failure"]["error"] == "ValueError: bad label"
+
+
+def loaded_on_demand():
+    return torch.utils.data.TensorDataset(torch.ones(1, 2**16).expand(64, -1), torch.zeros(64, 1))
+
+
+@pytest.mark.parametrize("trace", [[], [1]])
+def test_micro_batches_that_wait_are_inputs(trace):
+    model = nn.Sequential(nn.Linear(2**16, 1), Greedy("forward", 2**32))
+    model.register_forward_pre_hook(lambda *_: setattr(model[1], "greedy", trainer.states["step"]))
+    optimizer = torch.optim.SGD(model.parameters())
+    engine = Engine(model, optimizer, lambda output, _: output.sum(), gradient_accumulation=8)
+    trainer = Trainer(engine, [MemTraceHook(limit="1GiB", trace=trace)], "run")
+    gc.collect()
+    with pytest.raises(torch.OutOfMemoryError):
+        trainer.fit(torch.utils.data.DataLoader(loaded_on_demand(), 4))
+    sizes = report("run")["failure"]["categories"]
+    assert sizes["inputs"] == pytest.approx(8 * MIB, rel=0.01) and sizes["activations"] < 1024
+
+
+@pytest.mark.parametrize("trace", [[], [3]])
+def test_a_copy_of_the_weights_from_between_two_steps_is_retained(trace):
+    model, best = nn.Sequential(nn.Linear(1024, 1024, bias=False), nn.Tanh()), []
+
+    def run(step):
+        if step == 3:
+            best.append(model[0].weight.detach().clone())
+        scores = model(torch.ones(256, 1024))
+        torch.empty(2**30 * (step == 3))
+        scores.sum().backward()
+
+    failure, before = fails(model, None, run, trace=trace)
+    sizes, gradient = failure["categories"], 4 * MIB
+    assert (sizes["inputs"], sizes["activations"]) == (MIB, MIB)
+    assert sizes["retained"] == 4 * MIB + before - model[0].weight.nbytes - gradient
+
+
+@pytest.mark.parametrize(("rows", "unfrozen"), [(64, False), (200, False), (64, True)])
+def test_a_teachers_output_is_not_taken_to_be_kept(rows, unfrozen):
+    model, other = nn.Linear(4, 4), nn.Linear(4, 4096)
+
+    def run(step):
+        inputs = torch.ones(rows if step == 3 else 64, 4)
+        taught = inputs.repeat(1, 4096)
+        if step == 3 and unfrozen:
+            taught = taught * other(inputs).tanh().sum()
+        (model(inputs).sum() + torch.empty(2**30 * (step == 3)).sum() + taught.sum()).backward()
+
+    failure, before = fails(model, None, run, trace=[])
+    assert failure["categories"]["retained"] <= before
