@@ -244,6 +244,7 @@ class Recording:
         phase = self.phases.phase
         if self.phases.failed_in is not None and self.phases.failed_in[0] == id(error):
             phase = self.phases.failed_in[1]
+        in_pass = phase in ("forward", "backward") or self.phases.is_in_a_pass()
         seen, reading = self.phases.end_step()
         failure = unused = None
         try:
@@ -258,7 +259,7 @@ class Recording:
                     self._finish_trace(Step(failure.step, mode, {}), seen, comparable=False)
                     traced, held = tracer.whole, tracer.held_bytes
                 self._traces.cancel()
-                failure = self._failures.describe(error, failure, seen, traced)
+                failure = self._failures.describe(error, failure, seen, traced, in_pass)
                 if failure.requested_bytes and held >= failure.requested_bytes:
                     self._writer.warn(
                         f"The trace of this step held {format_size(held)}, which may be why "

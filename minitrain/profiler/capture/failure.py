@@ -55,10 +55,6 @@ def _position(node: int, step: OpenStep) -> tuple[int, int]:
     return call, node - (step.first_nodes[call] if step.first_nodes else 0)
 
 
-def _made_in(phase: str) -> str:
-    return "activations" if phase in ("forward", "backward") else "temporaries"
-
-
 def _sizes(blocks: list[Block]) -> Counter[str]:
     return bytes_by(blocks, lambda block: block.category)
 
@@ -71,10 +67,10 @@ def _copies_of_weights(trace: Trace) -> set[int]:
     return {block.start for block in early if tuple(block.shape or ()) in shapes}
 
 
-def _as_failed(block: Block, phase: str, batch: int) -> Block:
+def _as_failed(block: Block, made: str, batch: int) -> Block:
     """A trace's categories are those of a step that ran to its end, which this one did not."""
     if block.category == "temporaries" or (block.start and block.category == "retained"):
-        return block._replace(category=_made_in(phase))  # as without a trace
+        return block._replace(category=made)  # as without a trace
     if not block.start and block.category == "inputs" and block.bytes > batch:
         return block._replace(category="retained")  # a smaller batch would not shrink it
     return block
@@ -132,9 +128,14 @@ class FailureReporter:
         )
 
     def describe(
-        self, error: BaseException, where: Failure, seen: OpenStep, traced: WholeTrace | None
+        self,
+        error: BaseException,
+        where: Failure,
+        seen: OpenStep,
+        traced: WholeTrace | None,
+        in_pass: bool,
     ) -> Failure:
-        """`traced` is of the step that failed."""
+        """`traced` is of the step that failed. `in_pass`: it failed in a forward or a backward."""
         text = traceback.format_exception_only(error)[0].strip().partition("\n")[0][:500]
         module, line = self._from_traceback(error)
         failure = replace(where, error=text, module=module, source=line)
@@ -149,7 +150,9 @@ class FailureReporter:
             failure = self._in_backward(failure, refusal, seen, traced is not None)
         stated = re.search(r"allocate (\d+) bytes", text)
         requested = refusal.size if refusal else stated and int(stated[1])
-        return self._with_live(replace(failure, requested_bytes=requested), refusal, seen, traced)
+        failure = replace(failure, requested_bytes=requested)
+        made = "activations" if in_pass else "temporaries"  # what the step has made counts as
+        return self._with_live(failure, refusal, seen, traced, made)
 
     def _in_backward(
         self, failure: Failure, refusal: _Refusal, seen: OpenStep, is_traced: bool
@@ -167,9 +170,14 @@ class FailureReporter:
         return replace(failure, module=owner)
 
     def _with_live(
-        self, failure: Failure, refusal: _Refusal | None, seen: OpenStep, traced: WholeTrace | None
+        self,
+        failure: Failure,
+        refusal: _Refusal | None,
+        seen: OpenStep,
+        traced: WholeTrace | None,
+        made: str,
     ) -> Failure:
-        census, phase = self._census, failure.phase
+        census = self._census
         objects = instances_of(Tensor, nn.parallel.DistributedDataParallel)
         census.search(objects)
         if self._bucket_bytes:  # unfreezing weights gives a new wrapper, with more
@@ -180,7 +188,7 @@ class FailureReporter:
         reading = refusal.reading if refusal else census.meter.read(reset_peak=False)
         batch, _ = seen.batch(failure.mode)
         if traced is None:
-            categories = self._categories([*found.values()], reading, phase, seen, batch)
+            categories = self._categories([*found.values()], reading, made, seen, batch)
             # A block that has no role may be this step's or an earlier one's.
             listed = [
                 b._replace(category="") if b.category == "retained" else b for b in found.values()
@@ -190,11 +198,11 @@ class FailureReporter:
             listed = traced.live_at(refusal.time if refusal else now_ns())
             listed = with_rebuilt_buckets(listed, self._bucket_bytes)
             copies = _copies_of_weights(traced.trace)
-            listed = [b if b.start in copies else _as_failed(b, phase, batch) for b in listed]
+            listed = [b if b.start in copies else _as_failed(b, made, batch) for b in listed]
             # Tensors from outside the allocator, such as NumPy's, that only a search has shown.
             late = [block for at, block in found.items() if at not in traced.addresses]
             sizes = _sizes(listed if refusal else listed + late)  # as in the reading
-            sizes[_made_in(phase)] += max(0, reading.live_bytes - sizes.total()) if reading else 0
+            sizes[made] += max(0, reading.live_bytes - sizes.total()) if reading else 0
             categories, listed = {"retained": 0, "inputs": 0, **sizes}, listed + late
         return replace(
             failure,
@@ -220,7 +228,7 @@ class FailureReporter:
         return module, line
 
     def _categories(
-        self, blocks: list[Block], reading: Reading | None, phase: str, seen: OpenStep, batch: int
+        self, blocks: list[Block], reading: Reading | None, made: str, seen: OpenStep, batch: int
     ) -> dict[str, int]:
         sizes = _sizes(blocks)
         loose = sizes.pop("retained", 0)
@@ -229,8 +237,8 @@ class FailureReporter:
         if self._bucket_bytes and "ddp_buckets" not in sizes:  # the second step makes them anew
             sizes["ddp_buckets"] = min(self._bucket_bytes, reading.live_bytes - sizes.total())
         inputs, kept = self._lead_in.split(seen, batch)
-        retained, made_here = self._retained_at_start(sizes) + kept, _made_in(phase)
-        for category, size in (("retained", retained), ("inputs", inputs), (made_here, None)):
+        retained = self._retained_at_start(sizes) + kept
+        for category, size in (("retained", retained), ("inputs", inputs), (made, None)):
             rest = max(0, reading.live_bytes - sizes.total())
             sizes[category] = rest if size is None else max(0, min(rest, size))
         return dict(sizes)

@@ -120,6 +120,10 @@ class PhaseLog:
         self.phase = self._regions[-1] if self._regions else "data"
         return step, reading
 
+    def is_in_a_pass(self) -> bool:
+        """Whether a graph is being built or differentiated, whatever a region calls the phase."""
+        return self._activity in ("forward", "backward") and not self.step.has_no_graph()
+
     def sets_the_peak(self) -> bool:
         """Whether this phase has risen above all the others of the step before."""
         reading = self._meter.read(reset_peak=False)

@@ -58,6 +58,8 @@ def _fixes(failure: Failure, rank: Rank, savings: set[str]) -> dict[str, str]:
             "no graph keeps them, so checkpointing cannot help. Run that part on fewer samples at "
             f"a time, gather fewer of its outputs, {ways}"
         )
+    if failure.phase not in OWN_PHASES:
+        fixes["activations"] += ". If no backward follows there, use torch.no_grad()"
     if failure.mode == "test":  # nothing is kept for backward, and nothing accumulates
         if words["batch"]:
             smaller = f"evaluate in smaller batches{words['test_batch']}"

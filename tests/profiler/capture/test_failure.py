@@ -765,3 +765,21 @@ def test_a_teachers_output_is_not_taken_to_be_kept(rows, unfrozen):
 
     failure, before = fails(model, None, run, trace=[])
     assert failure["categories"]["retained"] <= before
+
+
+@pytest.mark.parametrize(("graph", "trace"), [(True, []), (True, [1]), (False, [])])
+def test_a_region_around_the_forward_holds_activations_if_it_builds_a_graph(graph, trace):
+    model = nn.Sequential(nn.Linear(512, 512), nn.Tanh())
+    profiler = MemProfiler(model, limit="1GiB", trace=trace)
+    with pytest.raises(torch.OutOfMemoryError), profiler:
+        for step in range(2):
+            with profiler.region("student"), torch.set_grad_enabled(graph):
+                scores = [model(torch.ones(512, 512)) for _ in range(1 + 2 * step)]
+                torch.empty(2**30 * step)
+            del scores
+            profiler.step()
+    sizes = report(profiler)["failure"]["categories"]
+    if graph:
+        assert sizes["activations"] >= 3 * MIB and not sizes.get("temporaries")
+    else:
+        assert sizes["temporaries"] >= 2 * MIB and not sizes.get("activations")
