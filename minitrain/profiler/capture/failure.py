@@ -5,7 +5,7 @@ import traceback
 from bisect import bisect_right
 from collections import Counter
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -45,7 +45,11 @@ class _StepStart(NamedTuple):
 
 
 def _nearest_parameter(node: Any) -> int | None:
-    nearby = islice(autograd.nodes_behind(node), _NEARBY)
+    """A compiled graph is one node, with all of its parameters equally near."""
+    nearby = takewhile(
+        lambda own: autograd.node_name(own) != "CompiledFunctionBackward",
+        islice(autograd.nodes_behind(node), _NEARBY),
+    )
     return next((id(own.variable) for own in nearby if hasattr(own, "variable")), None)
 
 
