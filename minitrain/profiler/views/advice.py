@@ -1,5 +1,7 @@
 """What to change after running out of memory."""
 
+import math
+
 from minitrain.profiler.analysis.finding import OWN_PHASES, notable
 from minitrain.profiler.analysis.savings import has_no_graph, savings_of
 from minitrain.profiler.run.records import Failure, Rank
@@ -16,10 +18,16 @@ _CHANGES = {
     "fsdp": (" with torchrun and engine.parallel=fsdp", " with FSDP"),
     "estimate": ("; minitrain estimate has the settings, and what each saves", ""),
 }
-_FSDP_BACKWARD = (
-    "Under FSDP, these include whole gradients and the buffers that reduce them, which no batch "
-    "size changes: keep each sharded item small, and sync every micro-batch."
+_LOADED = (
+    "lower data.batch_size or engine.gradient_accumulation, since a step loads all its "
+    "micro-batches first, or use smaller samples"
 )
+_UNDER_FSDP = {  # what it adds to the activations, by phase
+    "forward": "Under FSDP, these include the buffers of gathered weights, which no batch size "
+    "changes: keep each sharded item small.",
+    "backward": "Under FSDP, these include whole gradients and the buffers that reduce them, which "
+    "no batch size changes: keep each sharded item small, and sync every micro-batch.",
+}
 
 
 def _fixes(failure: Failure, rank: Rank, savings: set[str]) -> dict[str, str]:
@@ -33,16 +41,22 @@ def _fixes(failure: Failure, rank: Rank, savings: set[str]) -> dict[str, str]:
     if not words["batch"]:
         smaller = "use smaller samples, or pack fewer into a row"
     spread = f"or spread it over more devices{words['fsdp']}"
-    state = f"freeze layers, take an optimizer with less state, {spread}"
     sizes = failure.categories
+    stateless = failure.step and not sizes.get("optimizer_state")
+    state = f"freeze layers, {'take an optimizer with less state, ' * (not stateless)}{spread}"
     trained = sizes.get("gradients", 0) + sizes.get("optimizer_state", 0)
     weights = f"{state}; frozen weights can be quantized"
     # The first step may not have made its gradients yet.
     if failure.step and not notable(trained, sizes.get("parameters", 0)):
         weights = f"keep frozen weights in fewer bits, as bf16 or quantized, {spread}"
+    elif sizes.get("parameters", 0) > (rank.start.limit_bytes or math.inf):
+        weights = f"they alone are over the limit, so keep them in fewer bits, {spread}"
+    # On a GPU, the micro-batches wait on the host.
+    loaded = _LOADED if rank.start.has_engine and rank.start.device == "cpu" else smaller
     fixes = {
         "activations": less_kept + smaller + words["estimate"],
-        "inputs": smaller,
+        "request": smaller,  # one that grows with the batch
+        "inputs": loaded if words["batch"] else smaller,
         "temporaries": "look at the line that failed, and run any model that needs no backward "
         "under torch.no_grad()",
         "retained": "look for what your code keeps from set-up or from earlier steps; an earlier "
@@ -63,7 +77,8 @@ def _fixes(failure: Failure, rank: Rank, savings: set[str]) -> dict[str, str]:
     if failure.mode == "test":  # nothing is kept for backward, and nothing accumulates
         if words["batch"]:
             smaller = f"evaluate in smaller batches{words['test_batch']}"
-        fixes |= {"inputs": smaller, "activations": f"{smaller}, or gather fewer outputs"}
+        fixes |= dict.fromkeys(("request", "inputs"), smaller)
+        fixes["activations"] = f"{smaller}, or gather fewer outputs"
     return fixes
 
 
@@ -83,7 +98,7 @@ def failure_advice(failure: Failure, rank: Rank) -> str | None:
         fix = f"With that request, the largest part is temporaries: {ways}."
     if requested > sizes[largest]:
         of_batch = failure.phase in ("data", "forward", "backward")
-        way = f"split it, or {fixes['inputs']}" if of_batch else "do that work in smaller pieces"
+        way = f"split it, or {fixes['request']}" if of_batch else "do that work in smaller pieces"
         fix = f"That one request outweighs any part that was live: {way}."
     fused = "If the optimizer has fused=True, that saves its temporaries."
     if not failure.step and sizes.get("temporaries") and not sizes.get("optimizer_state"):
@@ -94,6 +109,12 @@ def failure_advice(failure: Failure, rank: Rank) -> str | None:
     unnamed &= rank.start.traceable and not traced  # as by a trace that was cut short
     trace = f"A trace of the step names every tensor: profiler.trace=[{failure.step}]."
     unfused = failure.phase == "optimizer" and "fused" not in savings
-    reducing = largest == "activations" and failure.phase == "backward" and "fsdp" in savings
-    parts = fused * unfused, fix, _FSDP_BACKWARD * reducing, trace * unnamed
+    # Adam makes two tensors for each gradient before it has any temporary.
+    unfused &= bool(failure.step) or not 0 < sizes.get("optimizer_state", 0) < 2 * sizes.get(
+        "gradients", 0
+    )
+    sharded = largest == "activations" and "fsdp" in savings
+    sharded &= failure.phase == "backward" or not traced  # a trace tells gathered weights apart
+    under_fsdp = _UNDER_FSDP.get(failure.phase, "") * sharded
+    parts = fused * unfused, fix, under_fsdp, trace * unnamed
     return " ".join(filter(None, parts)) or None

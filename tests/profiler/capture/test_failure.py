@@ -794,3 +794,25 @@ def test_a_failure_behind_a_compiled_model_is_not_given_to_its_first_layer():
 
     failure, _ = fails(model, None, run, trace=[])
     assert (failure["phase"], failure["module"]) == ("backward", None)
+
+
+@pytest.mark.parametrize(
+    ("step", "phase", "sizes", "words", "absent"),
+    [
+        (1, "forward", {"inputs": 5}, "lower data.batch_size or engine.grad", "raise"),
+        (0, "forward", {"parameters": 101}, "alone are over the limit", "freeze"),
+        (3, "backward", {"gradients": 5}, "freeze layers, or spread", "less state"),
+        (0, "optimizer", {"gradients": 5, "optimizer_state": 9}, "less state", "fused"),
+        (0, "optimizer", {"gradients": 5, "optimizer_state": 10}, "fused", "batch"),
+    ],
+)
+def test_advice_that_cannot_help_is_left_out(step, phase, sizes, words, absent):
+    rank = Rank(0, Start("cpu", 1, "", 0, 0, limit_bytes=100), "out_of_memory", [])
+    advice = failure_advice(Failure(step, "train", phase, "", True, categories=sizes), rank)
+    assert words in advice and absent not in advice
+
+
+def test_an_untraced_forward_under_fsdp_is_told_of_gathered_weights():
+    rank = Rank(0, Start("cpu", 2, "", 0, 0, savings=["fsdp"]), "out_of_memory", [])
+    failure = Failure(1, "train", "forward", "", True, categories={"activations": 5})
+    assert "gathered weights" in failure_advice(failure, rank)
