@@ -1,6 +1,7 @@
 """What to change after running out of memory."""
 
 import math
+from collections import Counter
 
 from minitrain.profiler.analysis.finding import OWN_PHASES, notable
 from minitrain.profiler.analysis.savings import has_no_graph, savings_of
@@ -82,6 +83,18 @@ def _fixes(failure: Failure, rank: Rank, savings: set[str]) -> dict[str, str]:
     return fixes
 
 
+def _fusing(failure: Failure) -> str:
+    text = "If the optimizer has fused=True, that saves its temporaries."
+    if failure.step:
+        return text
+    sizes = Counter(failure.categories)
+    if sizes["temporaries"] and not sizes["optimizer_state"]:
+        text += " But these may be state that it has yet to store, such as SGD's first momentum."
+    # Adam makes two tensors for each gradient before it has any temporary to speak of.
+    making_state = 0 < sizes["optimizer_state"] < 2 * sizes["gradients"]
+    return "" if making_state and not notable(sizes["temporaries"], sizes["gradients"]) else text
+
+
 def failure_advice(failure: Failure, rank: Rank) -> str | None:
     sizes = failure.categories
     if not any(sizes.values()):
@@ -100,21 +113,14 @@ def failure_advice(failure: Failure, rank: Rank) -> str | None:
         of_batch = failure.phase in ("data", "forward", "backward")
         way = f"split it, or {fixes['request']}" if of_batch else "do that work in smaller pieces"
         fix = f"That one request outweighs any part that was live: {way}."
-    fused = "If the optimizer has fused=True, that saves its temporaries."
-    if not failure.step and sizes.get("temporaries") and not sizes.get("optimizer_state"):
-        fused += " But these may be state that it has yet to store, such as SGD's first momentum."
     unnamed = failure.mode == "train" and any(not block.category for block in failure.tensors)
     unnamed &= largest != "retained"  # which earlier steps made, so this one's trace cannot tell
     traced = any((own.mode, own.step) == (failure.mode, failure.step) for own in rank.traces)
     unnamed &= rank.start.traceable and not traced  # as by a trace that was cut short
     trace = f"A trace of the step names every tensor: profiler.trace=[{failure.step}]."
-    unfused = failure.phase == "optimizer" and "fused" not in savings
-    # Adam makes two tensors for each gradient before it has any temporary.
-    unfused &= bool(failure.step) or not 0 < sizes.get("optimizer_state", 0) < 2 * sizes.get(
-        "gradients", 0
-    )
     sharded = largest == "activations" and "fsdp" in savings
     sharded &= failure.phase == "backward" or not traced  # a trace tells gathered weights apart
     under_fsdp = _UNDER_FSDP.get(failure.phase, "") * sharded
-    parts = fused * unfused, fix, under_fsdp, trace * unnamed
+    unfused = failure.phase == "optimizer" and "fused" not in savings
+    parts = _fusing(failure) * unfused, fix, under_fsdp, trace * unnamed
     return " ".join(filter(None, parts)) or None

@@ -786,8 +786,7 @@ def test_a_region_around_the_forward_holds_activations_if_it_builds_a_graph(grap
 
 
 def test_a_failure_behind_a_compiled_model_is_not_given_to_its_first_layer():
-    model = mlp()
-    model.compile(backend="aot_eager")
+    model = torch.compile(mlp(), backend="aot_eager")
 
     def run(step):
         model(torch.ones(64)).sum().expand(2**30 if step == 3 else 1)[0].backward()
