@@ -64,8 +64,8 @@ def diff_runs(base: Summary, new: Summary) -> dict[str, Any]:
             result["notes"].append(f"The {name} run has no trace, so there is no breakdown.")
         elif own.peak_bytes is None:
             result["notes"].append(
-                f"The {name} run has no counters, so its peak is over the traced steps only: a "
-                "leak or a spike can take it far higher."
+                f"The {name} run has no counters{' in some steps' * bool(run_peak(own.rank))}, so "
+                "its peak is over the traced steps only: a leak or a spike can take it far higher."
             )
         elif size and own.peak.bytes < 0.99 * size:
             result["notes"].append(

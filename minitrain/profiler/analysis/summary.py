@@ -108,12 +108,20 @@ def summarize(
         ranks,
         chosen,
         min((own.status for own in current), key=_WORST_FIRST.index),
-        run_peak(chosen),
+        _measured_peak(chosen, peaks),
         peaks,
         _choose(peaks, step, mode, chosen.start.traceable),
         _with_growth_elsewhere(find_all(chosen, peaks), [r for r in current if r is not chosen]),
         {number: end.failure for end, number in ends if end.failure},
     )
+
+
+def _measured_peak(rank: Rank, peaks: list[Peak]) -> int | None:
+    """None if it is known to lie in steps with no counters, as after a resume with no compiler."""
+    size = run_peak(rank)
+    higher = {(own.trace.mode, own.trace.step) for own in peaks if own.bytes > (size or 0)}
+    uncounted = ((step.mode, step.step) for step in rank.steps if step.peak_bytes is None)
+    return None if higher and not higher.isdisjoint(uncounted) else size
 
 
 def _with_growth_elsewhere(findings: list[Finding], others: list[Rank]) -> list[Finding]:

@@ -149,6 +149,8 @@ class _Log:
                 self.steps = [s for s in self.steps if s.position < cut]
                 self.traces = {name: at for name, at in self.traces.items() if at < cut}
                 self.earlier_ends = [e for e in self.earlier_ends if e[0] < len(self.steps)]
+                if not cut:  # nothing is left for them to speak of
+                    self.notes.clear()
             self.limits = {n: limit for n, limit in self.limits.items() if n < len(self.steps)}
             self.limits[len(self.steps)] = self.start.limit_bytes
         elif "step" in record:  # with a file name that is not Unicode, which msgspec refuses

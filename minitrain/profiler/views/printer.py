@@ -113,7 +113,7 @@ class Printer:
         self.tensors(peak.blocks)
 
     def chart(self, steps: list[Step]) -> None:
-        counted = steps[0].peak_bytes is not None
+        counted = all(step.peak_bytes is not None for step in steps)
         sizes = [(step.peak_bytes if counted else step.process_bytes) or 0 for step in steps]
         columns = min(len(sizes), _CHART_COLUMNS)
         edges = [len(sizes) * column // columns for column in range(columns + 1)]

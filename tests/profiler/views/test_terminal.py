@@ -1,5 +1,6 @@
 import subprocess
 from collections import OrderedDict
+from pathlib import Path
 
 import pytest
 import torch
@@ -214,3 +215,28 @@ def test_the_peak_since_a_resume_is_given_if_far_lower_or_the_old_one_is_over_th
         writer.step(runs.step(step, peak * MIB))
         writer.close(End("finished", {}))
     assert (f"Since then it is {since}.0 MiB" in shown(capsys, "run")) == told
+
+
+@pytest.mark.parametrize("counted", [0, 1])
+def test_a_peak_in_the_part_of_a_run_that_had_no_counters_fails_the_gate(counted, capsys):
+    runs.write("base")
+    for number in range(2):
+        start = Start("cpu", 1, "host", 0, 0.0, resumed_at=number or None)
+        writer = RunWriter(RunFolder(Path("run"), 0), start)
+        bare = Step(number, "train", {"forward": None}, process_bytes=MIB)
+        writer.step(runs.step(number, 15 * MIB) if number == counted else bare)
+        writer.trace(runs.trace(number, 8 if number == counted else 20), number)
+        writer.close(End("finished", {}))
+    printed = shown(capsys, "run")
+    assert "Peak 27.0 MiB" in printed and "Process memory over the steps" in printed
+    assert main(["diff", "base", "run", "--fail-above", "2%"]) == 1
+    assert "no counters in some steps" in capsys.readouterr().out
+
+
+def test_a_run_that_starts_again_has_none_of_its_old_notes():
+    for resumed_at, note in ((None, "No compiler."), (0, "New.")):
+        start = Start("cpu", 1, "host", 0, 0.0, resumed_at=resumed_at)
+        writer = RunWriter(RunFolder(Path("run"), 0), start)
+        writer.note(note)
+        writer.close(End("finished", {}))
+    assert report("run")["notes"] == ["New."]
