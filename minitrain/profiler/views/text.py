@@ -134,12 +134,17 @@ def failure_sentence(rank: int | None, failure: Failure, limit: int | None) -> s
     return text + (f", under a limit of {format_size(limit)}." if limit else ".")
 
 
+def process_peaks(rank: Rank) -> tuple[int, int]:
+    """In finished steps, and in all: it may have swelled in one that never ended. 0 if unknown."""
+    ended = max((step.process_bytes or 0 for step in rank.steps), default=0)
+    last = rank.last_seen.process_bytes if ended and rank.last_seen else 0
+    return ended, max(ended, last or 0)
+
+
 def reconciliation(summary: Summary) -> str | None:
     """Tensor bytes set against what `top` and `nvidia-smi` show."""
     steps, tensors = summary.rank.steps, summary.peak_bytes
-    process = max((step.process_bytes or 0 for step in steps), default=0)
-    if process and summary.rank.last_seen:  # it may have swelled in a step that never ended
-        process = max(process, summary.rank.last_seen.process_bytes or 0)
+    ended, process = process_peaks(summary.rank)
     reserved = max((step.reserved_bytes or 0 for step in steps), default=0)
     if not process:
         return None
@@ -152,6 +157,8 @@ def reconciliation(summary: Summary) -> str | None:
     text = f"The process, as top shows it, took up to {format_size(process)}"
     if tensors is None or summary.rank.start.device != "cpu":
         return f"{text}."
+    if notable(process - ended, ended):
+        return f"{text}, in a step that had not ended, and whose tensors are not known."
     if process < tensors:
         return f"{text}: less than the tensors, since untouched pages are not resident."
     traces = ", traces" if summary.peaks else ""

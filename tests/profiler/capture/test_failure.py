@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from minitrain.profiler import MemProfiler
 from minitrain.profiler.capture.tracing import tracer
 from minitrain.profiler.run.records import Block, Failure, Rank, Start
 from minitrain.profiler.views.advice import failure_advice
+from minitrain.profiler.views.dashboard.data import RunData
 from minitrain.trainer import Trainer
 from minitrain.trainer.hooks import MemTraceHook
 from tests import models
@@ -128,7 +130,9 @@ def test_after_kill_9_every_finished_step_is_there(capsys):
     sizes = re.findall(r"(?:with the process at|took up to) ([\d.]+) (.)iB", printed)
     swollen = result["steps"][-1]["process_bytes"] / 2**20 + 200
     mib = [float(size) * (1024 if unit == "G" else 1) for size, unit in sizes]
-    assert mib == pytest.approx([swollen] * 2, rel=0.1)
+    assert mib == pytest.approx([swollen] * 2, rel=0.1) and "tensors are not known" in printed
+    (on_page,) = RunData(Path("run")).overview(None)["ranks"]
+    assert on_page["process_bytes"] / MIB == pytest.approx(swollen, rel=0.1)
 
 
 def fails(model, optimizer, run, **options):

@@ -129,13 +129,12 @@ def _key(peak: Peak) -> str:
 
 
 def _rank_row(rank: Rank) -> dict[str, Any]:
-    process = (step.process_bytes for step in rank.steps if step.process_bytes is not None)
     return {
         "rank": rank.rank,
         "status": rank.status,
         "peak_bytes": run_peak(rank),
         "end_bytes": rank.steps[-1].end_bytes if rank.steps else None,
-        "process_bytes": max(process, default=None),
+        "process_bytes": text.process_peaks(rank)[1] or None,
     }
 
 
