@@ -11,7 +11,7 @@ from minitrain.profiler.analysis.diff import diff
 from minitrain.profiler.analysis.finding import notable, step_name
 from minitrain.profiler.analysis.modules import module_figures
 from minitrain.profiler.analysis.peak import Peak, run_peak
-from minitrain.profiler.analysis.summary import Summary, highest_rank, summarize
+from minitrain.profiler.analysis.summary import Summary, summarize, takes_part
 from minitrain.profiler.run.reader import read_run
 from minitrain.profiler.run.records import Block, Rank, Step
 from minitrain.profiler.views import text
@@ -35,12 +35,11 @@ class RunData:
 
     def _summary(self, rank: int | None) -> Summary:
         if rank not in self._summaries:
-            # A failure on any rank is the run's failure, whichever rank is on show.
-            self._summaries[rank] = dataclasses.replace(
-                summarize(self.ranks, rank),
-                status=self._whole.status,
-                failures=self._whole.failures,
-            )
+            own, whole = summarize(self.ranks, rank), self._whole
+            # A failure on any rank is the run's failure, whichever of its ranks is on show.
+            if takes_part(own.rank, self.ranks):
+                own = dataclasses.replace(own, status=whole.status, failures=whole.failures)
+            self._summaries[rank] = own
         return self._summaries[rank]
 
     def _peak(self, rank: int | None, key: str | None) -> Peak:
@@ -58,13 +57,13 @@ class RunData:
             "device": own.start.device,
             "traceable": own.start.traceable,
             "rank": own.rank,
-            "worst_rank": highest_rank(self.ranks).rank,
-            "ranks": [_rank_row(each) for each in self.ranks],
+            "worst_rank": self._whole.rank.rank,
+            "ranks": [_rank_row(each, self.ranks) for each in self.ranks],
             "peak_bytes": summary.peak_bytes,
             "limit_bytes": own.start.limit_bytes,
             "verdict": text.verdict(summary),
             "cut_off": text.cut_off(summary),
-            "failure": self._failure(),
+            "failure": self._failure(summary),
             "findings": [dataclasses.asdict(finding) for finding in summary.findings],
             "steps": {mode: _series(own.steps, mode) for mode in ("train", "test")},
             "highest_step": highest and step_json(highest),
@@ -84,10 +83,10 @@ class RunData:
             return f"Rank {whole.rank.rank} has the run's peak, {format_size(peak)}."
         return None
 
-    def _failure(self) -> dict[str, Any] | None:
-        if self._whole.first_failure is None:
+    def _failure(self, summary: Summary) -> dict[str, Any] | None:
+        if summary.first_failure is None:
             return None
-        failed, failure = self._whole.first_failure
+        failed, failure = summary.first_failure
         number = failed.rank if len(self.ranks) > 1 else None
         return failure_json(failed.rank, failure) | {
             "sentence": text.failure_sentence(number, failure, failed.start.limit_bytes),
@@ -128,10 +127,11 @@ def _key(peak: Peak) -> str:
     return f"{peak.trace.mode}-{peak.trace.step}"
 
 
-def _rank_row(rank: Rank) -> dict[str, Any]:
+def _rank_row(rank: Rank, ranks: list[Rank]) -> dict[str, Any]:
     return {
         "rank": rank.rank,
         "status": rank.status,
+        "left": not takes_part(rank, ranks),
         "peak_bytes": run_peak(rank),
         "end_bytes": rank.steps[-1].end_bytes if rank.steps else None,
         "process_bytes": text.process_peaks(rank)[1] or None,

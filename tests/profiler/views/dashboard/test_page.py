@@ -11,7 +11,9 @@ from playwright.sync_api import expect
 
 from benchmarks import synthetic
 from minitrain.cli import main
-from minitrain.profiler.run.records import CATEGORIES, Block, End, Failure, Step
+from minitrain.profiler.run.folder import RunFolder
+from minitrain.profiler.run.records import CATEGORIES, Block, End, Failure, Start, Step
+from minitrain.profiler.run.writer import RunWriter
 from minitrain.sizes import format_size
 from tests.profiler.views.dashboard import runs
 from tests.profiler.views.dashboard.runs import MARKUP, MIB
@@ -42,6 +44,10 @@ def odd_runs(logdir):
         writer.step(runs.step(0, sizes[0] * MIB))
         writer.step(runs.step(0, sizes[1] * MIB, "test"))
         writer.close(End("finished", {}))
+    runs.write(logdir / "shrunk", (8,), 0, 2)
+    runs.write(logdir / "shrunk", (20,), 1, 2, end=End("out_of_memory", {}, failure=failure))
+    alone = Start("cpu", 1, "host", 0, 0.0, resumed_at=1)
+    RunWriter(RunFolder(logdir / "shrunk", 0), alone).close(End("finished", {}))
     runs.write(logdir / "roomy", limit=8 * 2**30)
     runs.write(logdir / "lowered", limit=8 * MIB)
     runs.write(logdir / MARKUP)
@@ -331,6 +337,14 @@ class TestOddRuns:
         for rank, peak in ((1, 7), (0, 9)):
             served.pick(rank=rank)
             assert served.lines()["peak"]["y"] == [peak]
+
+    def test_a_rank_that_left_at_a_resume_keeps_its_own_failure(self, served):
+        served.open("Overview", run="shrunk")
+        names = [row[0] for row in served.rows("Ranks")]
+        assert names == ["rank 0highest peak", "rank 1left at a resume"]
+        expect(served.panel).not_to_contain_text("Out of memory on")
+        served.pick(rank=1)
+        expect(served.panel).to_contain_text("Out of memory on rank 1")
 
     def test_step_that_stopped_early_is_no_saving(self, served):
         served.open("Timeline", run="oom", step="train-1")

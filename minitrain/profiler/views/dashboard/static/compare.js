@@ -24,7 +24,7 @@ export function compareView(page) {
   // Against the run before this one if there is one, or else against another rank or step.
   const others = page.runs.filter((run) => run !== page.run);
   const earlier = page.runs[page.runs.indexOf(page.run) + 1] ?? others.at(-1);
-  const otherRank = overview.ranks.find(({ rank }) => rank !== overview.rank)?.rank;
+  const otherRank = overview.ranks.find((own) => own.rank !== overview.rank && !own.left)?.rank;
   const otherStep = overview.traces.find(({ key }) => key !== overview.highest_trace)?.key;
   const here = {
     run: page.run,

@@ -105,11 +105,13 @@ function findingsCard(overview) {
 
 function rankTable(page) {
   const worst = () => page.overview.ranks.find(({ rank }) => rank === page.overview.worst_rank);
-  const name = ({ rank }) => [
+  const most = () => Math.max(...page.overview.ranks.map((own) => own.peak_bytes ?? 0));
+  const name = ({ rank, left }) => [
     rank === page.overview.rank
       ? h("strong", {}, `rank ${rank}`)
       : link(`rank ${rank}`, () => page.choose({ rank })),
     rank === worst().rank && worst().peak_bytes != null && badge("highest peak", "warn"),
+    left && badge("left at a resume"),
   ];
   return table("Ranks", [
     { title: "Rank", value: (row) => row.rank, cell: name, kind: "tight" },
@@ -120,7 +122,7 @@ function rankTable(page) {
       kind: "tight",
     },
     sizeColumn("Peak", "peak_bytes"),
-    { title: "", kind: "wide", cell: (row) => bar(row.peak_bytes, worst().peak_bytes) },
+    { title: "", kind: "wide", cell: (row) => bar(row.peak_bytes, most()) },
     sizeColumn("End of step", "end_bytes"),
     sizeColumn("Process", "process_bytes"),
   ]);
