@@ -13,6 +13,8 @@ _Lines = dict[int, frozenset[tuple[str, str | None]]]  # the modules and ops of 
 
 def moved_lines(base: Trace, new: Trace) -> dict[str, str]:
     """What to call each of `base`'s lines whose number means another line in `new`."""
+    if base.mode != new.mode:  # training and evaluation do the same ops on other lines
+        return {}
     before, after = _files(base), _files(new)
     names = {}
     for file, now in _successors(before, after).items():

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import random
 import shutil
@@ -65,6 +66,7 @@ def test_a_files_only_line_is_followed_by_its_ops():
 
     assert moved_lines(wrapper(14), wrapper(16)) == {"m.py:14": "m.py:16"}
     assert moved_lines(wrapper(3, 14), wrapper(3, 16)) == {}
+    assert moved_lines(wrapper(14), dataclasses.replace(wrapper(16), mode="test")) == {}
 
 
 @pytest.mark.parametrize("status", ["failed", "out_of_memory", "cut_off"])
