@@ -41,6 +41,6 @@ def form_group(
     ]
     if min(lengths) < longest:
         spare = parallel.from_rank(lengths.index(longest), batches[:1])[0]
-        # First, since hooks are given the last one's output.
-        micro_batches[:0] = [MicroBatch(spare, 0.0, filler=True)] * (longest - len(batches))
+        # Last, or a model that carries a state would begin its own batch with another rank's.
+        micro_batches += [MicroBatch(spare, 0.0, filler=True)] * (longest - len(batches))
     return Group(micro_batches, int(samples), targets)

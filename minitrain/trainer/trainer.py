@@ -240,7 +240,7 @@ class Trainer:
         if self._memory is not None:
             self._memory.note_batches([micro.batch for micro in group.micro_batches])
         # A rank that ran out of test data only keeps the others company.
-        counts = mode == "train" or not group.micro_batches[-1].filler
+        counts = mode == "train" or not group.micro_batches[0].filler
         if counts:
             self._dispatcher.call(f"before_{mode}_iter", self)
         result = self.engine._run_group(group, self._after_batch)

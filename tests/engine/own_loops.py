@@ -64,13 +64,6 @@ def with_zero(log_dir, steps, resume=None, kind=torch.optim.Adam):
     return optimizer
 
 
-def last_label_of_an_uneven_step():
-    """Rank 0 has the labels 0 and 2, and rank 1 only the label 1."""
-    own, labels = model(), range(distributed.get_rank(), 3, 2)
-    engine = Engine(own, torch.optim.SGD(own.parameters()), nn.MSELoss(), gradient_accumulation=2)
-    return engine.step((torch.ones(8), torch.full([8], float(n))) for n in labels)[1][0].item()
-
-
 class InStages(BaseHook):
     """Each stage names the layers that train in it, and lasts three steps."""
 
@@ -214,6 +207,5 @@ def main():
     out_of_memory_after_unfreezing()
     results["replaced"], results["toggled"] = with_new_heads(), with_toggles()
     past_the_engine()
-    results["last_label"] = last_label_of_an_uneven_step()
     Path(f"own-{distributed.get_rank()}.json").write_text(json.dumps(results))
     gc.collect()

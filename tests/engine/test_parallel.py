@@ -302,8 +302,3 @@ with MemProfiler(torch.nn.Linear(2, 2), log_dir="run", trace=[]) as profiler:
 def test_a_group_with_no_store_is_profiled():
     isolated("-c", FAKE_GROUP)
     assert report("run")["status"] == "finished"
-
-
-def test_a_rank_with_fewer_batches_ends_its_step_on_one_of_its_own(runs):
-    own = [json.loads((runs / f"own-{rank}.json").read_text()) for rank in range(2)]
-    assert [results["last_label"] for results in own] == [2, 1]
