@@ -6,6 +6,7 @@ import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # two test workers share two cores
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+os.environ["PYTHONPATH"] = os.path.dirname(os.path.dirname(__file__))  # for the fork server
 
 import torch
 

@@ -60,7 +60,7 @@ def write(name, text):
 
 
 def environment(**extra):
-    return {**os.environ, "PYTHONPATH": str(ROOT), **extra}
+    return {**os.environ, **extra}
 
 
 def python(*args, check=True, typed=None, **env):

@@ -22,7 +22,6 @@ from minitrain.trainer import Trainer
 from minitrain.trainer.hooks import MemTraceHook
 from tests import models
 from tests.helpers import MIB, line_of, loop, mlp, nbytes, python, report, write
-from tests.isolation import isolated
 
 
 def adam(model):
@@ -87,7 +86,7 @@ profiler.show()
 
 
 def test_a_step_may_end_inside_the_users_own_scopes():
-    result = isolated("-c", OPEN_SCOPES)
+    result = python("-c", OPEN_SCOPES)
     assert "4.0 MiB" in result.stdout and "logging" not in result.stderr
 
 
