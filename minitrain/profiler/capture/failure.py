@@ -63,12 +63,16 @@ def _sizes(blocks: list[Block]) -> Counter[str]:
     return bytes_by(blocks, lambda block: block.category)
 
 
+def _like_weights(blocks: list[Block]) -> list[Block]:
+    """Those with no role that have a parameter's shape, as in an average or a copy of the best."""
+    shapes = {tuple(b.shape or ()) for b in blocks if b.category == "parameters"} - {()}
+    return [b for b in blocks if b.category == "retained" and tuple(b.shape or ()) in shapes]
+
+
 def _copies_of_weights(trace: Trace) -> set[int]:
-    """The starts of those that were made before the latest forward, and outlive the step."""
-    shapes = {tuple(b.shape or ()) for b in trace.blocks if b.category == "parameters"} - {()}
+    """The starts of those that the step made before its latest forward."""
     forward = max((start for start, name in trace.phases if name == "forward"), default=0)
-    early = (b for b in trace.blocks if 0 < b.start < forward and b.category == "retained")
-    return {block.start for block in early if tuple(block.shape or ()) in shapes}
+    return {block.start for block in _like_weights(trace.blocks) if 0 < block.start < forward}
 
 
 def _as_failed(block: Block, made: str, batch: int) -> Block:
@@ -240,8 +244,9 @@ class FailureReporter:
             return {**sizes, "unattributed": loose}
         if self._bucket_bytes and "ddp_buckets" not in sizes:  # the second step makes them anew
             sizes["ddp_buckets"] = min(self._bucket_bytes, reading.live_bytes - sizes.total())
-        inputs, kept = self._lead_in.split(seen, batch)
-        retained = self._retained_at_start(sizes) + kept
+        inputs, unusual = self._lead_in.split(seen, batch)
+        copies = min(unusual, sum(block.bytes for block in _like_weights(blocks)))
+        retained = self._retained_at_start(sizes) + copies
         for category, size in (("retained", retained), ("inputs", inputs), (made, None)):
             rest = max(0, reading.live_bytes - sizes.total())
             sizes[category] = rest if size is None else max(0, min(rest, size))

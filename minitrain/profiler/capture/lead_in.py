@@ -15,14 +15,12 @@ class LeadIn:
         self._began_with, self._first_node = live_bytes, autograd.next_node_number()
 
     def split(self, step: OpenStep, batch: int) -> tuple[int, int]:
-        """Its inputs, and what it has beyond the usual, such as a copy of the best weights."""
+        """Its inputs, and how much more it made than the train step before."""
         if step.live_at_call is None:
             return batch, 0
         gained = step.live_at_call - self._began_with
         inputs = max(batch, min(step.loaded_bytes, gained))
-        if self._usual is None or step.first_nodes[:1] != [self._first_node]:
-            return inputs, 0  # it may be another network's graph
-        usual, usual_batch = self._usual
-        if batch > usual_batch > 0:  # a teacher's output grows with it
-            usual = usual * batch // usual_batch
-        return inputs, max(0, gained - max(usual, inputs))
+        usual, usual_batch = self._usual or (gained, 0)
+        if batch > usual_batch or step.first_nodes[:1] != [self._first_node]:
+            return inputs, 0  # it may be a teacher's larger output, or another network's graph
+        return inputs, max(0, gained - usual)

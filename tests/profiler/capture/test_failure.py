@@ -746,6 +746,7 @@ def test_a_copy_of_the_weights_from_between_two_steps_is_retained(trace):
     def run(step):
         if step == 3:
             best.append(model[0].weight.detach().clone())
+        model.zero_grad()
         scores = model(torch.ones(256, 1024))
         torch.empty(2**30 * (step == 3))
         scores.sum().backward()
@@ -756,19 +757,21 @@ def test_a_copy_of_the_weights_from_between_two_steps_is_retained(trace):
     assert sizes["retained"] == 4 * MIB + before - model[0].weight.nbytes - gradient
 
 
-@pytest.mark.parametrize(("rows", "unfrozen"), [(64, False), (200, False), (64, True)])
-def test_a_teachers_output_is_not_taken_to_be_kept(rows, unfrozen):
-    model, other = nn.Linear(4, 4), nn.Linear(4, 4096)
+@pytest.mark.parametrize("change", ["longer", "begun", "unfrozen"])
+def test_a_teachers_output_is_not_taken_to_be_kept(change):
+    model = nn.Linear(512, 512)
+    teacher, held = nn.Linear(512, 512 + (change == "begun")), {}
 
     def run(step):
-        inputs = torch.ones(rows if step == 3 else 64, 4)
-        taught = inputs.repeat(1, 4096)
-        if step == 3 and unfrozen:
-            taught = taught * other(inputs).tanh().sum()
-        (model(inputs).sum() + torch.empty(2**30 * (step == 3)).sum() + taught.sum()).backward()
+        inputs = torch.ones(640 if (step, change) == (3, "longer") else 64, 512)
+        if step == 3 or change != "begun":
+            with torch.set_grad_enabled((step, change) == (3, "unfrozen")):
+                held["soft"] = teacher(inputs).tanh().tanh()  # as a loop's variable does
+        model(inputs).sum().add(torch.empty(2**30 * (step == 3)).sum()).backward()
 
     failure, before = fails(model, None, run, trace=[])
-    assert failure["categories"]["retained"] <= before
+    own = 2 * sum(weight.nbytes for weight in model.parameters())
+    assert failure["categories"]["retained"] == before - own
 
 
 @pytest.mark.parametrize(("graph", "trace"), [(True, []), (True, [1]), (False, [])])
