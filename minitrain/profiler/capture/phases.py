@@ -81,6 +81,7 @@ class PhaseLog:
         self._parts: list[Callable[[], None]] = []  # each stops observing one
         self._parts_final = False
         self._regions: list[str] = []
+        self._region_node = 0  # the next node's number, when the latest one began
         self._ended: Phases = {}  # of the step before this one
         self._meter.read()  # the first peak starts here
         self._collections = CollectionLog(self._meter.live_bytes)
@@ -121,8 +122,9 @@ class PhaseLog:
         return step, reading
 
     def is_in_a_pass(self) -> bool:
-        """Whether a graph is being built or differentiated, whatever a region calls the phase."""
-        return self._activity in ("forward", "backward") and not self.step.has_no_graph()
+        """Whether the region that names this phase is building or differentiating a graph."""
+        builds = self._activity == "forward" and self._region_node != autograd.next_node_number()
+        return self._activity == "backward" or (builds and not self.step.has_no_graph())
 
     def sets_the_peak(self) -> bool:
         """Whether this phase has risen above all the others of the step before."""
@@ -163,6 +165,7 @@ class PhaseLog:
     @guarded
     def enter_region(self, name: str) -> None:
         self._regions.append(name)
+        self._region_node = autograd.next_node_number()
         self._switch(self._activity)
 
     @guarded

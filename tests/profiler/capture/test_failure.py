@@ -780,6 +780,7 @@ def test_a_region_around_the_forward_holds_activations_if_it_builds_a_graph(grap
     profiler = MemProfiler(model, limit="1GiB", trace=trace)
     with pytest.raises(torch.OutOfMemoryError), profiler:
         for step in range(2):
+            model(torch.ones(512))  # a graph from outside the region
             with profiler.region("student"), torch.set_grad_enabled(graph):
                 scores = [model(torch.ones(512, 512)) for _ in range(1 + 2 * step)]
                 torch.empty(2**30 * step)
