@@ -1,7 +1,6 @@
 """What to change after running out of memory."""
 
 import math
-from collections import Counter
 
 from minitrain.profiler.analysis.finding import OWN_PHASES, notable
 from minitrain.profiler.analysis.savings import has_no_graph, savings_of
@@ -19,10 +18,7 @@ _CHANGES = {
     "fsdp": (" with torchrun and engine.parallel=fsdp", " with FSDP"),
     "estimate": ("; minitrain estimate has the settings, and what each saves", ""),
 }
-_LOADED = (
-    "lower data.batch_size or engine.gradient_accumulation, since a step loads all its "
-    "micro-batches first, or use smaller samples"
-)
+_LOADED = "engine.gradient_accumulation, since a step loads all its micro-batches first"
 _UNDER_FSDP = {  # what it adds to the activations, by phase
     "forward": "Under FSDP, these include the buffers of gathered weights, which no batch size "
     "changes: keep each sharded item small.",
@@ -52,12 +48,14 @@ def _fixes(failure: Failure, rank: Rank, savings: set[str]) -> dict[str, str]:
         weights = f"keep frozen weights in fewer bits, as bf16 or quantized, {spread}"
     elif sizes.get("parameters", 0) > (rank.start.limit_bytes or math.inf):
         weights = f"they alone are over the limit, so keep them in fewer bits, {spread}"
-    # On a GPU, the micro-batches wait on the host.
-    loaded = _LOADED if rank.start.has_engine and rank.start.device == "cpu" else smaller
+    loaded = smaller
+    if rank.start.has_engine and rank.start.device == "cpu":  # a GPU's wait on the host
+        product = "data.batch_size times " * bool(words["batch"])
+        loaded = f"lower {product}{_LOADED}, or use smaller samples"
     fixes = {
         "activations": less_kept + smaller + words["estimate"],
         "request": smaller,  # one that grows with the batch
-        "inputs": loaded if words["batch"] else smaller,
+        "inputs": loaded,
         "temporaries": "look at the line that failed, and run any model that needs no backward "
         "under torch.no_grad()",
         "retained": "look for what your code keeps from set-up or from earlier steps; an earlier "
@@ -81,18 +79,6 @@ def _fixes(failure: Failure, rank: Rank, savings: set[str]) -> dict[str, str]:
         fixes |= dict.fromkeys(("request", "inputs"), smaller)
         fixes["activations"] = f"{smaller}, or gather fewer outputs"
     return fixes
-
-
-def _fusing(failure: Failure) -> str:
-    text = "If the optimizer has fused=True, that saves its temporaries."
-    if failure.step:
-        return text
-    sizes = Counter(failure.categories)
-    if sizes["temporaries"] and not sizes["optimizer_state"]:
-        text += " But these may be state that it has yet to store, such as SGD's first momentum."
-    # Adam makes two tensors for each gradient before it has any temporary to speak of.
-    making_state = 0 < sizes["optimizer_state"] < 2 * sizes["gradients"]
-    return "" if making_state and not notable(sizes["temporaries"], sizes["gradients"]) else text
 
 
 def failure_advice(failure: Failure, rank: Rank) -> str | None:
@@ -121,6 +107,9 @@ def failure_advice(failure: Failure, rank: Rank) -> str | None:
     sharded = largest == "activations" and "fsdp" in savings
     sharded &= failure.phase == "backward" or not traced  # a trace tells gathered weights apart
     under_fsdp = _UNDER_FSDP.get(failure.phase, "") * sharded
+    fused = "If the optimizer has fused=True, that saves its temporaries."
+    if not failure.step and sizes.get("temporaries") and not sizes.get("optimizer_state"):
+        fused += " But these may be state that it has yet to store, such as SGD's first momentum."
     unfused = failure.phase == "optimizer" and "fused" not in savings
-    parts = _fusing(failure) * unfused, fix, under_fsdp, trace * unnamed
+    parts = fused * unfused, fix, under_fsdp, trace * unnamed
     return " ".join(filter(None, parts)) or None

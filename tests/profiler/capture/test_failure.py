@@ -806,11 +806,9 @@ def test_a_failure_behind_a_compiled_model_is_not_given_to_its_first_layer():
 @pytest.mark.parametrize(
     ("step", "phase", "sizes", "words", "absent"),
     [
-        (1, "forward", {"inputs": 5}, "lower data.batch_size or engine.grad", "raise"),
+        (1, "forward", {"inputs": 5}, "lower data.batch_size times engine.grad", "raise"),
         (0, "forward", {"parameters": 101}, "alone are over the limit", "freeze"),
         (3, "backward", {"gradients": 5}, "freeze layers, or spread", "less state"),
-        (0, "optimizer", {"gradients": 5, "optimizer_state": 9}, "less state", "fused"),
-        (0, "optimizer", {"gradients": 5, "optimizer_state": 10}, "fused", "batch"),
     ],
 )
 def test_advice_that_cannot_help_is_left_out(step, phase, sizes, words, absent):
