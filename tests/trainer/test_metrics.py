@@ -85,7 +85,8 @@ def test_the_charted_rate_is_the_one_used_under_two_schedules_and_ends_with_them
     trainer, data = trainer_of(lr=1), [blobs()[:]] * 3
     optimizer = trainer.engine.optimizer
     both = lr_scheduler.ExponentialLR(optimizer, 0.5), lr_scheduler.ReduceLROnPlateau(optimizer)
-    trainer.fit(data, hooks=[*map(LRSchedulerHook, both), TensorBoardHook()])
+    silent = type("Silent", (LRSchedulerHook,), {"after_train_iter": lambda *_: None})(both[1])
+    trainer.fit(data, hooks=[silent, *map(LRSchedulerHook, both), TensorBoardHook()])
     trainer.fit(data, hooks=[TensorBoardHook()])
     assert scalars("run", "train/lr") == [1, 0.5, 0.25]
 

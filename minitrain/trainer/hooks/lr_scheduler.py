@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import warnings
 from typing import TYPE_CHECKING, Any
@@ -42,8 +43,9 @@ class LRSchedulerHook(BaseHook):
 
     def after_hook_is_attached(self, trainer: Trainer) -> None:
         self._was_in_charge |= self._is_in_charge(trainer)  # or in an earlier `fit`
-        alike = (hook for hook in trainer.hooks if isinstance(hook, LRSchedulerHook))
-        self._publishes = next(alike, self) is self
+        earlier = itertools.takewhile(lambda hook: hook is not self, trainer.hooks)
+        methods = (getattr(type(hook), "after_train_iter", None) for hook in earlier)
+        self._publishes = LRSchedulerHook.after_train_iter not in methods
 
     def _is_in_charge(self, trainer: Trainer) -> bool:
         """Of the engine's optimizer, or of one that shares its groups, as a wrapper does."""
