@@ -32,11 +32,12 @@ from minitrain.trainer.hooks import (
 from minitrain.trainer.position import Position, token_of
 
 
-def _is_labelled(batch: Any) -> bool:
-    """Whether a loader's list is named inputs and a label, which need not be a tensor."""
-    if type(batch) is not list or len(batch) != 2 or not isinstance(batch[0], Mapping):
+def _is_list_of_batches(data: Any) -> bool:
+    if not isinstance(data, list) or any(isinstance(item, torch.Tensor) for item in data):
         return False
-    return not isinstance(batch[1], Mapping) or batch[0].keys() != batch[1].keys()
+    if len(data) == 2 and isinstance(data[0], Mapping):  # it may be named inputs, and a label
+        return isinstance(data[1], Mapping) and not data[0].keys().isdisjoint(data[1])
+    return True
 
 
 class Trainer:
@@ -176,10 +177,10 @@ class Trainer:
                 "Make tensors first, as with torch.from_numpy."
             )
         if not isinstance(data, torch.Tensor | tuple | list) and not hasattr(data, "keys"):
-            return [self.predict(tuple(own) if _is_labelled(own) else own) for own in data]
+            return [self.predict(batch) for batch in data]
         if isinstance(data, torch.Tensor) or (isinstance(data, tuple | list) and len(data) == 1):
             data = (data if isinstance(data, torch.Tensor) else data[0], None)
-        if isinstance(data, list) and not any(isinstance(item, torch.Tensor) for item in data):
+        if _is_list_of_batches(data):
             return [self.predict(batch) for batch in data]
         args, kwargs, _ = split(self.engine._to_device(data))
         with self._evaluating(), torch.no_grad():

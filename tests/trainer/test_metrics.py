@@ -101,5 +101,6 @@ def test_a_step_with_no_label_that_counts_has_no_point_on_the_chart():
 @pytest.mark.parametrize("label", ["cat.png", {"area": 1}])
 def test_predict_takes_named_inputs_with_labels_that_are_no_tensor(label):
     trainer, inputs = trainer_of(), torch.randn(6, 8)
-    outputs = trainer.predict(DataLoader([({"input": row}, label) for row in inputs], 4))
-    torch.testing.assert_close(torch.cat(outputs), trainer.engine.model(inputs))
+    loader = DataLoader([({"input": row}, label) for row in inputs], 4)
+    for data in (loader, list(loader), [named for named, _ in loader]):
+        torch.testing.assert_close(torch.cat(trainer.predict(data)), trainer.engine.model(inputs))
