@@ -6,8 +6,8 @@ import os
 import shlex
 import signal
 import sys
-import threading
-from typing import TYPE_CHECKING, Any
+import warnings
+from typing import TYPE_CHECKING
 
 from minitrain.engine import parallel
 from minitrain.errors import UsageError
@@ -17,6 +17,7 @@ from minitrain.trainer import checkpoint
 from minitrain.trainer.hooks.base import BaseHook
 from minitrain.trainer.hooks.mem_trace import MemTraceHook
 from minitrain.trainer.hooks.tensorboard import TensorBoardHook
+from minitrain.trainer.signals import StopSignals
 
 if TYPE_CHECKING:
     from minitrain.trainer.trainer import Trainer
@@ -42,23 +43,20 @@ class CheckpointHook(BaseHook):
         if every < 1 or keep < 1:
             raise ValueError("every and keep must be 1 or more.")
         self.every, self.keep = every, int(keep)
-        self._signal = self._saved_step = 0
+        self._saved_step = 0
         self._unchecked = True
         self._unfinished = False  # training has gone on, and no step was known to be its last
-        self._handlers: dict[int, Any] = {}
+        self._signals = StopSignals()
 
     def before_train(self, trainer: Trainer) -> None:
         _folder_of(trainer)
-        self._signal, self._saved_step, self._unfinished = 0, trainer.states["step"], False
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                self._handlers[number] = signal.signal(number, self._on_signal)
-
-    def _on_signal(self, number: int, _frame: object) -> None:
-        # torchrun passes on a Ctrl-C that the ranks have had already.
-        if self._signal == number == signal.SIGINT and parallel.world_size() == 1:
-            raise KeyboardInterrupt
-        self._signal = number
+        self._saved_step, self._unfinished = trainer.states["step"], False
+        if sum(isinstance(hook, CheckpointHook) for hook in trainer.hooks) > 1:
+            warnings.warn(
+                "Two CheckpointHooks save into one folder, so the lower `keep` applies to both.",
+                stacklevel=1,
+            )
+        self._signals.catch()
 
     def between_steps(self, trainer: Trainer) -> None:
         step, folder = trainer.states["step"], _folder_of(trainer)
@@ -77,11 +75,11 @@ class CheckpointHook(BaseHook):
         if self._unfinished:
             self._saved_step = -1  # an early stop may have set other weights since this step's save
         self._save_or_stop(trainer, due=True)  # a signal may have come in the last evaluation
-        self._restore_handlers()
+        self._signals.release()
 
     def _save_or_stop(self, trainer: Trainer, due: bool) -> None:
         # A signal may reach one rank a step before another, or one rank alone.
-        asked = [self._signal == signal.SIGINT, self._signal == signal.SIGTERM]
+        asked = [self._signals.number == own for own in (signal.SIGINT, signal.SIGTERM)]
         interrupted, terminated = parallel.sum_over_ranks(asked, trainer.engine.device)
         if interrupted or terminated or due:
             self._save(trainer)
@@ -92,11 +90,7 @@ class CheckpointHook(BaseHook):
             raise KeyboardInterrupt if interrupted else SystemExit(128 + signal.SIGTERM)
 
     def on_exception(self, trainer: Trainer, error: BaseException) -> None:
-        self._restore_handlers()
-
-    def _restore_handlers(self) -> None:
-        while self._handlers:
-            signal.signal(*self._handlers.popitem())
+        self._signals.release()
 
     def _save(self, trainer: Trainer) -> None:
         if trainer.states["step"] != self._saved_step:

@@ -1,0 +1,44 @@
+"""A trainer that is stopped, and that goes on, beside the user's own processes and retries."""
+
+import multiprocessing
+import signal
+import time
+
+import pytest
+import torch
+from torch import nn
+
+from minitrain.engine import Engine
+from minitrain.trainer import Trainer
+from minitrain.trainer.hooks import BaseHook, CheckpointHook
+
+BATCHES = [(torch.full([1], float(number)), torch.ones(1)) for number in range(10)]
+
+
+def trainer_of(*hooks, log_dir="run"):
+    model = nn.Linear(1, 1)
+    engine = Engine(model, torch.optim.SGD(model.parameters(), 0), nn.MSELoss())
+    return Trainer(engine, hooks, log_dir)
+
+
+def test_a_process_that_a_hook_forks_can_be_terminated_at_once():
+    codes = []
+
+    class Forks(BaseHook):
+        def between_steps(self, trainer):
+            child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[20])
+            child.start()
+            child.terminate()
+            child.join()
+            codes.append(child.exitcode)
+
+    trainer_of(Forks(), CheckpointHook()).fit(BATCHES[:3])
+    assert codes == [-signal.SIGTERM] * 3
+    assert signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [])
+
+
+def test_two_checkpoint_hooks_get_a_warning_and_give_ctrl_c_back():
+    before = signal.getsignal(signal.SIGINT)
+    with pytest.warns(UserWarning, match="lower `keep`"):
+        trainer_of(CheckpointHook(2), CheckpointHook(5, keep=9)).fit(BATCHES[:2])
+    assert signal.getsignal(signal.SIGINT) is before
