@@ -112,8 +112,10 @@ class Trainer:
             self._position = Position()
         self._unfinished = token
         epochs = 1 if epochs is None and max_steps is None else epochs
-        last_step = self._last_step = None if max_steps is None else states["step"] + max_steps
-        last_epoch = None if epochs is None else states["epoch"] + epochs
+        resume = resume or None  # as from a variable that is not set
+        step, epoch = (0, 0) if resume else (states["step"], states["epoch"])
+        last_step = self._last_step = None if max_steps is None else step + max_steps
+        last_epoch = None if epochs is None else epoch + epochs
         self.should_stop = False
         leftovers.collect()  # a loop's variables had the last trial's while this engine was built
         self._first_group_setup = group_setup(self.engine.optimizer)  # for checkpoints

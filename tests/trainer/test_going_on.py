@@ -42,3 +42,33 @@ def test_two_checkpoint_hooks_get_a_warning_and_give_ctrl_c_back():
     with pytest.warns(UserWarning, match="lower `keep`"):
         trainer_of(CheckpointHook(2), CheckpointHook(5, keep=9)).fit(BATCHES[:2])
     assert signal.getsignal(signal.SIGINT) is before
+
+
+class FailsOnce(BaseHook):
+    def __init__(self, step):
+        super().__init__()
+        self.step, self.seen = step, []
+
+    def before_train_iter(self, trainer):
+        if trainer.states["step"] == self.step:
+            self.step = None
+            raise ConnectionError
+
+    def after_batch(self, trainer, output, label, loss):
+        self.seen.append(output.item())
+
+
+@pytest.mark.parametrize("limit", [{"max_steps": 20}, {"epochs": 2}])
+def test_a_resume_on_the_same_trainer_keeps_to_its_limit(limit):
+    trainer = trainer_of(FailsOnce(17), CheckpointHook(15))
+    with pytest.raises(ConnectionError):
+        trainer.fit(BATCHES, **limit)
+    trainer.fit(BATCHES, resume="run", **limit)
+    assert trainer.states["step"] == 20
+
+
+def test_an_empty_resume_takes_over_no_other_run():
+    trainer_of(CheckpointHook(), log_dir="old").fit(BATCHES[:2])
+    trainer = trainer_of(log_dir="new")
+    trainer.fit(BATCHES[:3], resume="")
+    assert (trainer.log_dir.name, trainer.states["step"]) == ("new", 3)
