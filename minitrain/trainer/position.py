@@ -63,6 +63,7 @@ class Position:
     first_state: dict[str, Any] | None = None  # of the generators, when the epoch began
     saved_state: dict[str, Any] | None = None  # of the generators, in the checkpoint resumed from
     stride: int = 0  # samples in one batch of each rank, where the loader can tell
+    has_read: bool = False  # in this process, so an iterator is at this position already
 
     def advance(self, batches: int, samples: int) -> None:
         """`samples` is read off the tensors' shapes, which for graphs gives the nodes."""
@@ -97,6 +98,9 @@ class Position:
         """Read up to this position, from the random state that the epoch was shuffled with."""
         if hasattr(sampler := getattr(loader, "sampler", None), "set_epoch"):
             sampler.set_epoch(epoch)  # type: ignore[union-attr]
+        again, self.has_read = self.has_read, True
+        if again and isinstance(loader, Iterator):
+            return loader
         if not self.batches or self.first_state is None:
             self.first_state = _order_state(loader)
             return iter(loader)

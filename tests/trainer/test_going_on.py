@@ -72,3 +72,12 @@ def test_an_empty_resume_takes_over_no_other_run():
     trainer = trainer_of(log_dir="new")
     trainer.fit(BATCHES[:3], resume="")
     assert (trainer.log_dir.name, trainer.states["step"]) == ("new", 3)
+
+
+def test_going_on_in_a_generator_loses_only_the_failed_steps_batch():
+    trainer, batches = trainer_of(hook := FailsOnce(4)), (batch for batch in BATCHES)
+    trainer.engine.model.load_state_dict({"weight": torch.ones(1, 1), "bias": torch.zeros(1)})
+    with pytest.raises(ConnectionError):
+        trainer.fit(batches)
+    trainer.fit(batches)
+    assert hook.seen == [0, 1, 2, 3, 5, 6, 7, 8, 9]
