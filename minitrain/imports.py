@@ -46,7 +46,7 @@ def _import_file(path: Path, document: Document, key: Key) -> ModuleType:
         raise document.error(key, f": {path} does not exist. Paths are relative to the config.")
     if path.stem in sys.modules:
         other = getattr(sys.modules[path.stem], "__file__", None)
-        if other == str(path):
+        if other and Path(other).resolve() == path:
             return sys.modules[path.stem]
         if other is None or not is_own_code(other):
             raise document.error(key, f": a library is named {path.stem} too. Rename the file.")

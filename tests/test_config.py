@@ -375,3 +375,13 @@ def test_a_module_is_found_behind_a_function_of_its_name():
     write("shadowing/net.py", "from torch.nn import Linear as Net\ndef net(): ...")
     own = ["imports=[shadowing]", "model.type=shadowing.net.Net"]
     assert main(["train", write("c.yaml", TOY), *own]) == 0
+
+
+def test_a_file_that_its_neighbour_has_imported_is_not_run_again():
+    for folder in ("configs", "src"):
+        Path(folder).mkdir()
+    write("src/first_of_two.py", "import second_of_two")
+    write("src/second_of_two.py", "with open('ran', 'a') as file: file.write('once')")
+    imports = "imports=[../src/first_of_two.py, ../src/second_of_two.py]"
+    isolated("-m", "minitrain", "train", write("configs/c.yaml", TOY), imports)
+    assert Path("ran").read_text() == "once"
