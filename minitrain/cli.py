@@ -5,6 +5,7 @@ import contextlib
 import io
 import json
 import os
+import select
 import shlex
 import sys
 import warnings
@@ -191,6 +192,14 @@ def _format_warning(message: Any, category: type[Warning], filename: str, *rest:
 _PYTHONS_FORMAT = warnings.formatwarning
 
 
+def _output_is_closed() -> bool:
+    """As when it is piped into `head`."""
+    poll = select.poll()
+    for stream in (1, 2):
+        poll.register(stream, select.POLLERR)
+    return bool(poll.poll(0))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     warnings.formatwarning = _format_warning  # type: ignore[assignment]
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
@@ -209,6 +218,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("minitrain: interrupted", file=sys.stderr)
         return 130
-    except BrokenPipeError:  # piped into `head`
+    except BrokenPipeError:
+        if not _output_is_closed():
+            raise  # a pipe of the user's own
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

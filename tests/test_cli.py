@@ -166,3 +166,16 @@ def test_a_name_that_the_terminal_cannot_encode_is_spelt_out():
     main(["train", write("toy.yaml", TOY), "log_dir=\u6a21\u578b"])
     shown = python("-m", "minitrain", "show", "\u6a21\u578b", PYTHONIOENCODING="cp1252")
     assert shown.stdout.startswith(r"\u6a21\u578b: finished")
+
+
+def test_a_broken_pipe_is_quiet_only_if_it_is_the_output():
+    train()
+    ours, theirs = os.pipe()
+    os.close(ours)
+    command = [sys.executable, "-u", "-m", "minitrain", "show", "runs/toy", "--json"]
+    shown = subprocess.run(command, stdout=theirs, stderr=subprocess.PIPE, env=environment())
+    assert (shown.returncode, shown.stderr) == (141, b"")
+    write("piping.py", f"import os; os.write({theirs}, b'frame')")
+    with pytest.raises(BrokenPipeError):
+        main(["train", "toy.yaml", "imports=[piping.py]"])
+    os.close(theirs)
