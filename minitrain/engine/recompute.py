@@ -1,6 +1,7 @@
 """Activation checkpointing by class name, leaving module names and state-dict keys as they are."""
 
 import functools
+import inspect
 import itertools
 import warnings
 from collections.abc import Callable, Sequence
@@ -18,6 +19,8 @@ from minitrain.errors import UsageError, did_you_mean
 
 _Tensors = dict[tuple[nn.Module, str], Tensor]  # by owner and name
 _ESTIMATORS = {"_SpectralNorm", "ObserverBase", "FakeQuantizeBase"}
+# `checkpoint` would take a forward's argument of such a name for its own.
+_TORCHS_KEYWORDS = (*inspect.signature(checkpoint).parameters, "preserve_rng_state")
 
 
 def _buffers(module: nn.Module, of: Callable[[nn.Module], bool]) -> _Tensors:
@@ -94,7 +97,9 @@ def _around(
     estimates = _buffers(module, _refines_an_estimate) if refines else {}
     copies = {key: buffer.clone() for key, buffer in estimates.items()}
     plain = torch.compiler.is_dynamo_compiling() or not torch.is_grad_enabled()
-    run = functools.partial(_run, module, forward, copies, {} if plain else _lent_weights(module))
+    lent = {} if plain else _lent_weights(module)
+    bound = {name: kwargs.pop(name) for name in _TORCHS_KEYWORDS if name in kwargs}
+    run = functools.partial(_run, module, forward, copies, lent, **bound)
     if plain:
         return checkpoint(run, *args, use_reentrant=False, **kwargs)
     return checkpointed(module, run, args, kwargs, _starts_in_place(module))

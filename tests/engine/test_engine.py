@@ -745,3 +745,16 @@ def test_the_weights_outlast_any_number_of_overflows(device):
     same_weights(model, twin)
     engine.step((torch.ones(2, 4), torch.ones(2, 1)))
     assert all(weight.isfinite().all() for weight in model.parameters())
+
+
+@pytest.mark.parametrize("name", ["debug", "early_stop", "function", "preserve_rng_state"])
+def test_a_recomputed_block_gets_a_keyword_that_torchs_checkpoint_has_too(name):
+    class Scaled(nn.Linear):
+        def forward(self, x, **options):
+            return super().forward(x).square() * options[name]
+
+    model, inputs = Scaled(4, 1), torch.ones(4)
+    (expected,) = torch.autograd.grad(model(inputs, **{name: 3}), model.weight)
+    engine = Engine(nn.Sequential(model), sgd(model), activation_checkpointing=["Scaled"])
+    engine.model[0](inputs, **{name: 3}).backward()
+    torch.testing.assert_close(model.weight.grad, expected)
