@@ -28,7 +28,9 @@ class StopSignals:
     def catch(self) -> None:
         self.number = 0
         if threading.current_thread() is threading.main_thread():
-            self._earlier = {n: signal.signal(n, self) for n in (signal.SIGINT, signal.SIGTERM)}
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if (handler := signal.signal(number, self)) is not self:  # a hook may put it back
+                    self._earlier[number] = handler or signal.SIG_DFL
             self._catching = True
 
     def release(self) -> None:
