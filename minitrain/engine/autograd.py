@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-# torch frees a node that Python has seen by recursion, and 60,000 in a row overflow the stack.
+# torch frees a node that Python has seen by recursion, and 30,000 in a row can overflow the stack.
 MOST_NODES = 20_000
 HOOK_TABLES: tuple[str, ...] = ("_backward_hooks", "_post_accumulate_grad_hooks")  # of a tensor
 

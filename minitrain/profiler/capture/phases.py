@@ -24,6 +24,7 @@ from minitrain.profiler.capture.tracing.tracer import Tracer
 from minitrain.profiler.run.records import EvalGraph, Phases, Step
 
 _NO_FORWARD = ("_forward_unimplemented", "LightningModule.forward")  # as of a ModuleDict
+_MOST_EVAL_CALLS = autograd.MOST_NODES // 4  # their graphs may form one chain, as a cell's do
 
 
 def _hook_optimizers(hooks: dict[int, Any], hook: Callable[..., None]) -> Callable[[], Any]:
@@ -80,6 +81,7 @@ class PhaseLog:
         self._depth = 0  # of calls to the modules that are observed
         self._parts: list[Callable[[], None]] = []  # each stops observing one
         self._parts_final = False
+        self._eval_calls = 0  # with gradients on, since the latest backward
         self._regions: list[str] = []
         self._region_node = 0  # the next node's number, when the latest one began
         self._ended: Phases = {}  # of the step before this one
@@ -183,8 +185,9 @@ class PhaseLog:
         tensors: dict[int, torch.Tensor] = {}
         size, largest = 0, None
         for tensor in tensors_in(batch):
-            # A tensor with a history is the model's own result, fed back in.
-            if id(tensor) not in tensors and tensor.grad_fn is None:
+            # A tensor with a history is the model's own result, fed back in. Its `grad_fn` is
+            # not asked for: see `MOST_NODES`.
+            if id(tensor) not in tensors and tensor.is_leaf:
                 tensors[id(tensor)] = tensor
                 self._census.count(tensor)  # from a worker or NumPy, it never met the allocator
                 if tensor.layout is torch.strided and not tensor.is_nested:
@@ -220,7 +223,9 @@ class PhaseLog:
         if (first := autograd.next_node_number()) not in self.step.first_nodes[-1:]:
             self.step.first_nodes.append(first)
         if not training and torch.is_grad_enabled() and not is_wanted((args, kwargs)):
-            self.step.graphs.begin((args, kwargs), self._live())
+            self._eval_calls += 1
+            if self._eval_calls <= _MOST_EVAL_CALLS:
+                self.step.graphs.begin((args, kwargs), self._live())
 
     @guarded
     def leave(self, module: nn.Module, output: Any) -> None:
@@ -263,7 +268,7 @@ class PhaseLog:
             # The loop never calls the model, but `model.encode(x)`. By now it has all its parts.
             self._parts_final = True
             self._observe_parts()
-        self.step.trained = True
+        self.step.trained, self._eval_calls = True, 0
         if self.tracer is not None:
             self.tracer.note_weights()
         self._switch("backward")
