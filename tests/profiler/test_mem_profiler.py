@@ -813,3 +813,13 @@ def test_a_copy_that_outlives_its_temporary_run_says_so():
     gc.collect()
     with pytest.raises(ValueError, match="Give that one a log_dir"):
         returned.show()
+
+
+@pytest.mark.filterwarnings("error:The profiler hit")
+def test_a_model_can_be_exported_with_dynamic_shapes_in_a_traced_step():
+    model, inputs = mlp(), torch.randn(4, 64)
+    with MemProfiler(model) as profiler:
+        shapes = ({0: torch.export.Dim("batch")},)
+        program = torch.export.export(model, (inputs,), dynamic_shapes=shapes)
+        profiler.step()
+    torch.testing.assert_close(program.module()(inputs[:3]), model(inputs[:3]))

@@ -13,9 +13,9 @@ from minitrain.profiler.run.records import EvalGraph
 
 
 def is_wanted(inputs: Any) -> bool:
-    """An export, or gradients with respect to an input, as for saliency or an attack."""
+    """Gradients with respect to an input, as for saliency or an attack."""
     asked = (t.requires_grad and t.is_leaf for t in tensors_in(inputs) if type(t) is torch.Tensor)
-    return torch.compiler.is_exporting() or any(asked)
+    return any(asked)
 
 
 class EvalGraphs:

@@ -203,7 +203,9 @@ class PhaseLog:
     @guarded
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._depth += 1
-        if self._depth > 1 or autograd.running_backward() is not None or torch.jit.is_tracing():
+        if self._depth > 1 or autograd.running_backward() is not None:
+            return
+        if torch.jit.is_tracing() or torch.compiler.is_exporting():  # its sizes may be symbols
             return
         training = _is_training(module)
         if not self.step.trained:
