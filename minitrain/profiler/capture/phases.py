@@ -207,7 +207,7 @@ class PhaseLog:
             return
         if torch.jit.is_tracing() or torch.compiler.is_exporting():  # its sizes may be symbols
             return
-        training = _is_training(module)
+        training, self.failed_in = _is_training(module), None  # a later error may get its id
         if not self.step.trained:
             self.step.began_in_eval |= not (training or _is_training(self._census.model))
             self.on_call(training)

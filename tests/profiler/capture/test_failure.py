@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import itertools
 import re
@@ -821,3 +822,13 @@ def test_an_untraced_forward_under_fsdp_is_told_of_gathered_weights():
     rank = Rank(0, Start("cpu", 2, "", 0, 0, savings=["fsdp"]), "out_of_memory", [])
     failure = Failure(1, "train", "forward", "", True, categories={"activations": 5})
     assert "gathered weights" in failure_advice(failure, rank)
+
+
+def test_an_error_that_was_caught_in_a_region_gives_no_phase_to_a_later_one():
+    model, error = nn.Linear(4, 4), ValueError()  # one object, as if two had the same id
+    with pytest.raises(ValueError), MemProfiler(model) as profiler:
+        with contextlib.suppress(ValueError), profiler.region("load"):
+            raise error
+        model(torch.ones(4))
+        raise error
+    assert report(profiler)["failure"]["phase"] == "forward"
