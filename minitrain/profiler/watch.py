@@ -126,10 +126,11 @@ class Watch:
 
     def _plan_for(self, growth: TensorGrowth, step: Step, explained: bool) -> bool:
         """Plan the traces that would name its holder. Returns whether it did."""
-        if any(mode == step.mode for mode, _ in self._planned):
+        rise = _next_rise(growth.timing, step)
+        soon = rise + growth.timing.interval  # a recurring peak's may be planned far ahead
+        if any(mode == step.mode and number <= soon for mode, number in self._planned):
             return False
         fresh = any(t.mode == step.mode and shows(growth, t.step) for t in self._seen)
-        rise = _next_rise(growth.timing, step)
         if growth.in_climbs:
             if not fresh:  # what was released is still short there, which tells it apart
                 released = self._trends[step.mode].released

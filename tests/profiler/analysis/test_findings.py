@@ -224,6 +224,15 @@ def test_a_leak_that_starts_late_is_traced_when_it_starts():
     assert "Planted.seen" in result["findings"][0]["message"] and len(result["traced"]) == 3
 
 
+def test_a_trace_that_is_planned_far_ahead_does_not_hold_up_a_leaks():
+    def action(hook):
+        torch.empty(MIB * (hook.step in (5, 35)))  # the next would be at step 65
+        if hook.step >= 40:
+            hook.seen.append(torch.ones(256))
+
+    assert "Planted.seen" in only(fit(action, steps=55), "leak")["message"]
+
+
 def test_with_no_trace_a_leak_says_how_to_get_its_line():
     finding = only(fit(keeps_a_view, trace=[]), "leak")
     assert finding["source"] is None and "profiler.trace=[11]" in finding["message"]
