@@ -600,6 +600,16 @@ def test_a_long_set_up_is_traced_only_on_request(trace, monkeypatch):
     assert result["trace"]["categories"]["inputs"] == 512 * 64 * 4
 
 
+@pytest.mark.filterwarnings("ignore:Per-step tensor figures")
+def test_a_long_set_up_is_not_traced_without_counters_either(monkeypatch):
+    monkeypatch.setattr(tracer, "MAX_SET_UP_ALLOCATIONS", 100)
+    with MemProfiler(nn.Linear(1, 1, device="meta")):  # which has no counters
+        assert torch.autograd._profiler_enabled()
+        for _ in range(3000):
+            torch.empty(7)
+        assert not torch.autograd._profiler_enabled()
+
+
 def test_a_trace_that_is_cut_short_between_lines_leaves_variables_alone(monkeypatch):
     monkeypatch.setattr(tracer, "MAX_LINES", 100)
     with MemProfiler(nn.Identity(), trace=[0]) as profiler:

@@ -147,7 +147,8 @@ class Tracer:
         reading = self._meter.read(reset_peak=False)
         allocations = reading.allocations - self._first_allocation if reading else 0
         too_large = allocations > MAX_ALLOCATIONS or lines > MAX_LINES
-        is_long = lines > MAX_LINES or (self.in_set_up and allocations > MAX_SET_UP_ALLOCATIONS)
+        made = allocations if reading else lines  # without counters, lines must stand for them
+        is_long = lines > MAX_LINES or (self.in_set_up and made > MAX_SET_UP_ALLOCATIONS)
         if is_long and self.on_long_start and not self._calls:
             self.on_long_start()
         # torch cannot stop inside backward.
