@@ -230,7 +230,8 @@ def test_a_trace_that_is_planned_far_ahead_does_not_hold_up_a_leaks():
         if hook.step >= 40:
             hook.seen.append(torch.ones(256))
 
-    assert "Planted.seen" in only(fit(action, steps=55), "leak")["message"]
+    result = fit(action, steps=55)
+    assert kinds(result) == ["leak", "spike"] and "Planted.seen" in result["findings"][0]["message"]
 
 
 def test_with_no_trace_a_leak_says_how_to_get_its_line():
