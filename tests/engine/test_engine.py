@@ -751,7 +751,7 @@ def test_the_weights_outlast_any_number_of_overflows(device):
 def test_a_recomputed_block_gets_a_keyword_that_torchs_checkpoint_has_too(name):
     class Scaled(nn.Linear):
         def forward(self, x, **options):
-            return super().forward(x).square() * options[name]
+            return (super().forward(x) * options[name]).square()
 
     model, inputs = Scaled(4, 1), torch.ones(4)
     (expected,) = torch.autograd.grad(model(inputs, **{name: 3}), model.weight)
