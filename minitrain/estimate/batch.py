@@ -10,7 +10,7 @@ import torch
 
 from minitrain.engine.nested import map_tensors, tensors_in
 from minitrain.estimate.errors import MEASURE, NeedsValues
-from minitrain.estimate.sample import Collate, Largest
+from minitrain.estimate.sample import Collate, Largest, batch_bytes
 
 Maker = Callable[[int], Any]
 _TRIED = (4, 16, 64, 256, 1024)  # batch sizes
@@ -48,16 +48,12 @@ def outgrown_at(make: Maker, largest: Largest, collate: Collate) -> int | None:
     """A size at which a real batch is larger than a made one. Only small ones are tried."""
     with contextlib.suppress(Exception):  # `make` or `collate` may refuse a size that no run has
         for size in (size for size in _TRIED if size <= (largest.size or size)):
-            real = _bytes(collate(largest.batch(size)))
-            if real > 1.02 * _bytes(make(size)):
+            real = batch_bytes(collate(largest.batch(size)))
+            if real > 1.02 * batch_bytes(make(size)):
                 return size
             if real > _SMALL:
                 break
     return None
-
-
-def _bytes(batch: Any) -> int:
-    return sum(tensor.nbytes for tensor in tensors_in(batch))
 
 
 def _grower(small: Any, larger: Any, count: int) -> Maker:

@@ -20,7 +20,7 @@ Collate = Callable[[list[Any]], Any]
 class Largest:
     """The largest sample, and then any that are longer in some dimension: padding follows them.
 
-    If none is, one with a shorter attention mask follows: a model may skip a mask that is full.
+    If none is, one with a shorter attention mask joins it: a model may skip a mask that is full.
     """
 
     dataset: Any  # kept, since its tensors count on the CPU
@@ -82,7 +82,9 @@ def find_largest(dataset: Any, collate: Collate) -> Largest:
         found = _with_turned(collate, found) if size and not longer else {first: largest} | longer
     index, shorter = two_longest[min(two_longest)]
     if len(found) == 1 and len(two_longest) == 2 and _pads(collate, [*found.values(), shorter]):
-        found[index] = shorter
+        # First if it is as large, as when all are padded alike, so that a batch of one has it.
+        alike = batch_bytes(collate([shorter] * 2)) == batch_bytes(collate([*found.values()] * 2))
+        found = {index: shorter} | found if alike else found | {index: shorter}
     kept = [] if size else list(found.values())
     return Largest(dataset, list(found), size, varies, kept, len(plain_sizes) > 1, shortens)
 
@@ -109,6 +111,10 @@ def _alone(collate: Collate, sample: Any) -> Any:
         return collate([sample])
     except Exception:  # mixup may insist on pairs
         return collate([sample, sample])
+
+
+def batch_bytes(batch: Any) -> int:
+    return sum(tensor.nbytes for tensor in tensors_in(batch))
 
 
 def _plain_size(batch: Any) -> int:

@@ -789,9 +789,10 @@ def with_mask(rows):
     return {"input_ids": tokens, "attention_mask": tokens.clone(), "labels": tokens}
 
 
-@pytest.mark.parametrize("padded", ["false", "true"])
-def test_a_padded_batch_has_its_attention_mask(padded, capsys):
-    data = [f"data.train={{type: {HERE}.sentences, padded: {padded}}}", "data.batch_size=4"]
+@pytest.mark.parametrize(("padded", "size"), [("false", 4), ("true", 4), ("true", 1)])
+def test_a_padded_batch_has_its_attention_mask(padded, size, capsys):
+    data = [f"data.train={{type: {HERE}.sentences, padded: {padded}}}", f"data.batch_size={size}"]
+    data += ["trainer.max_steps=8"] * (size == 1)
     arguments = [*MODELS["LlamaDecoderLayer"](), *data, f"data.collate_fn={HERE}.with_mask"]
     guess = estimate(capsys, *arguments, "device=cpu", "--no-what-if")
     assert guess["peak_bytes"] == pytest.approx(trained(*arguments, "device=cpu")[0], rel=0.02)
