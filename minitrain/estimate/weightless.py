@@ -46,6 +46,8 @@ def make_fake(root: nn.Module, mode: FakeFloats, device: torch.device) -> None:
                     new = _fake(old, mode, device)
                     is_weight = isinstance(old, nn.Parameter)
                     moved[old] = nn.Parameter(new, old.requires_grad) if is_weight else new
+                    for tag, value in vars(old).items():  # which may choose an optimizer's group
+                        vars(moved[old]).setdefault(tag, value)
                 setattr(module, name, moved[old])
         for name, value in list(vars(module).items()):
             if isinstance(value, Tensor):

@@ -1182,3 +1182,18 @@ def test_a_mean_counts_with_the_terms_that_its_storage_keeps(loss, capsys):
     real = getattr(nn, loss)()(torch.ones(128, 1024), torch.ones(128, 1024))
     made = [own["bytes"] for own in tensors if (own["op"] or "").endswith("_loss")]
     assert max(made) == real.untyped_storage().nbytes()
+
+
+def tagged():
+    model = nn.Sequential(nn.Linear(8, 4096), nn.Linear(4096, 2))
+    model[0].weight.slow = True
+    return model
+
+
+def only_tagged(params):
+    return torch.optim.Adam([weight for weight in params if getattr(weight, "slow", False)])
+
+
+def test_an_optimizer_finds_the_tags_on_the_weights(capsys):
+    found = toy_peak(capsys, f"model={HERE}.tagged", f"optimizer={HERE}.only_tagged")
+    assert found["trace"]["categories"]["optimizer_state"] == 2 * 8 * 4096 * 4 + 4
