@@ -52,7 +52,10 @@ def answer_for(
     try:
         if size is not None:  # a search needs a batch that can grow
             predictor.make_batch(len(predictor.largest.indices) + 1)
-        answer.config_bytes = predictor.peak().bytes
+        config_bytes = predictor.peak().bytes
+        # A larger batch's labels may be too many to keep their values.
+        answer.fit = None if size is None else FitSearch(predictor, size, True).by_estimate()
+        answer.config_bytes = config_bytes
     except Exception as error:  # a fault that real steps share comes back in them
         if not measured:
             raise
@@ -67,7 +70,6 @@ def answer_for(
 
     if size is not None:
         search = FitSearch(predictor, size, estimable)
-        answer.fit = search.by_estimate() if estimable else None
         if measured:
             answer.fit = search.by_measuring(run, answer.fit)
         assert answer.fit is not None

@@ -46,13 +46,12 @@ def print_answer(answer: Answer) -> None:
     elif answer.estimated_bytes is not None:
         out.line(f"Estimated peak {estimate} {where}.", "bold")
     limit = f" under a limit of {format_size(answer.limit_bytes)}" * bool(answer.limit_bytes)
+    over = answer.limit_bytes and (answer.estimated_bytes or 0) > answer.limit_bytes
     if answer.ran_out:
         out.line(f"The real steps ran out of memory {where}{limit}.", "bold red")
         if answer.failure is not None:
             out.line(failure_sentence(None, answer.failure, None))
-    elif (
-        answer.limit_bytes and (answer.estimated_bytes or 0) > answer.limit_bytes and not answer.fit
-    ):
+    elif over and not answer.fit and not answer.measured:
         out.line(f"It does not fit{limit}.", "bold red")
     if answer.peak is not None:
         which = "estimated " * answer.ran_out

@@ -60,7 +60,8 @@ class FitSearch:
 
         # Accumulating keeps the gradients through each forward, so each split is checked alone.
         effective = self._batch * accumulation
-        sizes = (size for size in range(min(batch, effective), 0, -1) if not effective % size)
+        top = effective if batch == samples else min(batch, effective)  # no batch can be larger
+        sizes = (size for size in range(top, 0, -1) if not effective % size)
         splits = ((size, effective // size) for size in sizes if self.trainable(size) == size)
         split = next(filter(fits, splits), None)
         if split is None and accumulation > 1 and effective <= most:  # the whole may still fit

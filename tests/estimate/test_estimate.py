@@ -18,9 +18,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from minitrain.cli import main
 from minitrain.engine import NonPipelineSchedule
+from minitrain.estimate.answer import Answer
 from minitrain.estimate.batch import batch_maker
 from minitrain.estimate.errors import NeedsValues
 from minitrain.estimate.fake import FakeFloats
+from minitrain.estimate.report import print_answer
 from minitrain.estimate.sample import find_largest
 from minitrain.estimate.search import largest_fitting
 from minitrain.estimate.weightless import make_fake, without_weights
@@ -1197,3 +1199,32 @@ def only_tagged(params):
 def test_an_optimizer_finds_the_tags_on_the_weights(capsys):
     found = toy_peak(capsys, f"model={HERE}.tagged", f"optimizer={HERE}.only_tagged")
     assert found["trace"]["categories"]["optimizer_state"] == 2 * 8 * 4096 * 4 + 4
+
+
+def test_a_batch_that_holds_the_whole_data_set_is_not_split(capsys):
+    larger = ["data.batch_size=128", "engine.gradient_accumulation=1", "--fit", "1GiB"]
+    split = toy_peak(capsys, "data.train.size=100", *larger)["same_effective_batch"]
+    assert split == {"batch_size": 128, "gradient_accumulation": 1}
+
+
+def test_steps_that_were_measured_to_fit_are_not_said_not_to(capsys):
+    print_answer(Answer("cpu", 1, None, 100, measured=True, measured_bytes=40, limit_bytes=80))
+    assert "not fit" not in capsys.readouterr().out
+    print_answer(Answer("cpu", 1, None, 100, limit_bytes=80))
+    assert "does not fit" in capsys.readouterr().out
+
+
+class PicksByLabel(nn.Linear):
+    def forward(self, x, labels):
+        return super().forward(x)[labels[:, 0] == 0].sum()
+
+
+def wide_labels():
+    return [{"x": torch.ones(8), "labels": torch.zeros(2**20, dtype=torch.long)}] * 8
+
+
+def test_a_fit_is_measured_if_only_a_larger_batch_needs_real_values(capsys):
+    own = [f"model.type={HERE}.PicksByLabel", f"data.train={HERE}.wide_labels", "criterion=null"]
+    own += ["data.batch_size=1", "engine.gradient_accumulation=1"]
+    assert toy_peak(capsys, *own)["peak_bytes"]
+    assert toy_peak(capsys, *own, "--fit", "1GiB", "--measure")["batch_size"] == 8
