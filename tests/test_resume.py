@@ -61,9 +61,7 @@ def test_a_run_that_another_job_is_writing_is_refused(stopped, capsys):
 
 def test_a_copy_of_it_resumes_and_charts_each_step_once(stopped):
     shutil.copytree(stopped, "run")
-    (events,) = Path("run").glob("events.*")
-    events.rename("run/events.out.tfevents.0")  # this process began before that job did
-    assert train("--resume", "run") == 0
+    assert train("--resume", "run") == 0  # in a process that began before that job did
     assert charted_steps() == [list(range(20))] * 2
 
 

@@ -4,6 +4,7 @@ import os
 import socket
 import time
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import google_crc32c
@@ -12,6 +13,18 @@ from minitrain.profiler.run.folder import RunFolder
 
 Point = tuple[int, float, dict[str, float]]  # step, Unix time, and values by tag
 _STARTED = int(time.time())
+_PREFIX = "events.out.tfevents."
+_times: dict[Path, int] = {}  # in this process's file names, where that is not `_STARTED`
+
+
+def _name_in(folder: Path, resumes: bool) -> str:
+    """TensorBoard reads files by name, and a notebook may be older than the job that it resumes."""
+    own = f".{socket.gethostname()}.{os.getpid()}"
+    for file in folder.glob(f"{_PREFIX}*") if resumes else ():
+        when = file.name.removeprefix(_PREFIX).partition(".")[0]
+        if when.isdecimal() and f"{own}." not in f"{file.name}.":  # nor this process's own writer
+            _times[folder] = max(_times.get(folder, _STARTED), int(when) + 1)
+    return f"{_PREFIX}{_times.get(folder, _STARTED)}{own}"
 
 
 class EventFile:
@@ -26,8 +39,8 @@ class EventFile:
         self._event, self._folder = Event(), folder
         self._tags: list[str] = []
         self._slots: list[Any] = []  # the values of `_event`, which is filled again and again
-        name = f"events.out.tfevents.{_STARTED}.{socket.gethostname()}.{os.getpid()}"
-        self._path = str((folder.rank_path if folder.rank else folder.path) / name)
+        parent = folder.rank_path if folder.rank else folder.path
+        self._path = str(parent / _name_in(parent, resumes=resumed_at is not None))
         events = []
         if not os.path.exists(self._path):
             events.append(Event(wall_time=time.time(), file_version="brain.Event:2"))
