@@ -186,3 +186,12 @@ def test_one_command_starts_a_run_and_resumes_it(capsys):
     train("log_dir=whole", "trainer.max_steps=6")
     same_weights(load_weights("run"), load_weights("whole"))
     assert "max_steps: 3" in Path("run/config.yaml").read_text()
+
+
+def test_without_profiles_the_newest_run_is_the_one_that_saved_last(capsys):
+    off = ["profiler.enabled=false", "trainer.max_steps=3"]
+    for name in ("main", "smoke"):
+        train(*off, f"log_dir=runs/{name}")
+    train(*off, "log_dir=runs/main", "trainer.max_steps=6", "--resume", "runs/main")
+    assert main(["export", "runs", "-o", "weights.pt"]) == 0
+    assert "Exporting runs/main/checkpoints/step-000006" in capsys.readouterr().err

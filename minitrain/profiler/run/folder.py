@@ -120,8 +120,10 @@ def logs_of(run: Path) -> list[Path]:
 
 
 def last_written(run: Path) -> float:
-    times = [0.0]
-    for file in logs_of(run):
+    times, files = [0.0], logs_of(run)
+    if len(files) == 1:  # the profiler was off
+        files.append(run / CHECKPOINTS)
+    for file in files:
         with contextlib.suppress(OSError):  # it has been deleted
             times.append(file.lstat().st_mtime)
     return max(times)
