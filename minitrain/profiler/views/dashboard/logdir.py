@@ -16,7 +16,7 @@ from minitrain.profiler.run.folder import find_runs, last_written, logs_of
 from minitrain.profiler.views.dashboard.data import RunData
 
 _RUNS_KEPT = 3  # the one on show, and both sides of a comparison
-_SILENCE_SECONDS = 15  # a killed run changes no file, so a silent one is looked at again
+_SILENCE_SECONDS = 15  # after which a run whose logs stand still is looked at again
 
 Choice = tuple[str, int | None, str | None]  # a run, a rank and a traced step
 
@@ -29,7 +29,8 @@ class _Reading:
 
     @property
     def statuses(self) -> list[str]:
-        return [] if isinstance(self.data, str) else [rank.status for rank in self.data.ranks]
+        ranks = [] if isinstance(self.data, str) else self.data.ranks
+        return [rank.status for rank in ranks] + ["incomplete" for own in ranks if own.incomplete]
 
 
 class Logdir:
@@ -88,7 +89,7 @@ class Logdir:
             raise UsageError(f"There is no run named {name} in the logdir. Choose another.")
         with self._lock:
             stamp, reading = _stamp(path), self._readings.pop(path, None)
-            if reading is None or reading.stamp != stamp or _may_have_died(reading):
+            if reading is None or reading.stamp != stamp or _is_in_doubt(reading):
                 reading = _Reading(stamp, time.monotonic(), _read(name, path))
             self._readings[path] = reading
             for old in list(self._readings)[:-_RUNS_KEPT]:
@@ -96,8 +97,10 @@ class Logdir:
             return reading
 
 
-def _may_have_died(reading: _Reading) -> bool:
-    return "running" in reading.statuses and time.monotonic() - reading.time > _SILENCE_SECONDS
+def _is_in_doubt(reading: _Reading) -> bool:
+    """A run may have been killed, or the traces of one that is being copied may have arrived."""
+    unsettled = "running" in reading.statuses or "incomplete" in reading.statuses
+    return unsettled and time.monotonic() - reading.time > _SILENCE_SECONDS
 
 
 def _read(name: str, path: Path) -> RunData | str:

@@ -86,6 +86,16 @@ def test_killed_run_is_noticed_though_no_file_changes(tmp_path, monkeypatch):
     assert "cut off" in get("overview", run="run")["data"]["cut_off"]
 
 
+def test_a_trace_that_is_copied_after_its_steps_is_noticed(tmp_path, monkeypatch):
+    get, trace = serve(tmp_path), runs.write(tmp_path / "run") / "rank-0/trace-train-0.json.gz"
+    aside = trace.rename(tmp_path / "aside")
+    version = get("version", run="run")
+    aside.rename(trace)
+    monkeypatch.setattr(logdir, "_SILENCE_SECONDS", 0)
+    assert get("version", run="run") != version
+    assert len(get("overview", run="run")["data"]["traces"]) == 1
+
+
 def test_a_thinned_run_has_the_same_steps_in_every_line(tmp_path):
     writer, draw = runs.start(tmp_path / "run"), random.Random(0).randrange
     sizes = [(MIB + draw(MIB), draw(MIB), draw(MIB)) for _ in range(9000)]
