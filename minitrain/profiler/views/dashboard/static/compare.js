@@ -4,6 +4,7 @@ import {
   bytes,
   card,
   category,
+  collator,
   fill,
   h,
   hint,
@@ -102,7 +103,8 @@ function side(title, choice, page, redraw) {
   async function settle() {
     const asked = choice;
     const { live } = page.source;
-    const names = [...new Set([...page.runs, asked.run])].sort(); // it may have been deleted
+    const names = [...new Set([...page.runs, asked.run])]; // it may have been deleted
+    names.sort(collator.compare);
     run.set(live ? names.map((name) => [name, name]) : [], asked.run);
     const overview = await page.source.overview(asked).catch((error) => {
       if (asked === choice) [rank, step].forEach((own) => own.set([]));

@@ -179,7 +179,7 @@ const breakable = (content) =>
     ? content.split(/(?<=[./])(?!py:)/).map((part) => [part, h("wbr")])
     : content;
 
-const collator = new Intl.Collator("en", { numeric: true }); // h.2 comes before h.10
+export const collator = new Intl.Collator("en", { numeric: true }); // h.2 comes before h.10
 
 function comparison(column, descending) {
   return (first, second) => {
