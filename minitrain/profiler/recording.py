@@ -60,8 +60,6 @@ class Recording:
         source.cache_clear()  # a notebook's cell has a new number each time that it runs
         self._census, self._meter = census, census.meter
         self._options, self._counts, self._first = options, counts, dict(counts)
-        # A warm-up is what marks a restart in the records, so one after a pause has a step of it.
-        self._steady = {mode: n + max(options.warmup, min(n, 1)) for mode, n in counts.items()}
         self.mode: str | None = None  # None: read it off the model
         self.latest: Step | None = None
         self.refusal: str | None = None  # of the open step, in words
@@ -205,7 +203,7 @@ class Recording:
             batch_shape=batch_shape,
             batch_bytes=batch_bytes or None,
             collected_bytes=seen.collected_bytes or None,
-            warmup=number < self._steady[mode] or None,
+            warmup=number < self._first[mode] + self._options.warmup or None,
             after_steps=trained if mode == "test" else None,
             eval_graph=seen.graphs.largest_unused(),
             used_graphs=seen.graphs.used_late or None,

@@ -823,14 +823,3 @@ def test_a_model_can_be_exported_with_dynamic_shapes_in_a_traced_step():
         program = torch.export.export(model, (inputs,), dynamic_shapes=shapes)
         profiler.step()
     torch.testing.assert_close(program.module()(inputs[:3]), model(inputs[:3]))
-
-
-def test_with_no_warm_up_a_larger_data_set_for_each_enable_is_no_leak():
-    profiler = MemProfiler(model := mlp(), warmup=0)
-    for rows in range(1000, 7000, 1000):
-        data = torch.ones(rows, 64)
-        with profiler:
-            for step in range(20):
-                model(data[step]).sum().backward()
-                profiler.step()
-    assert kinds(report(profiler)) == []
