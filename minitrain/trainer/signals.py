@@ -1,14 +1,26 @@
 """Put off Ctrl-C and SIGTERM, so that a step can finish and be saved."""
 
-import os
 import signal
-import sys
 import threading
+from multiprocessing import popen_fork
 from typing import Any
 
 from minitrain.engine import parallel
 
-_forking = threading.local()
+_POPEN = popen_fork.Popen
+_GRACE_SECONDS = 1
+
+
+class _Forked(popen_fork.Popen):
+    """A child with our handler outlasts a SIGTERM to the job, so that it can serve the last step.
+
+    But a `Pool` ends its workers by that signal too, and waits for them.
+    """
+
+    def terminate(self) -> None:
+        super().terminate()
+        if self.method == "fork" and self.wait(_GRACE_SECONDS) is None:
+            self.kill()
 
 
 class StopSignals:
@@ -18,6 +30,9 @@ class StopSignals:
         self.number = 0  # of the latest
         self._earlier: dict[int, Any] = {}
         self._catching = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StopSignals, ()  # the earlier handlers may not pickle
 
     def __call__(self, number: int, _frame: object) -> None:
         # torchrun passes on a Ctrl-C that the ranks have had already.
@@ -32,6 +47,7 @@ class StopSignals:
                 if (handler := signal.signal(number, self)) is not self:  # a hook may put it back
                     self._earlier[number] = handler or signal.SIG_DFL
             self._catching = True
+            popen_fork.Popen = _Forked  # type: ignore[misc]
 
     def release(self) -> None:
         for number, handler in self._earlier.items() if self._catching else ():
@@ -39,25 +55,5 @@ class StopSignals:
                 handler = handler._earlier[number]
             signal.signal(number, handler)
         self._catching = False
-
-
-def _before_fork() -> None:
-    """Python drops a signal that reaches a child before it is ready, so that one must wait."""
-    catching = isinstance(signal.getsignal(signal.SIGTERM), StopSignals)
-    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]) if catching else None
-
-
-def _after_fork() -> None:
-    if _forking.mask is not None:
-        signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
-
-
-def _in_child() -> None:
-    """A `multiprocessing.Pool` ends its workers by SIGTERM, and waits for them."""
-    while isinstance(handler := signal.getsignal(signal.SIGTERM), StopSignals):
-        signal.signal(signal.SIGTERM, handler._earlier[signal.SIGTERM])
-    _after_fork()
-
-
-if sys.platform != "win32":
-    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
+        if not isinstance(signal.getsignal(signal.SIGTERM), StopSignals):
+            popen_fork.Popen = _POPEN  # type: ignore[misc]
