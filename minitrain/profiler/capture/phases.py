@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -207,7 +208,9 @@ class PhaseLog:
             return
         if torch.jit.is_tracing() or torch.compiler.is_exporting():  # its sizes may be symbols
             return
-        training, self.failed_in = _is_training(module), None  # a later error may get its id
+        if self.failed_in and sys.exc_info()[1] is None:
+            self.failed_in = None  # it was caught, and a later error may get its id
+        training = _is_training(module)
         if not self.step.trained:
             self.step.began_in_eval |= not (training or _is_training(self._census.model))
             self.on_call(training)

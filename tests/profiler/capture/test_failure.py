@@ -832,3 +832,13 @@ def test_an_error_that_was_caught_in_a_region_gives_no_phase_to_a_later_one():
         model(torch.ones(4))
         raise error
     assert report(profiler)["failure"]["phase"] == "forward"
+
+
+def test_an_error_keeps_its_region_through_a_last_call_of_the_model():
+    with pytest.raises(ValueError), MemProfiler(model := nn.Linear(4, 4)) as profiler:
+        try:
+            with profiler.region("metrics"):
+                raise ValueError
+        finally:
+            model(torch.ones(4))
+    assert report(profiler)["failure"]["phase"] == "metrics"
