@@ -194,6 +194,8 @@ _PYTHONS_FORMAT = warnings.formatwarning
 
 def _output_is_closed() -> bool:
     """As when it is piped into `head`."""
+    if sys.platform == "win32":  # which has no `poll`
+        return True
     poll = select.poll()
     for stream in (1, 2):
         poll.register(stream, select.POLLERR)

@@ -3,6 +3,8 @@
 from minitrain.engine import autograd
 from minitrain.profiler.capture.phases import OpenStep
 
+_LARGER = 1.25
+
 
 class LeadIn:
     def __init__(self, live_bytes: int) -> None:
@@ -21,6 +23,6 @@ class LeadIn:
         gained = step.live_at_call - self._began_with
         inputs = max(batch, min(step.loaded_bytes, gained))
         usual, usual_batch = self._usual or (gained, 0)
-        if batch > usual_batch or step.first_nodes[:1] != [self._first_node]:
+        if batch > _LARGER * usual_batch or step.first_nodes[:1] != [self._first_node]:
             return inputs, 0  # it may be a teacher's larger output, or another network's graph
         return inputs, max(0, gained - usual)
