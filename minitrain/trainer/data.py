@@ -157,6 +157,11 @@ class Loader:
             self._batches.epoch, self._batches.skip = epoch, samples
 
 
+def onward(batches: Iterator[Any]) -> Iterator[Any]:
+    """Safe to slice, which calls `iter`: a prefetcher's may rewind it, and return itself."""
+    return map(next, itertools.repeat(batches))
+
+
 def samplers_of(loader: Iterable[Any]) -> list[Any]:
     """Its sampler and batch sampler, and then the ones that those draw from. Some are None."""
     outer = [getattr(loader, name, None) for name in ("sampler", "batch_sampler")]

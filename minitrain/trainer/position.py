@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from torch.utils.weak import WeakIdKeyDictionary
 
 from minitrain.engine import parallel
-from minitrain.trainer.data import Loader, samplers_of
+from minitrain.trainer.data import Loader, onward, samplers_of
 from minitrain.trainer.randomness import as_bytes, as_tensor, random_state, set_random_state
 
 _TOKENS = WeakIdKeyDictionary()
@@ -100,14 +100,14 @@ class Position:
             sampler.set_epoch(epoch)  # type: ignore[union-attr]
         again, self.has_read = self.has_read, True
         if again and isinstance(loader, Iterator):
-            return loader
+            return onward(loader)
         if not self.batches or self.first_state is None:
             self.first_state = _order_state(loader)
-            return iter(loader)
+            return onward(iter(loader))
         now = random_state()
         _set_order_state(loader, self.first_state)
         passed = 0 if _has_own_position(loader) else self.batches
-        batches = iter(loader)
+        batches = onward(iter(loader))
         for _ in itertools.islice(batches, passed):
             pass
         set_random_state(now)

@@ -18,7 +18,7 @@ from minitrain.profiler.mem_profiler import claim_for_job, recording_profiler
 from minitrain.profiler.run.folder import RunFolder
 from minitrain.trainer import checkpoint
 from minitrain.trainer.changed_settings import group_setup
-from minitrain.trainer.data import length_of, tell_epoch
+from minitrain.trainer.data import length_of, onward, tell_epoch
 from minitrain.trainer.dispatch import Dispatcher
 from minitrain.trainer.hooks import (
     AccuracyHook,
@@ -216,7 +216,7 @@ class Trainer:
             self._set_mode("test")
             self._dispatcher.call("before_test", self)
             self._dispatcher.call("before_test_epoch", self)
-            batches, empty = iter(loader), True
+            batches, empty = onward(iter(loader)), True
             while self._step("test", batches):
                 empty = False
             if empty:

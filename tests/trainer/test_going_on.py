@@ -87,3 +87,21 @@ def test_going_on_in_a_generator_loses_only_the_failed_steps_batch():
         trainer.fit(batches)
     trainer.fit(batches)
     assert hook.seen == [0, 1, 2, 3, 5, 6, 7, 8, 9]
+
+
+class Prefetcher:
+    def __iter__(self):
+        self.rest = iter(BATCHES)
+        return self
+
+    def __next__(self):
+        return next(self.rest)
+
+
+def test_a_loader_that_is_its_own_iterator_is_rewound_once_for_each_pass():
+    trainer = trainer_of(hook := FailsOnce(None))
+    trainer.engine.model.load_state_dict({"weight": torch.ones(1, 1), "bias": torch.zeros(1)})
+    trainer.fit(Prefetcher(), max_steps=12)
+    assert hook.seen == [*range(10), 0, 1]
+    trainer.evaluate(Prefetcher())
+    assert hook.seen[12:] == [*range(10)]
