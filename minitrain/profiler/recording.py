@@ -84,7 +84,7 @@ class Recording:
         del found
         self._failures = FailureReporter(census, buckets)
         ran_out = any(map(is_out_of_memory, current_errors()))
-        if ran_out and self._is_notable(self._failures.first_retained):
+        if ran_out and self._is_notable(self._failures.live.first_retained):
             self._writer.warn(_EARLIER_ERROR)
         self._monitor = AsyncMemoryMonitor(_SAMPLE_SECONDS, self._heartbeat)
         self.phases = PhaseLog(census, self.on_error)
