@@ -103,7 +103,7 @@ def restore(trainer: Trainer, resume: str | os.PathLike[str]) -> dict[str, Any]:
         engine.scaler.load_state_dict(rest["scaler"])
     trainer.states |= {"step": manifest["step"], "epoch": rest["epoch"], "metrics": rest["metrics"]}
     if "AccuracyHook.0" in rest["hooks"]:
-        options = getattr(_hooks_with_state(trainer).get("AccuracyHook.0"), "_options", {})
+        options = getattr(_hooks_with_state(trainer).get("AccuracyHook.0"), "_scoring", {})
         scored = (mode for mode, own in rest["metrics"].items() if "accuracy" in own)
         trainer._scored |= dict.fromkeys(scored, options)
     batches, samples, first_state = rest["position"]

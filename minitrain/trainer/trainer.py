@@ -230,7 +230,7 @@ class Trainer:
 
     def _note_scoring(self, mode: str) -> None:
         if found := [hook for hook in self._dispatcher.hooks if type(hook) is AccuracyHook]:
-            self._scored[mode] = found[-1]._options
+            self._scored[mode] = found[-1]._scoring
         elif mode in self._scored:  # or an earlier call's figure would pass for this one's
             self.states["metrics"][mode].pop("accuracy", None)
 

@@ -47,7 +47,8 @@ class AccuracyHook(BaseHook):
         self._new = {"train": [0, 0], "test": [0, 0]}  # on this rank, and not yet added to those
 
     @property
-    def _options(self) -> dict[str, Any]:
+    def _scoring(self) -> dict[str, Any]:
+        """The arguments for another like it."""
         return {"shift": self._shifted_labels, "class_dim": self._given_dim}
 
     def before_train(self, trainer: Trainer) -> None:
