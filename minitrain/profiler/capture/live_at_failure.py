@@ -1,6 +1,7 @@
 """What was live when memory ran out, by category, with or without a trace of that step."""
 
 from collections import Counter
+from collections.abc import Container
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -33,16 +34,21 @@ def _sizes(blocks: list[Block]) -> Counter[str]:
     return bytes_by(blocks, lambda block: block.category)
 
 
-def _like_weights(blocks: list[Block]) -> list[Block]:
-    """Those with no role that have a parameter's shape, as in an average or a copy of the best."""
+def _like_weights(blocks: list[Block], categories: Container[str] = ("retained",)) -> list[Block]:
+    """Those that have a parameter's shape, as in an average or a copy of the best."""
     shapes = {tuple(b.shape or ()) for b in blocks if b.category == "parameters"} - {()}
-    return [b for b in blocks if b.category == "retained" and tuple(b.shape or ()) in shapes]
+    return [b for b in blocks if b.category in categories and tuple(b.shape or ()) in shapes]
 
 
-def _copies_of_weights(trace: Trace) -> set[int]:
-    """The starts of those that the step made before its latest forward."""
-    forward = max((start for start, name in trace.phases if name == "forward"), default=0)
-    return {block.start for block in _like_weights(trace.blocks) if 0 < block.start < forward}
+def _copies_of_weights(trace: Trace, validated: bool) -> set[int]:
+    """The starts of those that the step made before its latest call of the model.
+
+    If it began with a validation, the trace takes all that follows for part of that forward.
+    """
+    spans = (span for span in trace.spans if span.kind == "forward" and span.module is not None)
+    call = max((span.start for span in spans), default=0)
+    alike = _like_weights(trace.blocks, ["retained"] + ["activations"] * validated)
+    return {block.start for block in alike if 0 < block.start < call and block.module is None}
 
 
 def _as_failed(block: Block, made: str, batch: int) -> Block:
@@ -102,8 +108,11 @@ class LiveAtFailure:
             # Since a refusal, the error has freed some tensors, and a `finally` may have made some.
             listed = traced.live_at(refusal.time if refusal else now_ns())
             listed = with_rebuilt_buckets(listed, self._bucket_bytes)
-            copies = _copies_of_weights(traced.trace)
-            listed = [b if b.start in copies else _as_failed(b, made, batch) for b in listed]
+            copies = _copies_of_weights(traced.trace, seen.began_in_eval)
+            listed = [
+                b._replace(category="retained") if b.start in copies else _as_failed(b, made, batch)
+                for b in listed
+            ]
             # Tensors from outside the allocator, such as NumPy's, that only a search has shown.
             late = [block for at, block in found.items() if at not in traced.addresses]
             sizes = _sizes(listed if refusal else listed + late)  # as in the reading

@@ -740,13 +740,17 @@ def test_micro_batches_that_wait_are_inputs(trace):
     assert sizes["inputs"] == pytest.approx(8 * MIB, rel=0.01) and sizes["activations"] < 1024
 
 
+@pytest.mark.parametrize("validates", [False, True])
 @pytest.mark.parametrize("trace", [[], [3]])
-def test_a_copy_of_the_weights_from_between_two_steps_is_retained(trace):
+def test_a_copy_of_the_weights_from_between_two_steps_is_retained(trace, validates):
     model, best = nn.Sequential(nn.Linear(1024, 1024, bias=False), nn.Tanh()), []
 
     def run(step):
+        if step == 3 and validates:
+            with torch.no_grad():
+                model.eval()(torch.ones(1024))
         if step == 3:
-            best.append(model[0].weight.detach().clone())
+            best.append(model.train()[0].weight.detach().clone())
         model.zero_grad()
         scores = model(torch.ones(256, 1024))
         torch.empty(2**30 * (step == 3))
