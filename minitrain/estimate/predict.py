@@ -58,9 +58,9 @@ class Predictor:
             )
         self._makers = [self.make_batch]
         if largest.shortens:
-            alone = dataclasses.replace(largest, indices=largest.indices[:1])
-            self._makers.append(batch_maker(alone, self.job.collate()))
+            self._makers.append(batch_maker(largest.alone(0), self.job.collate()))
             self.doubts.add("Tensors are padded or joined, so another mix may take more.")
+        self._of_one = [batch_maker(largest.alone(1), self.job.collate())] if largest.twin else []
         self.largest = dataclasses.replace(largest, samples=[])  # or they would count
         self._peaks: dict[tuple[str, ...], Peak] = {}
         self.block_classes: list[list[str]] = []
@@ -82,7 +82,9 @@ class Predictor:
             quiet = logging.root.manager.disable
             logging.disable(logging.ERROR)  # fake tensors log each error that they raise
             try:
-                peaks = [self._highest(self._job(extra), make) for make in self._makers]
+                size = self._job(extra).config.data.batch_size
+                makers = self._makers + self._of_one * (size == 1)
+                peaks = [self._highest(self._job(extra), make) for make in makers]
                 self._peaks[extra] = max(peaks, key=lambda peak: peak.bytes)
             except RuntimeError as error:
                 if not (needs_values(error) or lacks_kernel(error)):

@@ -20,7 +20,7 @@ Collate = Callable[[list[Any]], Any]
 class Largest:
     """The largest sample, and then any that are longer in some dimension: padding follows them.
 
-    If none is, one with a shorter attention mask joins it: a model may skip a mask that is full.
+    If none is, one with a shorter attention mask follows: a model may skip a mask that is full.
     """
 
     dataset: Any  # kept, since its tensors count on the CPU
@@ -30,6 +30,7 @@ class Largest:
     samples: list[Any]  # of a stream, which may not be read twice
     plain_values_vary: bool = False  # text or Python numbers, which a model may take sizes from
     shortens: bool = False  # those that lengthen one tensor shorten another
+    twin: bool = False  # the second is the first's size and has padding, so a batch of one tries it
 
     def repeated(self, count: int, batch_size: int) -> Any:
         """A data set in which each batch has all of them, after copies of the largest."""
@@ -37,9 +38,15 @@ class Largest:
         chosen = [max(0, number % batch_size - copies) for number in range(count)]
         if self.shortens:  # every other batch has the largest alone
             chosen = [0 if n // batch_size % 2 else place for n, place in enumerate(chosen)]
+        if self.twin and batch_size == 1:
+            chosen = [number % 2 for number in range(count)]
         if self.size is not None:
             return Subset(self.dataset, [self.indices[place] for place in chosen])
         return [self.samples[place] for place in chosen]
+
+    def alone(self, place: int) -> "Largest":
+        own = slice(place, place + 1)
+        return Largest(self.dataset, self.indices[own], self.size, self.varies, self.samples[own])
 
     def batch(self, size: int) -> list[Any]:
         samples = self.repeated(size, size)
@@ -73,7 +80,7 @@ def find_largest(dataset: Any, collate: Collate) -> Largest:
     if not sizes:
         raise UsageError("The data set gave no sample: it is empty, or was used up.")
     found = {index: sample for _, index, sample in records.values()}
-    varies, shortens = len(sizes) > 1 or len(found) > 1, False
+    varies, shortens, twin = len(sizes) > 1 or len(found) > 1, False, False
     if len(found) > 1 and not _pads(collate, list(found.values())):
         first, largest = records[None][1:]
         longer = {n: own for n, own in found.items() if _lengthens(collate, largest, own)}
@@ -82,11 +89,10 @@ def find_largest(dataset: Any, collate: Collate) -> Largest:
         found = _with_turned(collate, found) if size and not longer else {first: largest} | longer
     index, shorter = two_longest[min(two_longest)]
     if len(found) == 1 and len(two_longest) == 2 and _pads(collate, [*found.values(), shorter]):
-        # First if it is as large, as when all are padded alike, so that a batch of one has it.
-        alike = batch_bytes(collate([shorter] * 2)) == batch_bytes(collate([*found.values()] * 2))
-        found = {index: shorter} | found if alike else found | {index: shorter}
+        twin = batch_bytes(collate([shorter] * 2)) == batch_bytes(collate([*found.values()] * 2))
+        found[index] = shorter
     kept = [] if size else list(found.values())
-    return Largest(dataset, list(found), size, varies, kept, len(plain_sizes) > 1, shortens)
+    return Largest(dataset, list(found), size, varies, kept, len(plain_sizes) > 1, shortens, twin)
 
 
 def _with_turned(collate: Collate, found: dict[int, Any]) -> dict[int, Any]:

@@ -1228,3 +1228,13 @@ def test_a_fit_is_measured_if_only_a_larger_batch_needs_real_values(capsys):
     own += ["data.batch_size=1", "engine.gradient_accumulation=1"]
     assert toy_peak(capsys, *own)["peak_bytes"]
     assert toy_peak(capsys, *own, "--fit", "1GiB", "--measure")["batch_size"] == 8
+
+
+def test_batches_are_filled_with_the_full_mask_and_those_of_one_take_turns():
+    largest = find_largest(sentences(padded=True), with_mask)
+
+    def counts(samples):
+        return [int(samples[place].sum()) for place in range(len(samples))]
+
+    assert counts(largest.batch(4)) == [256, 256, 256, 200]
+    assert counts(largest.repeated(3, 1)) == [256, 200, 256]
