@@ -60,7 +60,8 @@ class FitSearch:
 
         # Accumulating keeps the gradients through each forward, so each split is checked alone.
         effective = self._batch * accumulation
-        top = effective if batch == samples else min(batch, effective)  # no batch can be larger
+        any_size = batch == samples and not self._predictor.job.config.data.drop_last
+        top = effective if any_size else min(batch, effective)
         sizes = (size for size in range(top, 0, -1) if not effective % size)
         splits = ((size, effective // size) for size in sizes if self.trainable(size) == size)
         split = next(filter(fits, splits), None)

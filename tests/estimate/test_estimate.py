@@ -1205,6 +1205,11 @@ def test_a_batch_that_holds_the_whole_data_set_is_not_split(capsys):
     larger = ["data.batch_size=128", "engine.gradient_accumulation=1", "--fit", "1GiB"]
     split = toy_peak(capsys, "data.train.size=100", *larger)["same_effective_batch"]
     assert split == {"batch_size": 128, "gradient_accumulation": 1}
+    dropping = "data.batch_size=32", "data.drop_last=true", "engine.gradient_accumulation=4"
+    found = estimate(
+        capsys, "c.yaml", "data.train.size=100", *dropping, *larger[2:], "--no-what-if"
+    )
+    assert found["same_effective_batch"] == {"batch_size": 64, "gradient_accumulation": 2}
 
 
 def test_steps_that_were_measured_to_fit_are_not_said_not_to(capsys):
