@@ -193,5 +193,6 @@ def test_without_profiles_the_newest_run_is_the_one_that_saved_last(capsys):
     for name in ("main", "smoke"):
         train(*off, f"log_dir=runs/{name}")
     train(*off, "log_dir=runs/main", "trainer.max_steps=6", "--resume", "runs/main")
+    shutil.rmtree("runs/smoke/checkpoints/step-000003")  # which is no sign of life
     assert main(["export", "runs", "-o", "weights.pt"]) == 0
     assert "Exporting runs/main/checkpoints/step-000006" in capsys.readouterr().err

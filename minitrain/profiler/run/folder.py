@@ -81,7 +81,7 @@ def _join(folder: RunFolder, world_size: int, job: str | None) -> None:
     facts = {"format": FORMAT, "world_size": world_size} | ({"job": job} if job else {})
     marker, text = folder.path / MARKER, json.dumps(facts)
     # A cleaner of old files takes the marker first. The ranks of a job write it before the rest.
-    if (rank_folders(folder.path) or _has_checkpoints(folder.path)) and not marker.exists():
+    if (rank_folders(folder.path) or _checkpoints(folder.path)) and not marker.exists():
         raise FileExistsError(folder.path)
     try:
         with marker.open("x") as file:
@@ -99,8 +99,9 @@ def rank_folders(run: Path) -> dict[int, Path]:
     return dict(sorted((int(name), path) for name, path in names.items() if name.isdecimal()))
 
 
-def _has_checkpoints(run: Path) -> bool:
-    return any(run.glob(f"{CHECKPOINTS}/step-*/rank-0.pt"))
+def _checkpoints(run: Path) -> list[Path]:
+    """A file of each."""
+    return list(run.glob(f"{CHECKPOINTS}/step-*/rank-0.pt"))
 
 
 def find_runs(root: Path) -> list[Path]:
@@ -122,7 +123,7 @@ def logs_of(run: Path) -> list[Path]:
 def last_written(run: Path) -> float:
     times, files = [0.0], logs_of(run)
     if len(files) == 1:  # the profiler was off
-        files.append(run / CHECKPOINTS)
+        files += _checkpoints(run)
     for file in files:
         with contextlib.suppress(OSError):  # it has been deleted
             times.append(file.lstat().st_mtime)
@@ -138,7 +139,7 @@ def run_at(root: Path) -> Path | None:
         runs = find_runs(root)
     except OSError as error:
         raise cannot_read(root, error) from None
-    if root in runs or (not runs and _has_checkpoints(root)):
+    if root in runs or (not runs and _checkpoints(root)):
         return root
     return next(iter(runs), None)
 
