@@ -15,6 +15,8 @@ import yaml
 from tensorboard.backend.event_processing import plugin_event_accumulator
 
 from minitrain.cli import main
+from minitrain.profiler.run.folder import RunFolder
+from minitrain.profiler.views.event_file import EventFile
 from minitrain.trainer import load_weights
 from minitrain.trainer.hooks import BaseHook
 from tests.helpers import (
@@ -196,3 +198,12 @@ def test_without_profiles_the_newest_run_is_the_one_that_saved_last(capsys):
     shutil.rmtree("runs/smoke/checkpoints/step-000003")  # which is no sign of life
     assert main(["export", "runs", "-o", "weights.pt"]) == 0
     assert "Exporting runs/main/checkpoints/step-000006" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("ending", "ours"), [("a.b.7", True), ("node1.7", True), ("node1.7.0", False), ("node1", False)]
+)
+def test_a_resumed_event_file_sorts_after_minitrains_own_alone(ending, ours):
+    other = write(f"events.out.tfevents.9000000000.{ending}", "")
+    EventFile(RunFolder(Path.cwd()), resumed_at=1)
+    assert (max(os.listdir()) != other) == ours

@@ -1,6 +1,7 @@
 """TensorBoard's event file."""
 
 import os
+import re
 import socket
 import time
 from collections.abc import Iterable
@@ -14,6 +15,8 @@ from minitrain.profiler.run.folder import RunFolder
 Point = tuple[int, float, dict[str, float]]  # step, Unix time, and values by tag
 _STARTED = int(time.time())
 _PREFIX = "events.out.tfevents."
+# A time, a host and a process. torch's writer adds a number, and may be writing now.
+_OURS = re.compile(re.escape(_PREFIX) + r"(\d+)(\.[^.]+)*\.(?!\d+\.)[^.]+\.\d+")
 _times: dict[Path, int] = {}  # in this process's file names, where that is not `_STARTED`
 
 
@@ -21,9 +24,8 @@ def _name_in(folder: Path, resumes: bool) -> str:
     """TensorBoard reads files by name, and a notebook may be older than the job that it resumes."""
     own = f".{socket.gethostname()}.{os.getpid()}"
     for file in folder.glob(f"{_PREFIX}*") if resumes else ():
-        when = file.name.removeprefix(_PREFIX).partition(".")[0]
-        if when.isdecimal() and f"{own}." not in f"{file.name}.":  # nor this process's own writer
-            _times[folder] = max(_times.get(folder, _STARTED), int(when) + 1)
+        if (ours := _OURS.fullmatch(file.name)) and not file.name.endswith(own):
+            _times[folder] = max(_times.get(folder, _STARTED), int(ours[1]) + 1)
     return f"{_PREFIX}{_times.get(folder, _STARTED)}{own}"
 
 
