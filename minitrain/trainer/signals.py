@@ -1,6 +1,9 @@
 """Put off Ctrl-C and SIGTERM, so that a step can finish and be saved."""
 
+import mmap
+import os
 import signal
+import sys
 import threading
 from multiprocessing import popen_fork
 from typing import Any
@@ -8,19 +11,37 @@ from typing import Any
 from minitrain.engine import parallel
 
 _POPEN = popen_fork.Popen
-_GRACE_SECONDS = 1
 
 
 class _Forked(popen_fork.Popen):
     """A child with our handler outlasts a SIGTERM to the job, so that it can serve the last step.
 
-    But a `Pool` ends its workers by that signal too, and waits for them.
+    But a `Pool` ends its workers by that signal too, so `terminate` sets a byte that they share.
     """
 
+    asked: Any = b"\0"  # in a child, the class has that child's
+
+    def __init__(self, process: Any) -> None:
+        earlier = _Forked.asked
+        self.asked = _Forked.asked = mmap.mmap(-1, 1)
+        try:
+            super().__init__(process)  # from which a child never returns
+        finally:
+            _Forked.asked = earlier
+
     def terminate(self) -> None:
+        self.asked[0] = 1
         super().terminate()
-        if self.method == "fork" and self.wait(_GRACE_SECONDS) is None:
-            self.kill()
+
+
+def _end_if_asked() -> None:
+    if _Forked.asked[0]:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
+
+
+if sys.platform != "win32":  # Python drops a signal that reaches a child before it is ready
+    os.register_at_fork(after_in_child=_end_if_asked)
 
 
 class StopSignals:
@@ -35,6 +56,7 @@ class StopSignals:
         return StopSignals, ()  # the earlier handlers may not pickle
 
     def __call__(self, number: int, _frame: object) -> None:
+        _end_if_asked()
         # torchrun passes on a Ctrl-C that the ranks have had already.
         if self.number == number == signal.SIGINT and parallel.world_size() == 1:
             raise KeyboardInterrupt

@@ -39,8 +39,20 @@ def test_a_process_that_a_hook_forks_outlasts_the_jobs_sigterm_but_can_be_termin
             seen.append(child.exitcode)
 
     trainer_of(Forks(), CheckpointHook()).fit(BATCHES[:1])
-    assert seen == [None, -signal.SIGKILL]
+    assert seen == [None, -signal.SIGTERM]
     assert popen_fork.Popen.__module__ == popen_fork.__name__
+
+
+def test_a_child_that_is_terminated_before_it_is_ready_ends_too():
+    class Forks(BaseHook):
+        def between_steps(self, trainer):
+            child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[20])
+            child.start()
+            child.terminate()
+            child.join()
+            assert child.exitcode == -signal.SIGTERM
+
+    trainer_of(Forks(), CheckpointHook()).fit(BATCHES[:3])
 
 
 def test_two_checkpoint_hooks_get_a_warning_and_give_ctrl_c_back():
