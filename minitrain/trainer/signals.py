@@ -16,13 +16,13 @@ _POPEN = popen_fork.Popen
 class _Forked(popen_fork.Popen):
     """A child with our handler outlasts a SIGTERM to the job, so that it can serve the last step.
 
-    But a `Pool` ends its workers by that signal too, so `terminate` sets a byte that they share.
+    To tell its own SIGTERM from that one, `terminate` sets a byte that they share.
     """
 
     asked: Any = b"\0"  # in a child, the class has that child's
 
     def __init__(self, process: Any) -> None:
-        earlier = _Forked.asked
+        earlier, self._of_pool = _Forked.asked, "ForkPoolWorker" in process.name
         self.asked = _Forked.asked = mmap.mmap(-1, 1)
         try:
             super().__init__(process)  # from which a child never returns
@@ -30,6 +30,8 @@ class _Forked(popen_fork.Popen):
             _Forked.asked = earlier
 
     def terminate(self) -> None:
+        if self._of_pool:  # it may be about to block, and then Python would never run a handler
+            return self.kill()
         self.asked[0] = 1
         super().terminate()
 
@@ -69,7 +71,7 @@ class StopSignals:
                 if (handler := signal.signal(number, self)) is not self:  # a hook may put it back
                     self._earlier[number] = handler or signal.SIG_DFL
             self._catching = True
-            popen_fork.Popen = _Forked  # type: ignore[misc]
+            popen_fork.Popen = _Forked  # type: ignore[misc, assignment]
 
     def release(self) -> None:
         for number, handler in self._earlier.items() if self._catching else ():

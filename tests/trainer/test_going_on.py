@@ -6,6 +6,7 @@ import signal
 import time
 from multiprocessing import popen_fork
 
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -53,6 +54,19 @@ def test_a_child_that_is_terminated_before_it_is_ready_ends_too():
             assert child.exitcode == -signal.SIGTERM
 
     trainer_of(Forks(), CheckpointHook()).fit(BATCHES[:3])
+
+
+def test_a_pool_ends_its_workers_without_their_handler():
+    class Scores(BaseHook):
+        def between_steps(self, trainer):
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                self.worker = psutil.Process(pool.apply(os.getpid))
+                pool.apply_async(os.kill, [self.worker.pid, signal.SIGSTOP])
+                while self.worker.status() != psutil.STATUS_STOPPED:
+                    time.sleep(0.01)
+
+    trainer_of(hook := Scores(), CheckpointHook()).fit(BATCHES[:1])
+    assert not hook.worker.is_running()
 
 
 def test_two_checkpoint_hooks_get_a_warning_and_give_ctrl_c_back():
