@@ -65,7 +65,9 @@ def _rises(steps: list[Step], sizes: list[int], rank: Rank) -> list[int]:
     # An evaluation may still hold its outputs when the train step after it begins.
     tested = {s.after_steps: s.end_bytes or 0 for s in rank.steps if s.mode == "test"}
     starts = (tested.get(step.step, 0) for step in steps)
-    return list(map(operator.sub, sizes, map(max, ends, ends[1:], starts)))
+    # The collector may free this step's garbage with that of the earlier ones.
+    uncollected = ((step.end_bytes or 0) + (step.collected_bytes or 0) for step in steps)
+    return list(map(operator.sub, sizes, map(max, ends, uncollected, starts)))
 
 
 def _cap(worst: Step, typical: Step, phase: str | None) -> str | None:

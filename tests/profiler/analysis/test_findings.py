@@ -297,6 +297,19 @@ class Knot:
         self.me = self if tied else None
 
 
+def test_garbage_that_is_collected_late_in_a_step_is_no_spike():
+    def action(hook):
+        Knot(True)
+        if hook.step == 20:
+            gc.collect()
+
+    gc.disable()
+    try:
+        assert kinds(fit(action, steps=30)) == ["reference_cycle"]
+    finally:
+        gc.enable()
+
+
 @pytest.mark.parametrize("collector", [gc.enable, gc.disable])
 def test_a_self_referring_object_is_a_cycle_and_no_leak(collector, capsys):
     collector()
