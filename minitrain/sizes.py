@@ -6,7 +6,7 @@ import re
 from minitrain.errors import UsageError
 
 
-def parse_size(size: int | float | str, *, least: int = 1) -> int:
+def parse_size(size: int | float | str) -> int:
     """Bytes in `8GiB`, `8 GB` or `8589934592`. GB is 10^9 and GiB is 2^30."""
     from pydantic import ByteSize, TypeAdapter  # slow to import, and `show` never needs it
 
@@ -14,7 +14,7 @@ def parse_size(size: int | float | str, *, least: int = 1) -> int:
     # ByteSize ignores what follows the first unit, so it would read "1,5GB" as one byte.
     if re.fullmatch(r"\d*\.?\d+\s*([kmgt]i?)?b|\d+", text, re.IGNORECASE):
         parsed = int(TypeAdapter(ByteSize).validate_python(text))
-        if parsed >= least:
+        if parsed > 0:
             return parsed
     raise UsageError(f"{size!r} is not a size. Write it as 8GiB, 8GB or a number of bytes.")
 

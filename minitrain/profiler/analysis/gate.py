@@ -1,6 +1,7 @@
 """Whether a diff passes `--fail-above`."""
 
 import math
+import re
 from typing import Any
 
 from minitrain.errors import UsageError
@@ -39,7 +40,7 @@ def _allowed_growth(threshold: str, base_bytes: int) -> float:
             if 0 <= share < math.inf:
                 return base_bytes * share / 100
         else:
-            return parse_size(text, least=0)
+            return 0 if re.fullmatch(r"(?i)0\s*([kmgt]i?)?b?", text) else parse_size(text)
     except ValueError:
         pass
     raise UsageError(
