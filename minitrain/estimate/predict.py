@@ -82,8 +82,9 @@ class Predictor:
             quiet = logging.root.manager.disable
             logging.disable(logging.ERROR)  # fake tensors log each error that they raise
             try:
-                size = self._job(extra).config.data.batch_size
-                makers = self._makers + self._of_one * (size == 1)
+                makers = self._makers
+                if self._of_one and self._job(extra).config.data.batch_size == 1:
+                    makers = makers + self._of_one
                 peaks = [self._highest(self._job(extra), make) for make in makers]
                 self._peaks[extra] = max(peaks, key=lambda peak: peak.bytes)
             except RuntimeError as error:
