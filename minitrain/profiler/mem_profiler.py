@@ -101,8 +101,7 @@ class MemProfiler:
         self.ophook = next(own, None) or MemTracerOpHook()
         self._folder = log_dir if isinstance(log_dir, RunFolder) else None
         self._recording: Recording | None = None
-        self._counts = {"train": 0, "test": 0}
-        self._resumed = False
+        self._resumed_at: int | None = None  # until a recording has said so
         self._earlier_errors: set[int] = set()  # the ids of those from before `enable`
 
     def __getstate__(self) -> dict[str, Any]:
@@ -134,16 +133,15 @@ class MemProfiler:
             other.disable()
         model, optimizer = self._subject.take()
         census = Census(meter_for(device_of(model)), model, optimizer)
-        resumed_at = self._counts["train"] if self._resumed else None
-        start = start_record(census, self._savings, self._options.limit, resumed_at)
+        start = start_record(census, self._savings, self._options.limit, self._resumed_at)
         folder, self._earlier_errors = self._claim(), set(map(id, current_errors()))
         if foreign is not None:
             foreign.note(_SHARED)
             self._subject.model, writer = None, RunWriter(folder, start)
             writer.warn(_TAKEN)
             return writer.close(End("finished", {}))
-        self._recording = Recording(census, self.ophook, self._options, folder, self._counts, start)
-        MemProfiler._active, self._resumed = self, False
+        self._recording = Recording(census, self.ophook, self._options, folder, start)
+        MemProfiler._active, self._resumed_at = self, None
 
     def _resume(self, folder: RunFolder, step: int) -> None:
         """Go on with the run in `folder`, from a checkpoint made after `step` steps."""
@@ -154,9 +152,9 @@ class MemProfiler:
             tests = [
                 s for own in ranks for s in own.steps if s.mode == "test" and s.position < step
             ]
-        self._counts = {"train": step, "test": max((s.step + 1 for s in tests), default=0)}
+        folder.counts = {"train": step, "test": max((s.step + 1 for s in tests), default=0)}
         self._folder = self._log_dir = folder
-        self._resumed = True
+        self._resumed_at = step
 
     def _claim(self) -> RunFolder:
         if self._folder is None:

@@ -54,11 +54,10 @@ class Recording:
         ophook: MemTracerOpHook,
         options: ProfilerOptions,
         folder: RunFolder,
-        counts: dict[str, int],
         start: Start,
     ) -> None:
         source.cache_clear()  # a notebook's cell has a new number each time that it runs
-        self._census, self._meter = census, census.meter
+        self._census, self._meter, counts = census, census.meter, folder.counts
         self._options, self._counts, self._first = options, counts, dict(counts)
         self.mode: str | None = None  # None: read it off the model
         self.latest: Step | None = None

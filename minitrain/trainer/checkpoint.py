@@ -86,7 +86,7 @@ def restore(trainer: Trainer, resume: str | os.PathLike[str]) -> dict[str, Any]:
     """Load the run's newest checkpoint in place. Returns the states for `restoring_hooks`."""
     run, rank, engine = resolve_run(resume), parallel.rank(), trainer.engine
     trainer._folder = trainer._folder or RunFolder(run, rank)
-    trainer._resumed, trainer._recorded = True, None
+    trainer._resumed = trainer._profile_to_resume = True
     path = next(reversed(files.saved(run)), None)
     if rank == 0:
         news = f"Resuming from {path}." if path else f"{run} has no checkpoint: starting at step 0."

@@ -79,12 +79,12 @@ class Trainer:
         self._log_dir = log_dir
         self._folder = log_dir if isinstance(log_dir, RunFolder) else None
         self._resumed = False  # by any call, since a hook may first be given to a later one
+        self._profile_to_resume = False
         self._last_step: int | None = None  # a stream's `len` may make `total_steps` lower
         self._first_group_setup: list[dict[str, str]] = []
         self._group: Group | None = None
         self._memory: MemTraceHook | None = None
         self._profiler_mode = "train"
-        self._recorded: dict[str, int] | None = None  # the steps in the folder's profile, by mode
 
     @property
     def log_dir(self) -> Path | None:

@@ -30,6 +30,7 @@ class RunFolder:
         self.rank = rank
         self.rank_path = self.path / f"rank-{rank}"
         self.failed = False
+        self.counts = {"train": 0, "test": 0}  # of its steps, from which any profiler goes on
 
     @property
     def shown(self) -> str:

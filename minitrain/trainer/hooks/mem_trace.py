@@ -38,19 +38,16 @@ class MemTraceHook(BaseHook):
             options = {"log_dir": trainer._folder, **self._options}
             joined = recording_profiler(trainer.engine.model)
             self.profiler = self._found = joined or MemProfiler(trainer.engine, **options)
-            if not joined and trainer._recorded and self.profiler._folder is trainer._folder:
-                self.profiler._counts = trainer._recorded  # an earlier call's profile goes on
         self._started_it = self.profiler._recording is None
         if self._started_it and self.profiler is self._found:
             self.profiler._subject.use(trainer.engine.optimizer)  # it may have been replaced
-        if trainer._resumed and trainer._recorded is None and trainer._folder is not None:
+        if trainer._profile_to_resume and trainer._folder is not None:
             self.profiler._resume(trainer._folder, trainer.states["step"])
+            trainer._profile_to_resume = False
         self.profiler.enable()
         trainer._dispatcher.region = self.profiler.region
         if trainer._folder is None and self.profiler._log_dir is not None:
             trainer._folder = self.profiler._folder
-        if trainer._folder is not None and trainer._folder is self.profiler._folder:
-            trainer._recorded = self.profiler._counts
 
     def _fits(self, profiler: MemProfiler, trainer: Trainer) -> bool:
         """A sweep may give one hook to several trainers."""
