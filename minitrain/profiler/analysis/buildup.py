@@ -7,7 +7,7 @@ from dataclasses import replace
 from minitrain.profiler.analysis.finding import NOTABLE_BYTES, Finding, notable, step_name
 from minitrain.profiler.analysis.growth import tensor_growths
 from minitrain.profiler.analysis.leak_finding import leak
-from minitrain.profiler.analysis.peak import run_peak
+from minitrain.profiler.analysis.run_peak import run_peak
 from minitrain.profiler.analysis.stretches import steps_since_resume
 from minitrain.profiler.analysis.suspects import best_evidence
 from minitrain.profiler.run.records import Rank, Step

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from minitrain.profiler.analysis.moved import moved_lines
-from minitrain.profiler.analysis.peak import Peak, lower_since_resume, run_peak, total_by
+from minitrain.profiler.analysis.peak import Peak, total_by
+from minitrain.profiler.analysis.run_peak import lower_since_resume, run_peak
 from minitrain.profiler.analysis.summary import Summary, missing_ranks
 from minitrain.profiler.run.records import FORMAT
 from minitrain.sizes import format_size

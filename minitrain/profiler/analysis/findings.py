@@ -8,7 +8,8 @@ from collections.abc import Container, Iterator
 from minitrain.profiler.analysis.buildup import find_buildup
 from minitrain.profiler.analysis.finding import Finding, at, notable
 from minitrain.profiler.analysis.leaks import find_growth
-from minitrain.profiler.analysis.peak import Peak, highest_peak, module_label, phase_at, run_peak
+from minitrain.profiler.analysis.peak import Peak, highest_peak, module_label, phase_at
+from minitrain.profiler.analysis.run_peak import run_peak
 from minitrain.profiler.analysis.spikes import find_spike
 from minitrain.profiler.analysis.upcasts import find_upcasts
 from minitrain.profiler.run.records import Block, Rank

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from minitrain.profiler.analysis.finding import Finding, notable
-from minitrain.profiler.analysis.peak import run_peak
+from minitrain.profiler.analysis.run_peak import run_peak
 from minitrain.profiler.analysis.stretches import steady_steps, steps_since_resume
 from minitrain.profiler.run.records import Rank, Trace
 from minitrain.sizes import format_size

@@ -8,7 +8,8 @@ from minitrain.errors import UsageError
 from minitrain.profiler.analysis.finding import Finding
 from minitrain.profiler.analysis.findings import find_all
 from minitrain.profiler.analysis.leaks import find_growth
-from minitrain.profiler.analysis.peak import Peak, find_peak, highest_peak, run_peak
+from minitrain.profiler.analysis.peak import Peak, find_peak, highest_peak
+from minitrain.profiler.analysis.run_peak import run_peak
 from minitrain.profiler.run.records import Failure, Rank, gc_paused
 
 _WORST_FIRST = ("out_of_memory", "failed", "cut_off", "running", "finished")

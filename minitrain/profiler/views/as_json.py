@@ -3,7 +3,8 @@
 import dataclasses
 from typing import Any
 
-from minitrain.profiler.analysis.peak import Peak, run_peak
+from minitrain.profiler.analysis.peak import Peak
+from minitrain.profiler.analysis.run_peak import run_peak
 from minitrain.profiler.analysis.summary import Summary
 from minitrain.profiler.run.records import FORMAT, Block, Failure, Step
 

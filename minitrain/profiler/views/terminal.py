@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from minitrain.profiler.analysis.finding import Finding, step_name
-from minitrain.profiler.analysis.peak import run_peak
+from minitrain.profiler.analysis.run_peak import run_peak
 from minitrain.profiler.analysis.summary import Summary, highest_rank, takes_part
 from minitrain.profiler.run.records import Failure, Rank
 from minitrain.profiler.views import text

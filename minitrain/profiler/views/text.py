@@ -3,7 +3,8 @@
 import re
 
 from minitrain.profiler.analysis.finding import notable, step_name
-from minitrain.profiler.analysis.peak import lower_since_resume, module_label
+from minitrain.profiler.analysis.peak import module_label
+from minitrain.profiler.analysis.run_peak import lower_since_resume
 from minitrain.profiler.analysis.stretches import last_stretch
 from minitrain.profiler.analysis.summary import Summary, takes_part
 from minitrain.profiler.run.records import Failure, Rank, Step, peak_phase

@@ -10,7 +10,8 @@ from minitrain.errors import UsageError
 from minitrain.profiler.analysis.diff import diff
 from minitrain.profiler.analysis.finding import notable, step_name
 from minitrain.profiler.analysis.modules import module_figures
-from minitrain.profiler.analysis.peak import Peak, run_peak
+from minitrain.profiler.analysis.peak import Peak
+from minitrain.profiler.analysis.run_peak import run_peak
 from minitrain.profiler.analysis.summary import Summary, summarize, takes_part
 from minitrain.profiler.run.reader import read_run
 from minitrain.profiler.run.records import Block, Rank, Step
