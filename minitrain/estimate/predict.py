@@ -56,11 +56,12 @@ class Predictor:
             self.doubts.add(
                 "Samples differ in text or Python numbers, which may set tensors' sizes."
             )
-        self._makers = [self.make_batch]
         if largest.shortens:
-            self._makers.append(batch_maker(largest.alone(0), self.job.collate()))
             self.doubts.add("Tensors are padded or joined, so another mix may take more.")
-        self._of_one = [batch_maker(largest.alone(1), self.job.collate())] if largest.twin else []
+        self._unmixed = {
+            place: batch_maker(largest.alone(place), self.job.collate())
+            for place in largest.unmixed(1)
+        }
         self.largest = dataclasses.replace(largest, samples=[])  # or they would count
         self._peaks: dict[tuple[str, ...], Peak] = {}
         self.block_classes: list[list[str]] = []
@@ -82,10 +83,10 @@ class Predictor:
             quiet = logging.root.manager.disable
             logging.disable(logging.ERROR)  # fake tensors log each error that they raise
             try:
-                makers = self._makers
-                if self._of_one and self._job(extra).config.data.batch_size == 1:
-                    makers = makers + self._of_one
-                peaks = [self._highest(self._job(extra), make) for make in makers]
+                job = self._job(extra)
+                others = self.largest.unmixed(job.config.data.batch_size)
+                peaks = [self._highest(job, self.make_batch)]
+                peaks += [self._highest(self._job(extra), self._unmixed[own]) for own in others]
                 self._peaks[extra] = max(peaks, key=lambda peak: peak.bytes)
             except RuntimeError as error:
                 if not (needs_values(error) or lacks_kernel(error)):

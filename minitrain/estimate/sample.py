@@ -30,16 +30,19 @@ class Largest:
     samples: list[Any]  # of a stream, which may not be read twice
     plain_values_vary: bool = False  # text or Python numbers, which a model may take sizes from
     shortens: bool = False  # those that lengthen one tensor shorten another
-    twin: bool = False  # the second is the first's size and has padding, so a batch of one tries it
+    twin: bool = False  # the second is the first's size and has padding
+
+    def unmixed(self, batch_size: int) -> list[int]:
+        """The places of those that may take more in a batch of their own."""
+        return [0] * self.shortens + [1] * (self.twin and batch_size == 1)
 
     def repeated(self, count: int, batch_size: int) -> Any:
-        """A data set in which each batch has all of them, after copies of the largest."""
-        copies = max(0, min(batch_size, count) - len(self.indices))  # first, as in a sorted batch
-        chosen = [max(0, number % batch_size - copies) for number in range(count)]
-        if self.shortens:  # every other batch has the largest alone
-            chosen = [0 if n // batch_size % 2 else place for n, place in enumerate(chosen)]
-        if self.twin and batch_size == 1:
-            chosen = [number % 2 for number in range(count)]
+        """A data set whose batches have all of them, and then in turn each unmixed one."""
+        size = min(batch_size, count)
+        copies = max(0, size - len(self.indices))  # of the largest: first, as in a sorted batch
+        places = [max(0, number - copies) for number in range(size)]
+        places += [place for place in self.unmixed(batch_size) for _ in range(size)]
+        chosen = itertools.islice(itertools.cycle(places), count)
         if self.size is not None:
             return Subset(self.dataset, [self.indices[place] for place in chosen])
         return [self.samples[place] for place in chosen]
