@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from minitrain.profiler import MemProfiler
-from minitrain.profiler.capture import heap
+from minitrain.profiler.capture.tracing.held import contents
 from minitrain.profiler.run.records import gc_paused
 from tests.helpers import kinds, line_of, loop, mlp, python, report
 
@@ -1069,7 +1069,7 @@ def test_a_tuple_that_another_thread_is_building_is_left_alone():
     with ThreadPoolExecutor() as pool:
         built = pool.submit(tuple, parts())
         begun.wait()
-        held = heap.contents([])
+        held = contents([])
         go_on.set()
         assert len(built.result()) == 1
     assert not any(own is built.result()[0] for own in held)

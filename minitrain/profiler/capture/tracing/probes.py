@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from minitrain.engine import autograd
 from minitrain.profiler.capture.census import Census
-from minitrain.profiler.capture.heap import contents, instances_of, plainly_held
+from minitrain.profiler.capture.heap import instances_of
 from minitrain.profiler.capture.tracing.cycles import Cycles
 from minitrain.profiler.capture.tracing.graphs import Graph, StepGraphs
+from minitrain.profiler.capture.tracing.held import contents, plainly_held
 from minitrain.profiler.capture.tracing.holders import Holder, find_holder
 from minitrain.profiler.capture.tracing.referrers import (
     Referrers,
