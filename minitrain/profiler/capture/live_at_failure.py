@@ -1,7 +1,6 @@
 """What was live when memory ran out, by category, with or without a trace of that step."""
 
 from collections import Counter
-from collections.abc import Container
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -34,20 +33,17 @@ def _sizes(blocks: list[Block]) -> Counter[str]:
     return bytes_by(blocks, lambda block: block.category)
 
 
-def _like_weights(blocks: list[Block], categories: Container[str] = ("retained",)) -> list[Block]:
+def _like_weights(blocks: list[Block]) -> list[Block]:
     """Those that have a parameter's shape, as in an average or a copy of the best."""
     shapes = {tuple(b.shape or ()) for b in blocks if b.category == "parameters"} - {()}
-    return [b for b in blocks if b.category in categories and tuple(b.shape or ()) in shapes]
+    return [b for b in blocks if b.category == "retained" and tuple(b.shape or ()) in shapes]
 
 
-def _copies_of_weights(trace: Trace, validated: bool) -> set[int]:
-    """The starts of those that the step made before its latest call of the model.
-
-    If it began with a validation, the trace takes all that follows for part of that forward.
-    """
+def _copies_of_weights(trace: Trace) -> set[int]:
+    """The starts of those that the step made before its latest call of the model."""
     spans = (span for span in trace.spans if span.kind == "forward" and span.module is not None)
     call = max((span.start for span in spans), default=0)
-    alike = _like_weights(trace.blocks, ["retained"] + ["activations"] * validated)
+    alike = _like_weights(trace.blocks)
     return {block.start for block in alike if 0 < block.start < call and block.module is None}
 
 
@@ -108,7 +104,7 @@ class LiveAtFailure:
             # Since a refusal, the error has freed some tensors, and a `finally` may have made some.
             listed = traced.live_at(refusal.time if refusal else now_ns())
             listed = with_rebuilt_buckets(listed, self._bucket_bytes)
-            copies = _copies_of_weights(traced.trace, seen.began_in_eval)
+            copies = _copies_of_weights(traced.trace)
             listed = [
                 b._replace(category="retained") if b.start in copies else _as_failed(b, made, batch)
                 for b in listed

@@ -216,6 +216,8 @@ class PhaseLog:
             self.on_call(training)
             if training:
                 self.step.live_at_call = self._meter.live_bytes()
+                if self.tracer is not None and self.step.began_in_eval:
+                    self.tracer.note_training()
         self.step.trained |= training
         self.step.called |= id(module) not in self._generating
         self.has_trained |= training

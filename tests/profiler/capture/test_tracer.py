@@ -720,6 +720,22 @@ def test_a_data_set_that_the_loss_picks_its_labels_from_is_not_an_input(device):
     assert [own["category"] for own in tensors if own["shape"] == [4096, 64]] == ["retained"]
 
 
+def test_what_the_loop_makes_after_a_validation_is_no_activation(device):
+    model = nn.Linear(512, 256, bias=False, device=device)
+    with MemProfiler(model, trace=[0]) as profiler:
+        with torch.no_grad():
+            model.eval()(torch.ones(512, device=device))
+        best = model.weight.detach().clone()
+        labels = torch.ones(64, 256, device=device)
+        nn.functional.mse_loss(model.train()(torch.ones(64, 512, device=device)), labels).backward()
+        profiler.step()
+    tensors = report(profiler)["trace"]["tensors"]
+    made = {own["op"]: (own["category"], own["bytes"]) for own in tensors if own["bytes"] > 1024}
+    assert made["aten::clone"] == ("retained", best.nbytes)
+    ones = sorted((own["bytes"], own["category"]) for own in tensors if own["op"] == "aten::ones")
+    assert ones == [(labels.nbytes, "inputs"), (64 * 512 * 4, "inputs")]
+
+
 def test_a_trace_that_starts_at_the_models_call_follows_its_callers_and_keeps_none(device):
     model = nn.Linear(8, 4096, device=device)
 

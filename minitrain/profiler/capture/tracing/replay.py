@@ -51,7 +51,9 @@ class Replay:
         phases: list[tuple[int, str]],
         places: Places,
         padding: Callable[[int], int],
+        trains_from: int,
     ) -> None:
+        self._trains_from = trains_from
         self._places, self._padding, self._mapped = places, padding, events.mapped
         self._phases, self._phase_times = phases, [when for when, _ in phases]
         self.times: list[int] = []  # of moments 1, 2, ...
@@ -88,7 +90,9 @@ class Replay:
         return bisect_right(self.times, when) + 1
 
     def _phase(self, when: float) -> str:
-        return self._phases[bisect_right(self._phase_times, when) - 1][1]
+        """After a validation, `forward` goes on through all that the loop does next."""
+        phase = self._phases[bisect_right(self._phase_times, when) - 1][1]
+        return "data" if when < self._trains_from and phase == "forward" else phase
 
     def _count(self, when: int, address: int, size: int, op: Op | None, cast: str | None) -> None:
         old = self._live.get(address)

@@ -58,6 +58,7 @@ class Tracer:
         self._notes: list[str] = []
         self.recording, self._calls = False, 0
         self._ran_elsewhere = False
+        self._trains_from = 0
         self.held_bytes = 0  # what only the trace itself kept alive
         self.on_long_start: Callable[[], None] | None = None  # before any module has run
         self.in_set_up = False  # then far fewer allocations make it long
@@ -109,6 +110,10 @@ class Tracer:
     def phase(self, name: str) -> None:
         if self.recording:
             self._phases.append((now_ns(), name))
+
+    def note_training(self) -> None:
+        """The step has only evaluated so far."""
+        self._trains_from = now_ns()
 
     def note_inputs(self, tensors: Iterable[torch.Tensor]) -> None:
         self._note(lambda: self._census.label((tensor, "inputs", None) for tensor in tensors))
@@ -194,7 +199,13 @@ class Tracer:
         places = Places(events.ops, self._stamps, self._lines.at, self._graph_passes)
         self.nodes = places.of_nodes()
         replay = Replay(
-            events, self._before, self._labels, self._phases, places, self._meter.padding
+            events,
+            self._before,
+            self._labels,
+            self._phases,
+            places,
+            self._meter.padding,
+            self._trains_from,
         )
         blocks, live = replay.blocks()
         self._let_go(events, live)
