@@ -59,9 +59,10 @@ def leak(
     share = _share_of(culprit, kept, growth) if culprit else (growth, 0.0)
     if share is None:
         return None
+    rough = culprit is not None and growth.bytes_per_step is None
     growth, rest = share
     timing, size = growth.timing, growth.bytes_per_step
-    message = f"{title}: {_rate(growth)} since {step_name(timing.since, mode)}"
+    message = f"{title}: {_rate(growth, rough)} since {step_name(timing.since, mode)}"
     if culprit is None:
         message += ". No trace caught it"
         again = mode == "train" and timing.latest not in traced
@@ -104,13 +105,14 @@ def _share_of(
     return replace(growth, bytes_per_step=size, blocks_per_step=blocks), rest
 
 
-def _rate(growth: TensorGrowth) -> str:
+def _rate(growth: TensorGrowth, rough: bool) -> str:
     size = growth.bytes_per_step
     steps = growth.timing.interval if size is not None and size < 1 else 1
     amounts = [] if size is None else [format_size(size * steps)]
     if blocks := growth.blocks_per_step * steps:
-        amounts.append(f"{blocks:.3g} block{'s' * (f'{blocks:.3g}' != '1')}")
-    rough = growth.in_climbs and growth.timing.rises < FIRM_RISES
+        count = f"{blocks:.3g}" if blocks < 100 else f"{blocks:,.0f}"
+        amounts.append(f"{count} block{'s' * (count != '1')}")
+    rough |= growth.in_climbs and growth.timing.rises < FIRM_RISES
     unit = "a step" if steps == 1 else f"every {steps} steps"
     return f"{'about ' * rough}{' in '.join(amounts)} {unit}"
 

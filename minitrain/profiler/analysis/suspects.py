@@ -52,7 +52,23 @@ def best_evidence(
         return _Weight(enough and proof and growth.timing.interval > 1, proof, False, bool(kept))
 
     best = max(reversed(found), key=lambda pair: weight(*pair), default=None)
-    return best[1] if best and (weight(*best).timely or not growth.in_climbs) else []
+    if best is None or (growth.in_climbs and not weight(*best).timely):
+        return []
+    if growth.bytes_per_step is not None:
+        return best[1]
+    return _typical(
+        best[1], [kept for trace, kept in found if weight(trace, kept) == weight(*best)]
+    )
+
+
+def _typical(best: list[Kept], others: list[list[Kept]]) -> list[Kept]:
+    """The median of those with its holders: the largest batches are the likeliest to be traced."""
+
+    def names(kept: list[Kept]) -> list[tuple[str | None, ...]]:
+        return [(item.holder, item.source, item.how) for item in kept]
+
+    alike = [kept for kept in others if names(kept) == names(best)]
+    return sorted(alike, key=lambda kept: sum(item.bytes for item in kept))[(len(alike) - 1) // 2]
 
 
 def _by_trace(

@@ -865,6 +865,18 @@ def test_copies_of_the_model_are_named_by_their_list(entry, most):
     assert found == [(20 * 65 * ROW, True)] * (most is None)
 
 
+def test_a_traced_batch_that_is_far_larger_does_not_set_a_leaks_rate():
+    model, kept = nn.Linear(64, 64), []
+    with MemProfiler(model, trace=[4, 7, 10]) as profiler:
+        for step in range(12):
+            output = model(torch.ones(2048 if step == 10 else 128 + 64 * (step % 3 - 1), 64))
+            output.sum().backward()
+            kept.append(output.detach())
+            profiler.step()
+    leak = report(profiler)["findings"][0]
+    assert leak["bytes"] == 128 * 64 * 4 and leak["message"].startswith("Leak: about 32.0 KiB")
+
+
 def test_two_lists_have_their_total_rate_among_batches_of_varying_size():
     def after(state):
         state.kept.append(torch.ones(64, 64))
