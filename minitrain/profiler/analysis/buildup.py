@@ -17,15 +17,21 @@ _SHARE = 1 / 3  # of the peak; a `torch.cat` of all that is kept takes as much a
 _RELEASED = 3 / 4  # of the rise, so that the largest holder is one that lets go
 
 
-def find_buildup(rank: Rank) -> Iterator[Finding]:
+def find_buildup(rank: Rank) -> list[Finding]:
     # Since the latest warm-up, or starting again would pass for a release.
     own = itertools.takewhile(
         lambda s: not (s.warmup and s.mode == "train"), reversed(steps_since_resume(rank))
     )
     steps = [step for step in own if step.end_bytes is not None and not step.warmup][::-1]
+    # An evaluation may end a few bytes above the training that gathered it all.
+    found = (own for mode in ("train", "test") for own in _buildup(rank, steps, mode))
+    return sorted(found, key=lambda finding: finding.bytes or 0)[-1:]
+
+
+def _buildup(rank: Rank, steps: list[Step], mode: str) -> Iterator[Finding]:
     peak = run_peak(rank) or 0
     least = max(NOTABLE_BYTES, _SHARE * peak)
-    released, index = _largest_release(rank, steps)
+    released, index = _largest_release(rank, steps, mode)
     if released < least:
         return
     top, after = steps[index], steps[index + 1 : index + 2]
@@ -36,9 +42,11 @@ def find_buildup(rank: Rank) -> Iterator[Finding]:
         reached = max(reached, high)
         if left < (top.end_bytes or 0) - released / 2:
             break
-    if notable(peak - reached, peak) or (after and _trains_on(top, after[0])):
+    if notable(peak - reached, peak):
         return
     climb = _climb(steps[: index + 1], released / 2)
+    if after and _trains_on(top, after[0]) and not _validates(climb, steps[index + 1 :], released):
+        return
     # The last may be an update, which makes optimizer state.
     growth = next(tensor_growths(climb[:-1]), None)
     if growth is None:
@@ -67,14 +75,15 @@ def find_buildup(rank: Rank) -> Iterator[Finding]:
     yield replace(found, kind="buildup", bytes=size, message=found.message + total)
 
 
-def _largest_release(rank: Rank, steps: list[Step]) -> tuple[int, int]:
-    """The most by which a step's end is above a later one, and the first such step's index."""
+def _largest_release(rank: Rank, steps: list[Step], mode: str) -> tuple[int, int]:
+    """The most by which such a step's end is above a later one, and the first one's index."""
     ends = [step.end_bytes or 0 for step in steps]
     # A run's end releases a cache too, but it also follows the last evaluation.
     if steps and steps[-1].mode == "test" and rank.end and rank.end.end_bytes is not None:
         ends.append(rank.end.end_bytes)
     lows = list(itertools.accumulate(reversed(ends), min))[::-1]
-    falls = [end - low for end, low in zip(ends, lows, strict=True)] or [0]
+    rows = zip(steps, ends, lows, strict=False)
+    falls = [(end - low) * (step.mode == mode) for step, end, low in rows] or [0]
     return max(falls), falls.index(max(falls))
 
 
@@ -83,6 +92,14 @@ def _trains_on(top: Step, after: Step) -> bool:
     _, live = after.phases.get("forward") or (0, 0)
     waited = "backward" not in top.phases and "backward" in after.phases
     return waited and live >= (top.end_bytes or 0)
+
+
+def _validates(climb: list[Step], later: list[Step], released: int) -> bool:
+    """Whether training only leaves it be. A rollout's batches are smaller than its update's."""
+    top, largest = climb[-1], max(step.batch_bytes or 0 for step in climb)
+    training = list(itertools.takewhile(lambda step: step.mode == "train", later))
+    stays = all((step.end_bytes or 0) > (top.end_bytes or 0) - released / 2 for step in training)
+    return top.mode == "test" and stays and 0 < (later[0].batch_bytes or 0) <= largest
 
 
 def _climb(steps: list[Step], fall: float) -> list[Step]:

@@ -144,3 +144,39 @@ def test_a_trace_far_below_the_peak_is_said_to_be(traced, warned, capsys):
     printed = " ".join(capsys.readouterr().out.split())
     warning = "2.5 MiB above the highest trace. Rerun with profiler.trace=[29]."  # 20 outputs
     assert (warning in printed, "highest trace" in printed) == (warned, warned)
+
+
+@pytest.mark.parametrize(
+    ("gathers", "rows", "found"),
+    [("train", 512, True), ("test", 512, True), ("test", 256, False)],
+    ids=["training", "validation", "a rollout"],
+)
+def test_a_list_that_lasts_until_it_is_next_filled_is_a_buildup(gathers, rows, found):
+    gc.collect()
+    model, lists = mlp(), {}
+    with MemProfiler(model) as profiler:
+        for mode in ("train", "test") * 3:
+            kept = lists[mode] = []
+            for _ in range(30 if mode == gathers else 4):
+                with torch.set_grad_enabled(model.train(mode == "train").training):
+                    output = model(torch.ones(512 if model.training else rows, 64))
+                if model.training:
+                    output.sum().backward()
+                kept.append(output.detach().clone() if mode == gathers else output.sum().detach())
+                profiler.step()
+    rate = "128.0 KiB in 1 block a step"
+    assert [(f["kind"], rate in f["message"]) for f in report(profiler)["findings"]] == [
+        ("buildup", True)
+    ] * found
+
+
+def test_an_interrupted_run_is_also_told_that_its_trace_is_far_below_the_peak(capsys):
+    def keep(step, output):
+        if step == 29:
+            raise KeyboardInterrupt
+        return [output.clone()]
+
+    with pytest.raises(KeyboardInterrupt):
+        train(keep, trace=[9], log_dir="run")
+    main(["show", "run"])
+    assert "above the highest trace" in " ".join(capsys.readouterr().out.split())
