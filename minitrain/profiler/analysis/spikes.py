@@ -3,11 +3,12 @@
 import itertools
 import operator
 import statistics
+from collections import Counter
 from collections.abc import Iterator
 
 from minitrain.profiler.analysis.finding import OWN_PHASES, Finding, at, notable
-from minitrain.profiler.analysis.peak import Peak, total_by
-from minitrain.profiler.run.records import Rank, Step, peak_phase
+from minitrain.profiler.analysis.peak import Peak, phase_at
+from minitrain.profiler.run.records import Block, Rank, Step, bytes_by, peak_phase
 from minitrain.sizes import format_size
 
 _SPIKE = 1.75  # times the usual rise
@@ -49,12 +50,14 @@ def _spike_among(steps: list[Step], rank: Rank, peaks: list[Peak]) -> Iterator[F
     if to_the_end and not cap and rank.status != "out_of_memory":
         return  # a new level, as when layers are unfrozen for the last epoch
     traced = next((p for p in peaks if p.trace.step in alike and p.trace.mode == "train"), None)
-    made = total_by((b for b in traced.blocks if b.start), lambda b: b.source) if traced else {}
-    source = next((line for line in made if line), None)
+    usual_steps = {("train", step.step) for step in calm}
+    other = next((p for p in peaks if (p.trace.mode, p.trace.step) in usual_steps), None)
+    source, size = _line_behind(traced, other) if traced else (None, 0)
+    most = 2 * size > excess
     message = (
         f"Spike: step {worst.step} peaks {format_size(excess)} above the usual "
         f"{format_size(usual_peak)}, in {phase}{_rhythm(alike) if several else ''}. "
-        f"{_shapes(worst, typical)}{cap or _next_move(worst, phase, traced, source)}"
+        f"{_shapes(worst, typical)}{cap or _next_move(worst, phase, traced, source, most)}"
     )
     yield Finding("spike", excess, source, message)
 
@@ -68,6 +71,19 @@ def _rises(steps: list[Step], sizes: list[int], rank: Rank) -> list[int]:
     # The collector may free this step's garbage with that of the earlier ones.
     uncollected = ((step.end_bytes or 0) + (step.collected_bytes or 0) for step in steps)
     return list(map(operator.sub, sizes, map(max, ends, uncollected, starts)))
+
+
+def _line_behind(spike: Peak, usual: Peak | None) -> tuple[str | None, int]:
+    """The one that has the most beyond what it has at a usual step's highest in that phase."""
+
+    def made(blocks: list[Block]) -> Counter[str]:
+        return bytes_by((b for b in blocks if b.start and b.source), lambda b: b.source)
+
+    sizes = made(spike.blocks)
+    if usual is not None:
+        moments = (m for m in range(len(usual.curve)) if phase_at(usual.trace, m) == spike.phase)
+        sizes -= made(usual.trace.live_at(max(moments, key=usual.curve.__getitem__, default=0)))
+    return next(iter(sizes.most_common(1)), (None, 0))
 
 
 def _cap(worst: Step, typical: Step, phase: str | None) -> str | None:
@@ -99,12 +115,14 @@ def _shapes(worst: Step, typical: Step) -> str:
     return f"Its batch has shape {shape}, against {usual}. "
 
 
-def _next_move(worst: Step, phase: str | None, traced: Peak | None, source: str | None) -> str:
+def _next_move(
+    worst: Step, phase: str | None, traced: Peak | None, source: str | None, most: bool
+) -> str:
     if traced is None:
         return f"Rerun with profiler.trace=[{worst.step}] to see what it is."
     if not source:
         return f"To see what it is, add --step {traced.trace.step} to minitrain show."
-    text = f"Most of it is allocated{at(source)}."
+    text = f"{'Most' if most else 'The largest part'} of it is allocated{at(source)}."
     if phase == "other" or phase not in OWN_PHASES:
         text += " If a model runs there with no backward, use torch.no_grad()."
     return text
