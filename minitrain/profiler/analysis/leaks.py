@@ -18,7 +18,12 @@ from minitrain.profiler.analysis.process import (
 )
 from minitrain.profiler.analysis.restarts import before_restart, over_pauses
 from minitrain.profiler.analysis.series import TensorGrowth
-from minitrain.profiler.analysis.stretches import last_stretch, steady_steps, traces_since_restart
+from minitrain.profiler.analysis.stretches import (
+    last_stretch,
+    steady_steps,
+    traces_since_restart,
+    traces_since_resume,
+)
 from minitrain.profiler.analysis.suspects import best_evidence, confirms, is_proof
 from minitrain.profiler.run.records import Kept, Rank, Step
 from minitrain.sizes import format_size
@@ -35,7 +40,7 @@ def _growth(rank: Rank) -> Iterator[Finding]:
     growing, culprits = _confirmed(rank, train, mode)
     if growing is None and rank.steps and (mode := rank.steps[-1].mode) == "test":
         growing, culprits = _confirmed(rank, steady_steps(rank, mode), mode)
-    cycle = traced_cycle(rank.traces)
+    cycle = traced_cycle(traces_since_resume(rank))
     in_garbage = cycle and any(step.collected_bytes for step in train)
     if growing and (is_proof(culprits) or not in_garbage):
         traced = {trace.step for trace in rank.traces if trace.mode == mode}
@@ -72,7 +77,7 @@ def _remarks(rank: Rank, train: list[Step], culprits: list[Kept]) -> Iterator[st
 
 def _of_process(rank: Rank, train: list[Step]) -> ProcessGrowth | None:
     inside = rank.start.device == "cpu"
-    found = process_growth(train, inside)
+    found = process_growth(train or last_stretch(rank), inside)
     if found or rank.status in ("running", "finished"):
         return found
     return growth_before_death(last_stretch(rank), inside)
@@ -96,15 +101,15 @@ def _confirmed(rank: Rank, steps: list[Step], mode: str) -> tuple[TensorGrowth |
 
 def _lasts(growth: TensorGrowth, rank: Rank, steps: list[Step]) -> bool:
     """Not if the run's end shows that it was only gathered for a while."""
-    if rank.end is None or rank.status == "out_of_memory":
+    if rank.status in ("cut_off", "out_of_memory"):
         return True
     last = steps[-1]
     start = next(step for step in steps if step.step >= growth.timing.since)
     grown = (last.end_bytes or 0) - (start.end_bytes or 0)
-    released = (rank.end.end_bytes or 0) <= (last.end_bytes or 0) - grown / 2
     small = not notable(grown, last.peak_bytes or 0)
-    if rank.end.failure:  # it came before any release
+    if rank.end is None or rank.end.failure:  # before any release
         return last.mode == "train" or not small
+    released = (rank.end.end_bytes or 0) <= (last.end_bytes or 0) - grown / 2
     if last.mode == "test":  # an evaluation may gather its outputs
         return not (released or small)
     # So may a hook, through an epoch. A plain loop's variables are released just by returning.

@@ -11,6 +11,12 @@ def steps_since_resume(rank: Rank) -> list[Step]:
     return [step for step in rank.steps if step.position >= cut] if cut else rank.steps
 
 
+def traces_since_resume(rank: Rank) -> list[Trace]:
+    cut = rank.start.resumed_at
+    earlier = {(step.mode, step.step) for step in rank.steps if step.position < cut} if cut else ()
+    return [trace for trace in rank.traces if (trace.mode, trace.step) not in earlier]
+
+
 def steady_steps(rank: Rank, mode: str) -> list[Step]:
     """This process's steps since its latest warm-up."""
     own = reversed([step for step in steps_since_resume(rank) if step.mode == mode])

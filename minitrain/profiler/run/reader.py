@@ -1,6 +1,7 @@
 """Read a run folder back, whether it is finished, still being written, or damaged."""
 
 import contextlib
+import dataclasses
 import errno
 import gzip
 import itertools
@@ -140,6 +141,7 @@ class _Log:
             if self.end is not None:
                 self.earlier_ends.append((len(self.steps), self.end.phases))
             beside = {name: record[name] for name in records.BESIDE_START if name in record}
+            resumed_at = self.start.resumed_at if self.start else None
             self.start = records.Start(**record["start"], **beside)
             failure, self.end = self.end and self.end.failure, None
             if failure and failure.out_of_memory and self.start.resumed_at is None:
@@ -151,6 +153,8 @@ class _Log:
                 self.earlier_ends = [e for e in self.earlier_ends if e[0] < len(self.steps)]
                 if not cut:  # nothing is left for them to speak of
                     self.notes.clear()
+            else:  # the same process, as for an evaluation after its `fit`
+                self.start = dataclasses.replace(self.start, resumed_at=resumed_at)
             self.limits = {n: limit for n, limit in self.limits.items() if n < len(self.steps)}
             self.limits[len(self.steps)] = self.start.limit_bytes
         elif "step" in record:  # with a file name that is not Unicode, which msgspec refuses

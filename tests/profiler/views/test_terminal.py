@@ -9,8 +9,9 @@ from torch import nn
 from minitrain.cli import main
 from minitrain.profiler import MemProfiler
 from minitrain.profiler.analysis.finding import at
+from minitrain.profiler.analysis.summary import summarize
 from minitrain.profiler.run.folder import RunFolder
-from minitrain.profiler.run.records import End, Failure, Start, Step
+from minitrain.profiler.run.records import End, Failure, Kept, Rank, Start, Step, Trace
 from minitrain.profiler.run.writer import RunWriter
 from minitrain.sizes import format_size
 from tests import models
@@ -240,3 +241,21 @@ def test_a_run_that_starts_again_has_none_of_its_old_notes():
         writer.note(note)
         writer.close(End("finished", {}))
     assert report("run")["notes"] == ["New."]
+
+
+def test_an_evaluation_after_a_resumed_fit_leaves_the_resume_known(tmp_path, capsys):
+    for step, (resumed_at, peak) in enumerate([(None, 100), (1, 50), (None, 50)]):
+        start = Start("cpu", 1, "host", 0, 0.0, resumed_at=resumed_at)
+        writer = RunWriter(RunFolder(tmp_path / "run", 0), start)
+        writer.step(runs.step(step, peak * MIB))
+        writer.close(End("finished", {}))
+    assert "resumed at step 1. Since then it is 50.0 MiB" in shown(capsys, "run")
+
+
+@pytest.mark.parametrize("resumed_at", [None, 20])
+def test_a_cycle_from_before_a_resume_is_not_reported_of_the_steps_since(resumed_at):
+    trace = Trace(5, "train", [], [(0, "data")], [], [Kept("hook.py:1", MIB, 1, how="cycle")])
+    steps = [Step(n, "train", {}, MIB, MIB, warmup=n % 20 < 2 or None) for n in range(40)]
+    start = Start("cpu", 1, "host", 0, 0.0, resumed_at=resumed_at)
+    found = summarize([Rank(0, start, "finished", steps, [trace])]).findings
+    assert [own.kind for own in found] == ["reference_cycle"] * (not resumed_at)
