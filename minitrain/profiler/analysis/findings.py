@@ -89,11 +89,12 @@ def _optimizer_peak(rank: Rank, peak: Peak) -> Iterator[Finding]:
             scratch[0].source,
             f"The optimizer sets the peak: {format_size(size)} of temporaries"
             f"{at(scratch[0].source)}, apart from its "
-            f"{format_size(peak.categories['optimizer_state'])} of state. {_less_scratch(scratch)}",
+            f"{format_size(peak.categories['optimizer_state'])} of state. "
+            + _less_scratch(scratch, "fused" in rank.start.savings),
         )
 
 
-def _less_scratch(scratch: list[Block]) -> str:
+def _less_scratch(scratch: list[Block], is_fused: bool) -> str:
     def mostly(ops: Container[str | None]) -> bool:
         return 2 * sum(b.bytes for b in scratch if b.op in ops) > sum(b.bytes for b in scratch)
 
@@ -103,6 +104,8 @@ def _less_scratch(scratch: list[Block]) -> str:
     indexed = {b.op or "" for b in scratch if b.dtype == "int64"}
     if mostly({op for op in indexed if op.endswith(("add_", "mul_"))}):
         return "They are copies of its sparse state: use SGD without momentum."
+    if is_fused:
+        return "It is fused already, so look for a step hook, or a second optimizer."
     fused = "Give it fused=True, if it has that option"
     if any("_foreach" in (block.op or "") for block in scratch):
         return f"{fused}, or foreach=False."

@@ -41,10 +41,14 @@ def _fixes(failure: Failure, rank: Rank, savings: set[str]) -> dict[str, str]:
     sizes = failure.categories
     stateless = failure.step and not sizes.get("optimizer_state")
     state = f"freeze layers, {'take an optimizer with less state, ' * (not stateless)}{spread}"
-    trained = sizes.get("gradients", 0) + sizes.get("optimizer_state", 0)
+    blocks = [trace.blocks for trace in rank.traces if trace.mode == "train"] or [[]]
+    gradients = sum(block.bytes for block in blocks[-1] if block.category == "gradients")
+    trained = max(gradients, sizes.get("gradients", 0)) + sizes.get("optimizer_state", 0)
     weights = f"{state}; frozen weights can be quantized"
     # The first step may not have made its gradients yet.
-    if failure.step and not notable(trained, sizes.get("parameters", 0)):
+    if (failure.step or failure.mode == "test") and not notable(
+        trained, sizes.get("parameters", 0)
+    ):
         weights = f"keep frozen weights in fewer bits, as bf16 or quantized, {spread}"
     elif sizes.get("parameters", 0) > (rank.start.limit_bytes or math.inf):
         weights = f"they alone are over the limit, so keep them in fewer bits, {spread}"
