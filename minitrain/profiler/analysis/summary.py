@@ -90,7 +90,12 @@ def takes_part(rank: Rank, ranks: list[Rank]) -> bool:
 
 
 def highest_rank(ranks: list[Rank]) -> Rank:
-    return max(ranks, key=lambda own: run_peak(own) or 0)
+    """Without counters, by its traces."""
+
+    def peak(rank: Rank) -> int:
+        return run_peak(rank) or max((find_peak(trace).bytes for trace in rank.traces), default=0)
+
+    return ranks[0] if len(ranks) == 1 else max(ranks, key=peak)
 
 
 def summarize(

@@ -14,6 +14,7 @@ from minitrain.engine import Engine, total_norm
 from minitrain.profiler import MemProfiler
 from minitrain.profiler.analysis.findings import find_all
 from minitrain.profiler.analysis.peak import find_peak
+from minitrain.profiler.analysis.summary import summarize
 from minitrain.profiler.run.records import Block, End, Failure, Rank, Start, Step, Trace
 from minitrain.trainer import Trainer
 from minitrain.trainer.hooks import BaseHook, MemTraceHook
@@ -1057,3 +1058,48 @@ def test_a_spike_names_the_line_that_allocated_most_in_that_step(phase, advised)
     (finding,) = find_all(rank, [find_peak(own) for own in traces])
     assert finding.source == "c.py:1" and "allocated at c.py:1." in finding.message
     assert ("torch.no_grad()" in finding.message) == advised
+
+
+def test_a_spike_names_the_line_that_usual_steps_lack():
+    model = mlp(64, 8)
+
+    def loss_of(model):
+        output = model(torch.ones(512, 64))
+        extra = torch.empty(896 * 256 * (len(steps) == 6))  # under the forward's 1,024 KiB
+        more = torch.empty(768 * 256 * (len(steps) == 6))
+        return output.sum() + len(extra) + len(more)
+
+    steps = []
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    (spike,) = loop(model, optimizer, loss_of, 10, steps.append, trace=[2, 6])["findings"]
+    assert spike["kind"] == "spike" and spike["source"].endswith(line_of(loss_of, "extra = "))
+
+
+def test_a_fused_optimizer_is_not_told_to_be():
+    model = mlp(256, 4)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+
+    def log_norm(*_):
+        torch.cat([weight.grad.flatten() for weight in model.parameters()]).norm()
+
+    optimizer.register_step_pre_hook(log_norm)
+    (found,) = loop(model, optimizer, lambda model: model(torch.ones(256)).sum())["findings"]
+    assert found["source"].endswith(line_of(log_norm, "torch.cat"))
+    assert "step hook" in found["message"] and "fused=True" not in found["message"]
+
+
+def test_the_losses_of_an_evaluation_that_is_running_are_no_leak():
+    model, losses = mlp(256).eval(), []
+    with MemProfiler(model) as profiler, torch.no_grad():
+        for _ in range(30):
+            losses.append(model(torch.ones(256)).sum())
+            profiler.step()
+        assert kinds(report(profiler)) == []
+
+
+def test_without_counters_the_rank_with_the_highest_trace_is_shown():
+    def rank(number, size):
+        trace = Trace(0, "train", [Block(0, None, size, "retained")], [(0, "data")], [])
+        return Rank(number, Start("cpu", 2, "", 0, 0), "finished", [], [trace])
+
+    assert summarize([rank(0, MIB), rank(1, 2 * MIB)]).peak.bytes == 2 * MIB
