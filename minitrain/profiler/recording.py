@@ -272,6 +272,7 @@ class Recording:
         except Exception as own:
             self.on_error(own)
         self.detach()
+        process = self._monitor.take_peak()
         self._monitor.finish()
         self._scalars.flush()
         status = "out_of_memory" if failure and failure.out_of_memory else "failed"
@@ -279,7 +280,8 @@ class Recording:
         graph = self.phases.wasted_graph(seen, error is not None)
         live = reading and reading.live_bytes
         no_graph = failure is not None and phase == "forward" and seen.has_no_graph()
-        self._writer.close(End(status, seen.phases, live, failure, now, graph, unused, no_graph))
+        end = End(status, seen.phases, live, failure, now, graph, unused, no_graph, process)
+        self._writer.close(end)
         return failure
 
     def detach(self) -> None:

@@ -167,10 +167,11 @@ class End:
     # The module with the most, or None for another model, and the bytes of all.
     unused_gradients: tuple[str | None, int] | None = None
     no_graph: bool | None = None  # it failed in a forward, with nothing kept for a backward
+    process_bytes: int | None = None  # the most since the last finished step
 
 
 # A released reader refuses a new key inside "end".
-BESIDE_END = ("eval_graph", "unused_gradients", "no_graph")
+BESIDE_END = ("eval_graph", "unused_gradients", "no_graph", "process_bytes")
 
 
 @dataclass(frozen=True, slots=True)

@@ -57,9 +57,10 @@ def verdict(summary: Summary) -> str:
 
 
 def untraced_peak(summary: Summary) -> str | None:
-    """A warning, if every trace is far below the run's peak. A failure has its own report."""
+    """A warning, if every trace is far below the run's peak. Running out has its own report."""
     traced, peak = max((own.bytes for own in summary.peaks), default=0), summary.peak_bytes or 0
-    if summary.failures or not traced or not notable(peak - traced, peak):
+    ran_out = any(failure.out_of_memory for failure in summary.failures.values())
+    if ran_out or not traced or not notable(peak - traced, peak):
         return None
     step = highest_step(summary)
     seen = {own.trace.step for own in summary.peaks if own.trace.mode == "train"}
@@ -84,7 +85,9 @@ def cut_off(summary: Summary) -> str | None:
         who = f"Rank {rank.rank}" + f", the largest of {len(lost)}," * (len(lost) > 1)
     last, beat = rank.steps[-1] if rank.steps else None, rank.last_seen
     where = f"after {step_name(last.step, last.mode)}" if last else "before its first step ended"
-    if beat and (last is None or (beat.mode == last.mode and beat.step > last.step)):
+    # A plain loop's heartbeat takes any step for a train step.
+    guessed = beat and last and (beat.mode, last.mode) == ("train", "test")
+    if beat and not _is_stale(rank) and (rank.start.has_engine or not guessed):
         where += f", in {beat.phase} of {step_name(beat.step, beat.mode)}"
     if size := _last_size(rank):
         where += f", with the process at {format_size(size)}"
@@ -110,17 +113,21 @@ def cut_off(summary: Summary) -> str | None:
     return text
 
 
+def _is_stale(rank: Rank) -> bool:
+    """The heartbeat may be a second older than the last step."""
+    beat, steps = rank.last_seen, reversed(rank.steps)
+    return beat is None or any(s.mode == beat.mode and s.step >= beat.step for s in steps)
+
+
 def _last_size(rank: Rank) -> int:
-    """Of the process. The heartbeat may be a second older than the last step."""
-    beat = rank.last_seen
-    stale = beat and any(s.mode == beat.mode and s.step >= beat.step for s in reversed(rank.steps))
-    newest = rank.steps[-1] if stale or (rank.steps and not beat) else beat
+    """Of the process."""
+    newest = rank.steps[-1] if rank.steps and _is_stale(rank) else rank.last_seen
     return (newest and newest.process_bytes) or 0
 
 
 def failure_sentence(rank: int | None, failure: Failure, limit: int | None) -> str:
     what = "Out of memory" if failure.out_of_memory else "Failed"
-    if failure.error.startswith(("KeyboardInterrupt", "SystemExit")):
+    if re.match(r"KeyboardInterrupt|SystemExit(: \d+)?$", failure.error):
         what = "Interrupted"
     text = what + (f" on rank {rank}" if rank is not None else "")
     text += f" in {failure.phase} of {step_name(failure.step, failure.mode)}"
@@ -136,8 +143,8 @@ def failure_sentence(rank: int | None, failure: Failure, limit: int | None) -> s
 
 
 def process_peaks(rank: Rank) -> tuple[int, int]:
-    """In finished steps, and in all: it may have swelled in one that never ended. 0 if unknown."""
-    ended = max((step.process_bytes or 0 for step in rank.steps), default=0)
+    """In its records, and in all: it may have swelled in a step that never ended. 0 if unknown."""
+    ended = max((own.process_bytes or 0 for own in (*rank.steps, rank.end) if own), default=0)
     last = rank.last_seen.process_bytes if ended and rank.last_seen else 0
     return ended, max(ended, last or 0)
 
@@ -161,7 +168,9 @@ def reconciliation(summary: Summary) -> str | None:
     if notable(process - ended, ended):
         return f"{text}, in a step that had not ended, and whose tensors are not known."
     if process < tensors:
-        return f"{text}: less than the tensors, since untouched pages are not resident."
+        return (
+            f"{text}: less than the tensors, since it is sampled, and leaves out untouched pages."
+        )
     traces = ", traces" if summary.peaks else ""
     return (
         f"{text}: {format_size(tensors)} of tensors, and about {format_size(process - tensors)} "

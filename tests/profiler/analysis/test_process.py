@@ -3,10 +3,13 @@
 import json
 
 import pytest
+import torch
 
+from minitrain.profiler import MemProfiler
 from minitrain.profiler.analysis.summary import summarize
+from minitrain.profiler.run.reader import read_run
 from minitrain.profiler.run.records import End, Failure, Heartbeat, Kept, Rank, Start, Step, Trace
-from minitrain.profiler.views.text import cut_off
+from minitrain.profiler.views.text import cut_off, process_peaks
 from tests.helpers import MIB
 from tests.isolation import isolated
 
@@ -101,3 +104,23 @@ def test_of_ranks_that_were_all_cut_off_the_swollen_one_is_named():
 def test_a_rank_that_torchrun_ended_after_anothers_error_was_not_killed(error, killed):
     failed = End("failed", {}, failure=Failure(1, "train", "data", error))
     assert bool(cut_off(ranks(None, failed))) == killed
+
+
+def test_a_run_that_only_evaluates_has_process_growth_too():
+    steps = [step(n, 400 + 2 * n, "test", after_steps=0) for n in range(100)]
+    assert [finding.bytes for finding in run(steps, "finished").findings] == [2 * MIB]
+
+
+@pytest.mark.parametrize(("last", "now"), [("train", "test"), ("test", "train")])
+def test_a_kill_in_the_first_step_of_another_mode_names_that_step(last, now):
+    summary = run([step(0, 400, last)], last_seen=Heartbeat(0, now, "forward", 900 * MIB))
+    assert f"in forward of {'test ' * (now == 'test')}step 0, with" in cut_off(summary)
+
+
+def test_what_the_process_took_after_the_last_step_is_in_its_peak():
+    with MemProfiler(torch.nn.Linear(1, 1), trace=[]) as profiler:
+        profiler.step()
+        filled = torch.ones(256 * MIB, dtype=torch.uint8)
+    (rank,) = read_run(profiler.log_dir)
+    grown = process_peaks(rank)[0] - rank.steps[0].process_bytes
+    assert grown > filled.nbytes / 4  # some of it may be pages that the heap had

@@ -18,7 +18,7 @@ from minitrain.cli import main
 from minitrain.engine import Engine
 from minitrain.profiler import MemProfiler
 from minitrain.profiler.capture.tracing import tracer
-from minitrain.profiler.run.records import Block, Failure, Rank, Start
+from minitrain.profiler.run.records import Block, Failure, Rank, Start, Trace
 from minitrain.profiler.views.advice import failure_advice
 from minitrain.profiler.views.dashboard.data import RunData
 from minitrain.trainer import Trainer
@@ -846,3 +846,19 @@ def test_an_error_keeps_its_region_through_a_last_call_of_the_model():
         finally:
             model(torch.ones(4))
     assert report(profiler)["failure"]["phase"] == "metrics"
+
+
+@pytest.mark.parametrize(("mode", "step", "frozen"), [("test", 0, True), ("train", 3, False)])
+def test_weights_are_taken_for_frozen_only_if_no_step_gave_them_gradients(mode, step, frozen):
+    failure = Failure(step, mode, "forward", "", True, categories={"parameters": 8 * MIB})
+    traces = [Trace(2, "train", [Block(1, 2, 8 * MIB, "gradients")], [(0, "data")], [])]
+    rank = Rank(0, Start("cpu", 1, "", 0, 0), "out_of_memory", [], traces * (not frozen))
+    advice = failure_advice(failure, rank)
+    assert ("keep frozen weights" in advice, "freeze layers" in advice) == (frozen, not frozen)
+
+
+def test_an_exit_with_a_message_keeps_it(capsys):
+    with pytest.raises(SystemExit), MemProfiler(nn.Linear(1, 1)) as profiler:
+        raise SystemExit("the loss is NaN")
+    profiler.show()
+    assert "the loss is NaN" in " ".join(capsys.readouterr().out.split())

@@ -866,10 +866,11 @@ def test_copies_of_the_model_are_named_by_their_list(entry, most):
 
 
 def test_a_traced_batch_that_is_far_larger_does_not_set_a_leaks_rate():
-    model, kept = nn.Linear(64, 64), []
+    model, kept = nn.Linear(1024, 64), []
     with MemProfiler(model, trace=[4, 7, 10]) as profiler:
         for step in range(12):
-            output = model(torch.ones(2048 if step == 10 else 128 + 64 * (step % 3 - 1), 64))
+            batch = torch.ones(2048 if step == 10 else 128 + 64 * (step % 3 - 1), 1024)
+            output = model(batch)
             output.sum().backward()
             kept.append(output.detach())
             profiler.step()
