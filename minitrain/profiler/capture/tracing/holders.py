@@ -40,21 +40,29 @@ def find_holder(
     edges, above = list(referrers.edges_above(start)), {start: 0}  # with the distance of each
     for child, parent in edges:
         above[parent] = above[child] + 1
+    found: Any = None
     for child, own in itertools.groupby(edges, key=itemgetter(0)):
-        filling = [
-            _collection(referrers, parent)
-            for _, parent in own
-            if any(map(is_old, _oldest(kind, referrers, parent, child, above[child])))
-        ]
-        if filling:  # the longest: a minibatch drawn from a replay buffer has old entries too
-            return max(filling, key=lambda holder: (holder.entries, holder.bounded))
-    return Holder(name_of(referrers, start))
+        filling = [] if found is None else [found]
+        for _, parent in own:
+            ages = [*map(is_old, _oldest(kind, referrers, parent, child, above[child]))]
+            outer = referrers.objects[parent]
+            if any(ages) and (found is None or (all(ages) and _may_be_a_record(found, outer))):
+                filling.append(outer)
+        # The longest: a minibatch drawn from a replay buffer has old entries too.
+        found = max(filling, key=lambda one: (len(one), _is_bounded(one)), default=None)
+    if found is None:
+        return Holder(name_of(referrers, start))
+    name = f"the {type(found).__name__} {name_of_collection(referrers, id(found))}"
+    return Holder(name, len(found), _is_bounded(found))
 
 
-def _collection(referrers: Referrers, key: int) -> Holder:
-    collection = referrers.objects[key]
-    name = f"the {type(collection).__name__} {name_of_collection(referrers, key)}"
-    return Holder(name, len(collection), getattr(collection, "maxlen", None) is not None)
+def _is_bounded(collection: Any) -> bool:
+    return getattr(collection, "maxlen", None) is not None
+
+
+def _may_be_a_record(inner: Any, outer: Any) -> bool:
+    """A record may have an old tensor, such as a slice of the data. In a dict, lists do grow."""
+    return not _is_bounded(inner) and (isinstance(inner, dict) or not isinstance(outer, dict))
 
 
 def _oldest(kind: type, referrers: Referrers, key: int, child: int, depth: int) -> Iterable[Any]:

@@ -96,7 +96,7 @@ def _index(value: Any, collection: Any) -> str:
 
 def _attribute(owner: Any, value: Any) -> str | None:
     names = HOOK_TABLES if issubclass(type(owner), Tensor) else ()
-    names += tuple(getattr(type(owner), "__slots__", ()))
+    names += tuple(name for kind in type(owner).__mro__ for name in vars(kind).get("__slots__", ()))
     slots = {name: getattr(owner, name, None) for name in names}
     name = _key_of(value, {**getattr(owner, "__dict__", {}), **slots})
     return None if name == "..." else str(name)
