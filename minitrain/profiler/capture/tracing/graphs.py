@@ -29,6 +29,11 @@ class StepGraphs:
         node = None if tensor._is_view() else tensor.grad_fn  # asking would rebuild a stale one
         return node is not None and autograd.node_number(node) >= self._first
 
+    def made_among(self, tensors: list[Tensor]) -> list[Tensor]:
+        """None of them, if so many have a graph that it is not safe to ask: see `MOST_NODES`."""
+        results = [tensor for tensor in tensors if not tensor.is_leaf]
+        return [*filter(self.made, results)] if len(results) < autograd.MOST_NODES else []
+
     def of(self, tensor: Tensor) -> Graph | None:
         try:
             last = tensor.grad_fn

@@ -32,7 +32,7 @@ def find_kept(
     surplus, resized = came - went, bool(went - came)
     gained = {address: block for address, block in survivors.items() if surplus[block.bytes]}
     earlier = _forerunners(survivors, older)
-    probes, stand_ins = probe(census, survivors, earlier, graphs) if survivors else ([], {})
+    probes, stand_ins = probe(census, survivors, gained, earlier, graphs) if survivors else ([], {})
     if _graphs_pile_up(probes):  # what they saved outlasts any cycle that it is in
         probes = [p._replace(how=None) if p.in_cycle and p.saved else p for p in probes]
     if not resized:

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -55,8 +55,9 @@ def _held_by_python(
     """
 
     def search() -> dict[int, list[Tensor]]:
-        every = census.search().items()
-        return {a: own for a, own in every if a in addresses or graphs.made(own[0])}
+        every = census.search()
+        made = set(map(id, graphs.made_among([own[0] for own in every.values()])))
+        return {a: own for a, own in every.items() if a in addresses or id(own[0]) in made}
 
     variables, arrays = [value for _, value in running_variables()], {}
     held = plainly_held(found := search(), variables)
@@ -87,11 +88,12 @@ def _cover_their_storage(tensors: list[Tensor]) -> bool:
 
 
 def _sample(
-    survivors: dict[int, Block], found: dict[int, list[Tensor]]
+    survivors: dict[int, Block], gained: Container[int], found: dict[int, list[Tensor]]
 ) -> tuple[list[int], dict[int, int]]:
     """The survivors to look up, and for each one in `found`, which of those stands for it."""
     largest = sorted(
-        found.keys() & survivors, key=lambda a: (-survivors[a].bytes, survivors[a].start)
+        found.keys() & survivors,
+        key=lambda a: (a not in gained, -survivors[a].bytes, survivors[a].start),
     )
     # One line makes the output of every layer. If only one is kept, it has more references.
     kinds = {a: (line_of(survivors[a]), sum(map(sys.getrefcount, found[a]))) for a in largest}
@@ -137,14 +139,19 @@ def _how(tensor: Tensor, graph: Graph | None, covered: set[int]) -> str | None:
 
 
 def probe(
-    census: Census, survivors: dict[int, Block], older: dict[int, int], graphs: StepGraphs
+    census: Census,
+    survivors: dict[int, Block],
+    gained: Container[int],
+    older: dict[int, int],
+    graphs: StepGraphs,
 ) -> tuple[list[Probe], dict[int, int]]:
     """The sample, and which of it stands for each survivor that Python can see.
 
+    Those `gained` come first: the rest only replace others.
     `older` has the address of each survivor's forerunner, if it has one.
     """
     found, arrays, covered = _held_by_python(census, {*survivors, *older.values()}, graphs)
-    chosen, stand_ins = _sample(survivors, found)
+    chosen, stand_ins = _sample(survivors, gained, found)
     twins = {a: found[b][0] for a in chosen if (b := older.get(a, 0)) in found}
     # A `total += loss` has an old storage and a new graph.
     chosen += [a for a in found if a not in survivors and graphs.made(found[a][0])][:_PROBES]

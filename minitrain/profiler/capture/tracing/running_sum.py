@@ -18,7 +18,7 @@ def running_sum(places: Places, graphs: StepGraphs) -> str | None:
     idle = {node: op.name for node, op in makers.items() if op and op not in places.differentiated}
     if all(name not in _SUMS for name in idle.values()):
         return None  # most steps are spared the search
-    results = (t for t in instances_of(Tensor) if type(t) is Tensor and graphs.made(t))
+    results = graphs.made_among([t for t in instances_of(Tensor) if type(t) is Tensor])
     by_node = {autograd.node_number(tensor.grad_fn): tensor for tensor in results}
     unseen = set(idle)  # shared, since a node that one walk has passed leads nowhere
     for node in sorted(by_node.keys() & unseen, key=lambda own: (idle[own] not in _SUMS, own)):
