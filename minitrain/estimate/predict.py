@@ -130,7 +130,9 @@ class Predictor:
     ) -> Peak:
         meter = cast(FakeMeter, census.meter)
         phases = PhaseLog(census, _raise)
-        tracer = Tracer(census, MemTracerOpHook(), lambda _: DispatchRecorder(meter), "data")
+        tracer = Tracer(
+            census, MemTracerOpHook(), lambda _: DispatchRecorder(meter), "data", "data"
+        )
         phases.tracer = tracer
         try:
             self._step(engine, make, sizes, phases, step)

@@ -72,8 +72,9 @@ class Traces:
             return self._note_skipped()
         self._began = time.monotonic()
         recorder = functools.partial(KinetoRecorder, shapes=self._shapes)
+        now = self._phases.phase, self._phases.activity
         with uninterrupted():
-            self._phases.tracer = Tracer(self._census, self._ophook, recorder, self._phases.phase)
+            self._phases.tracer = Tracer(self._census, self._ophook, recorder, *now)
         tracer = self._phases.tracer
         tracer.in_set_up, self.waiting = self._watch.in_set_up(), False
         if tracer.in_set_up or self._phases.has_trained:  # or no call of the model may ever come

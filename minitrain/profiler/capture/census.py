@@ -159,10 +159,10 @@ class Census:
                     yield parameter, name
         yield from ((p, None) for p in weights_of(self.optimizer) if id(p) not in seen)
 
-    def gradients(self) -> dict[int, Label]:
+    def gradients(self, of: Iterable[tuple[Tensor, str | None]] | None = None) -> dict[int, Label]:
         return self.label(
             (gradient, "gradients", module)
-            for parameter, module in self.parameters()
+            for parameter, module in (self.parameters() if of is None else of)
             if (gradient := gradient_of(parameter)) is not None
         )
 

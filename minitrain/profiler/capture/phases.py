@@ -75,7 +75,7 @@ class PhaseLog:
         self._census, self._meter = census, census.meter
         self.step = OpenStep()
         self.tracer: Tracer | None = None
-        self.phase = self._activity = "data"
+        self.phase = self.activity = "data"
         self.failed_in: tuple[int, str] | None = None  # id of an exception, and where it began
         self.has_trained = self._has_used_graph = False
         self._optimizing = 0  # the id of the outermost optimizer that is running
@@ -120,14 +120,14 @@ class PhaseLog:
         if not step.evaluated and (self.has_trained or not torch.is_grad_enabled()):
             # A validation may never call the model, but an averaged copy, or `model.encode`.
             step.evaluated = not _is_training(self._census.model)
-        self.step, self._activity, self._optimizing = OpenStep(step.graphs.index + 1), "data", 0
+        self.step, self.activity, self._optimizing = OpenStep(step.graphs.index + 1), "data", 0
         self.phase = self._regions[-1] if self._regions else "data"
         return step, reading
 
     def is_in_a_pass(self) -> bool:
         """Whether the region that names this phase is building or differentiating a graph."""
-        builds = self._activity == "forward" and self._region_node != autograd.next_node_number()
-        return self._activity == "backward" or (builds and not self.step.has_no_graph())
+        builds = self.activity == "forward" and self._region_node != autograd.next_node_number()
+        return self.activity == "backward" or (builds and not self.step.has_no_graph())
 
     def sets_the_peak(self) -> bool:
         """Whether this phase has risen above all the others of the step before."""
@@ -157,25 +157,25 @@ class PhaseLog:
         phases[phase] = sizes
 
     def _switch(self, activity: str) -> None:
-        self._activity = activity
+        self.activity = activity
         phase = self._regions[-1] if self._regions else activity
         if phase != self.phase:
             self._end_phase(self._meter.lap())
             self.phase = phase
-            if self.tracer is not None:
-                self.tracer.phase(phase)
+        if self.tracer is not None:
+            self.tracer.phase(phase, activity)
 
     @guarded
     def enter_region(self, name: str) -> None:
         self._regions.append(name)
         self._region_node = autograd.next_node_number()
-        self._switch(self._activity)
+        self._switch(self.activity)
 
     @guarded
     def leave_region(self, error: BaseException | None) -> None:
         self._note_error(error)
         self._regions.pop()
-        self._switch(self._activity)
+        self._switch(self.activity)
 
     def _note_error(self, error: BaseException | None) -> None:
         if error is not None and (self.failed_in is None or self.failed_in[0] != id(error)):
@@ -291,8 +291,11 @@ class PhaseLog:
 
     @guarded
     def _before_optimizer(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        # A step that is taken inside backward is part of that.
-        if not self._census.follows(optimizer) or autograd.running_backward() is not None:
+        if not self._census.follows(optimizer):
+            return
+        if autograd.running_backward() is not None:  # then its step is part of that
+            if self.tracer is not None:
+                self.tracer.note_gradients_of(optimizer)
             return
         self._optimizing, given = self._optimizing or id(optimizer), self._census.optimizer
         # Lightning runs the whole step as a closure, so the update comes only after its backward.

@@ -19,6 +19,7 @@ from minitrain.profiler import MemProfiler
 from minitrain.profiler.capture.tracing.held import contents
 from minitrain.profiler.run.records import gc_paused
 from tests.helpers import kinds, line_of, loop, mlp, python, report
+from tests.isolation import isolated
 
 ROW = 64 * 4  # bytes
 
@@ -1122,3 +1123,67 @@ def test_the_list_of_losses_is_named_under_saved_tensor_hooks():
             profiler.step()
     sum(losses).backward()  # an output that is packed as it is would keep its graph for good
     assert "held by the list losses" in report(profiler)["findings"][0]["message"]
+
+
+@pytest.mark.parametrize("bounded", [False, True])
+def test_a_record_with_a_slice_of_the_data_is_not_the_collection_that_grows(bounded):
+    labels = torch.ones(100, 8)
+
+    def after(state):
+        if not state.step:
+            state.kept = collections.deque(maxlen=100) if bounded else []
+        state.kept.append({"scores": torch.ones(64, 64), "labels": labels[state.step]})
+
+    named = [own["message"] for own in tower_findings(after)]
+    assert ["the list SimpleNamespace.kept." in text for text in named] == [True] * (not bounded)
+
+
+def test_a_list_in_a_longer_dict_of_lists_is_still_the_holder():
+    def after(state):
+        if not state.step:
+            state.kept = {f"idle {number}": [torch.ones(1)] for number in range(99)} | {"busy": []}
+        state.kept["busy"].append(torch.ones(64, 64))
+
+    (leak,) = tower_findings(after)
+    assert "the list SimpleNamespace.kept['busy']" in leak["message"]
+
+
+def test_a_small_leak_is_named_among_many_larger_variables():
+    def after(state):
+        state.latest = [torch.ones(100 + number, 64) for number in range(20)]
+        state.kept.append(torch.ones(4))
+
+    (leak,) = tower_findings(after)
+    assert leak["source"].endswith(line_of(after, "append")) and ".kept" in leak["message"]
+
+
+def test_a_weights_earlier_data_that_is_kept_has_its_line_and_holder():
+    model, path = nn.Linear(64, 64), []
+
+    def update(step):
+        model.weight.data = model.weight.data * 0.5
+        path.append(model.weight.data)
+
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    (leak,) = loop(model, optimizer, lambda m: m(torch.ones(64)).sum(), 12, update)["findings"]
+    assert leak["source"].endswith(line_of(update, "0.5")) and "the list path" in leak["message"]
+
+
+CURVE = """
+import torch
+from tests.helpers import loop, mlp
+
+model = mlp()
+curve = [torch.ones((), requires_grad=True)]
+for _ in range(100_000):
+    curve.append(curve[-1] + 1)
+optimizer = torch.optim.SGD(model.parameters(), 0)
+more = lambda step: curve.append(curve[-1] + 1)
+loop(model, optimizer, lambda m: m(torch.ones(64)).sum(), 3, more, trace=[2])
+curve.clear()
+print("freed")
+"""
+
+
+def test_a_list_of_every_sum_in_a_long_chain_can_still_be_freed():
+    assert isolated("-c", CURVE).stdout == "freed\n"

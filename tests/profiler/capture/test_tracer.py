@@ -782,3 +782,54 @@ def test_weights_that_are_put_back_after_sampling_are_no_inputs():
 
     trace = loop(model, adam(model), lambda own: own(batch).sum(), each=sample)["trace"]
     assert (trace["phase"], trace["categories"]["inputs"]) == ("forward", batch.nbytes)
+
+
+def test_a_frozen_parts_output_is_no_input_for_going_to_the_next_part(device):
+    backbone = nn.Linear(8, 1024).requires_grad_(False)
+    model = nn.ModuleDict({"backbone": backbone, "head": nn.Linear(1024, 1)}).to(device)
+    batch = torch.ones(256, 8, device=device)
+    trace = loop(model, sgd(model), lambda m: m.head(m.backbone(batch)).sum())["trace"]
+    largest = trace["tensors"][0]
+    assert (largest["bytes"], largest["module"]) == (MIB, "backbone")
+    assert largest["category"] == "activations" and trace["categories"]["inputs"] == batch.nbytes
+
+
+def test_a_gradient_that_an_optimizer_takes_inside_backward_is_one(device):
+    model = nn.Linear(512, 512, bias=False, device=device)
+    optimizer = sgd(model)
+
+    def update(_weight):
+        optimizer.step()
+        optimizer.zero_grad()
+
+    model.weight.register_post_accumulate_grad_hook(update)
+    with MemProfiler(model, trace=[0]) as profiler:
+        model(torch.ones(1, 512, device=device)).sum().backward()
+        profiler.step()
+    assert report(profiler)["trace"]["categories"]["gradients"] == MIB
+
+
+@pytest.mark.parametrize("around", ["loading", "loss"])
+def test_labels_are_inputs_with_a_region_around_their_loading_or_the_loss(around, device):
+    model = nn.Linear(64, 256, device=device)
+    with MemProfiler(model, trace=[0]) as profiler:
+        regions = {"loading": contextlib.nullcontext(), "loss": contextlib.nullcontext()}
+        regions[around] = profiler.region(around)
+        with regions["loading"]:
+            batch, labels = (torch.ones(64, width, device=device) for width in (64, 256))
+        output = model(batch)
+        with regions["loss"]:
+            loss = nn.functional.mse_loss(output, labels)
+        loss.backward()
+        profiler.step()
+    assert report(profiler)["trace"]["categories"]["inputs"] == nbytes([batch, labels])
+
+
+def test_a_result_whose_dtype_cannot_be_guessed_leaves_the_trace():
+    model, codes = nn.Linear(4, 4), torch.ones(1024).to(torch.float8_e4m3fn)
+    mask = torch.ones(1024, dtype=torch.bool)
+    with MemProfiler(model, trace=[0]) as profiler:
+        torch.where(mask, codes, codes)
+        profiler.step()
+    tensors = report(profiler)["trace"]["tensors"]
+    assert [own["bytes"] for own in tensors if own["op"] == "aten::where"] == [1024]

@@ -20,6 +20,7 @@ from minitrain.profiler.run.records import Block, Span
 _GEMM = re.compile("mm|linear|matmul|conv|einsum|tensordot|_cell", re.IGNORECASE)
 _GATHERS = ("aten::cat", "aten::atleast_1d", "aten::new_full")  # padded or not
 _COPIES = ("aten::copy_", "aten::_foreach_copy_")
+_BEFORE_FORWARD = ("data", "other")
 _PICKS = ("aten::index", "aten::index_select", "aten::gather")  # from their first operand
 
 
@@ -48,14 +49,15 @@ class Replay:
         events: Events,
         before: dict[int, Block],
         labels: list[tuple[int, dict[int, Label]]],
-        phases: list[tuple[int, str]],
+        phases: list[tuple[int, str, str]],
         places: Places,
         padding: Callable[[int], int],
         trains_from: int,
     ) -> None:
+        """`phases` has times, each with a phase, and what it would be outside any region."""
         self._trains_from = trains_from
         self._places, self._padding, self._mapped = places, padding, events.mapped
-        self._phases, self._phase_times = phases, [when for when, _ in phases]
+        self._phases, self._phase_times = phases, [when for when, _, _ in phases]
         self.times: list[int] = []  # of moments 1, 2, ...
         self._live = {a: _Draft(0, block.bytes, inherited=block) for a, block in before.items()}
         self._drafts = list(self._live.values())
@@ -79,7 +81,8 @@ class Replay:
         return [self._block(draft) for draft in self._drafts], live
 
     def phases(self) -> list[tuple[int, str]]:
-        return [(self._moment(when) if when else 0, name) for when, name in self._phases]
+        firsts = (next(same) for _, same in itertools.groupby(self._phases, key=itemgetter(1)))
+        return [(self._moment(when) if when else 0, name) for when, name, _ in firsts]
 
     def spans(self) -> list[Span]:
         changes = sorted(self._places.changes, key=itemgetter(0))
@@ -89,9 +92,10 @@ class Replay:
     def _moment(self, when: int) -> int:
         return bisect_right(self.times, when) + 1
 
-    def _phase(self, when: float) -> str:
+    def _phase(self, when: float, regions: bool = True) -> str:
         """After a validation, `forward` goes on through all that the loop does next."""
-        phase = self._phases[bisect_right(self._phase_times, when) - 1][1]
+        _, name, activity = self._phases[bisect_right(self._phase_times, when) - 1]
+        phase = name if regions else activity
         return "data" if when < self._trains_from and phase == "forward" else phase
 
     def _count(self, when: int, address: int, size: int, op: Op | None, cast: str | None) -> None:
@@ -116,7 +120,9 @@ class Replay:
         outermost = when == op.start
         if outermost:
             self._operands = op, uses
-        forward = outermost and op.node is None and self._phase(when) == "forward"
+        # A region that a backward follows may have the loss. In an evaluation, it is a hook's.
+        regions = not self._places.backward_starts or when > self._places.backward_starts[-1]
+        forward = outermost and op.node is None and self._phase(when, regions) == "forward"
         forward = forward and not (op.name in _COPIES and self._writes_a_weight(uses))
         reduces = op.node is not None and op.name == "c10d::allreduce_"
         for address, shape, dtype in uses:
@@ -128,7 +134,7 @@ class Replay:
                 if outermost or draft.shape is None:
                     draft.shape, draft.dtype = shape, dtype
                     draft.settled = draft.op is not op and outermost
-                if forward and draft.size > 8 and self._phase(draft.born) in ("data", "other"):
+                if forward and draft.size > 8 and self._phase(draft.born, False) in _BEFORE_FORWARD:
                     # What the model itself keeps from earlier steps is not an input, nor are the
                     # outputs that an evaluation gathers, nor a data set that the loss indexes.
                     pads = op.name == "aten::copy_" and not self._places.backward_starts
@@ -181,9 +187,9 @@ class Replay:
         if block.category == "fsdp_gathered":
             return block._replace(op="FSDP all-gather")
         # A batch that is a slice of the data set does not make the whole data set an input.
-        if label is None or (
-            label.category == "inputs" and label.shape is None and not draft.start
-        ):
+        # Nor is one part's result an input for being given to the next part.
+        no_input = block.module is not None if draft.start else label and label.shape is None
+        if label is None or (label.category == "inputs" and no_input):
             return block
         return block._replace(
             category=label.category,
@@ -225,7 +231,11 @@ class Replay:
         reversed_shapes = (reversed(shape) for _, shape, _ in operands)
         shape = [max(sizes) for sizes in itertools.zip_longest(*reversed_shapes, fillvalue=1)][::-1]
         dtypes = [dtype for _, sizes, dtype in operands if sizes or not shape]
-        for dtype in (functools.reduce(torch.promote_types, dtypes), torch.bool, torch.float32):
+        try:
+            promoted = functools.reduce(torch.promote_types, dtypes)
+        except RuntimeError:  # there is no rule for float8 or uint16
+            return
+        for dtype in (promoted, torch.bool, torch.float32):
             if self._fills(draft, shape, dtype):
                 draft.shape, draft.dtype = shape, dtype
                 return

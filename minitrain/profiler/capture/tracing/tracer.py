@@ -11,6 +11,7 @@ import torch
 from minitrain.engine import autograd
 from minitrain.engine.intercept import is_compiled, never_compiled
 from minitrain.engine.ophook import OpHookSet
+from minitrain.engine.optimizers import weights_of
 from minitrain.profiler.capture.census import Census, Label
 from minitrain.profiler.capture.clock import now_ns
 from minitrain.profiler.capture.interrupts import uninterrupted
@@ -51,14 +52,16 @@ class Tracer:
         ophook: MemTracerOpHook,
         recorder: Callable[[torch.device], Recorder],
         phase: str,
+        activity: str,
     ) -> None:
         self._census, self._meter, self._ophook = census, census.meter, ophook
-        self._phases = [(0, phase)]
+        self._phases = [(0, phase, activity)]
         self._labels: list[tuple[int, dict[int, Label]]] = []
         self._notes: list[str] = []
         self.recording, self._calls = False, 0
         self._ran_elsewhere = False
         self._trains_from = 0
+        self._owners: dict[int, str | None] = {}  # by the id of a weight
         self.held_bytes = 0  # what only the trace itself kept alive
         self.on_long_start: Callable[[], None] | None = None  # before any module has run
         self.in_set_up = False  # then far fewer allocations make it long
@@ -107,9 +110,9 @@ class Tracer:
     def is_ours(self) -> bool:
         return self._lines.is_ours()
 
-    def phase(self, name: str) -> None:
-        if self.recording:
-            self._phases.append((now_ns(), name))
+    def phase(self, name: str, activity: str) -> None:
+        if self.recording and (name, activity) != self._phases[-1][1:]:
+            self._phases.append((now_ns(), name, activity))
 
     def note_training(self) -> None:
         """The step has only evaluated so far."""
@@ -121,6 +124,12 @@ class Tracer:
     def note_gradients(self) -> None:
         """They may be gone by the end of the step."""
         self._note(self._census.gradients)
+
+    def note_gradients_of(self, optimizer: torch.optim.Optimizer) -> None:
+        """In backward, each weight may have an optimizer of its own, which frees its gradient."""
+        self._owners = self._owners or {id(own): name for own, name in self._census.parameters()}
+        own = [(weight, self._owners.get(id(weight))) for weight in weights_of(optimizer)]
+        self._note(lambda: self._census.gradients(own))
 
     def note_weights(self) -> None:
         """Data that is replaced twice in one step is there at neither end of it."""
@@ -259,7 +268,9 @@ class Tracer:
                 del live[address]
 
     def _identify_survivors(self, blocks: list[Block], live: dict[int, int]) -> dict[int, Block]:
-        survivors = self._kept_gradients({a: blocks[index] for a, index in live.items()})
+        lasting = {address: blocks[index] for address, index in live.items()}
+        survivors = _let_go_of(lasting, "gradients", self._census.gradients)
+        survivors |= _let_go_of(lasting, "parameters", self._census.roles)
         for address, index in live.items():
             block = blocks[index]
             if block.category == "ddp_buckets":
@@ -281,12 +292,16 @@ class Tracer:
             blocks[live[address]] = block
         return survivors
 
-    def _kept_gradients(self, live: dict[int, Block]) -> dict[int, Block]:
-        """The step's gradients of weights that have let go of one which is still alive.
 
-        A loop that zeroes them first lets go of the previous step's, so this step's stands for it.
-        """
-        gradients = {a: block for a, block in live.items() if block.category == "gradients"}
-        dropped = gradients.keys() - self._census.gradients().keys() if gradients else ()
-        owners = {(gradients[address].module, gradients[address].bytes) for address in dropped}
-        return {a: b for a, b in gradients.items() if b.start and (b.module, b.bytes) in owners}
+def _let_go_of(
+    live: dict[int, Block], category: str, owned: Callable[[], dict[int, Label]]
+) -> dict[int, Block]:
+    """The step's gradients, or data, of weights that have let go of one which is still alive.
+
+    What they let go of may be the previous step's, so this step's stands for it.
+    """
+    alike = {address: block for address, block in live.items() if block.category == category}
+    made = {address: block for address, block in alike.items() if block.start}
+    dropped = alike.keys() - owned().keys() if made else ()
+    owners = {(alike[address].module, alike[address].bytes) for address in dropped}
+    return {address: b for address, b in made.items() if (b.module, b.bytes) in owners}
