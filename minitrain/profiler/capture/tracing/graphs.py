@@ -31,7 +31,7 @@ class StepGraphs:
 
     def made_among(self, tensors: list[Tensor]) -> list[Tensor]:
         """None of them, if so many have a graph that it is not safe to ask: see `MOST_NODES`."""
-        results = [tensor for tensor in tensors if not tensor.is_leaf]
+        results = [tensor for tensor in tensors if not (tensor._is_view() or tensor.is_leaf)]
         return [*filter(self.made, results)] if len(results) < autograd.MOST_NODES else []
 
     def of(self, tensor: Tensor) -> Graph | None:
