@@ -5,7 +5,7 @@ import re
 import traceback
 import warnings
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import partial, update_wrapper
 from inspect import Parameter
 from pathlib import Path
 from typing import Any
@@ -41,9 +41,9 @@ _SPELLINGS = {
 }
 
 
-def _parameters(factory: Callable[..., Any]) -> Mapping[str, Parameter] | None:
+def _parameters(factory: Callable[..., Any], inner: bool = True) -> Mapping[str, Parameter] | None:
     try:
-        return inspect.signature(factory).parameters
+        return inspect.signature(factory, follow_wrapped=inner).parameters
     except (TypeError, ValueError):  # written in C
         return None
 
@@ -64,6 +64,13 @@ def loss_arguments(factory: Callable[..., Any], spec: dict[str, Any]) -> tuple[s
     unset = [p for p in own if p.default is p.empty and p.name not in spec]
     function = inspect.isfunction(getattr(factory, "func", factory)) and "args" not in spec
     return tuple(p.name for p in unset) if function and len(unset) == 2 and unset == own[:2] else ()
+
+
+def makes_a_function(factory: Callable[..., Any]) -> bool:
+    """Whether it is a class that needs no argument, and whose instances are to be called."""
+    calls = isinstance(factory, type) and any("__call__" in vars(own) for own in factory.__mro__)
+    parameters = (_parameters(factory) or {}).values() if calls else ()
+    return calls and all(p.default is not p.empty or p.kind is p.VAR_KEYWORD for p in parameters)
 
 
 def _wanted(factory: Any, parameters: Mapping[str, Parameter], positional: list[Any]) -> list[str]:
@@ -145,7 +152,7 @@ class Builder:
             n for n, p in parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
         ]
         # A decorator may take more than the function that it wraps, as Hugging Face's configs do.
-        outermost = inspect.signature(factory, follow_wrapped=False).parameters
+        outermost = _parameters(factory, inner=False) or {}
         open_ended = any(
             p.kind is p.VAR_KEYWORD for p in (*parameters.values(), *outermost.values())
         )
@@ -158,7 +165,11 @@ class Builder:
                 raise self._document.error(
                     (*key, name), f"is not an argument of {spec['type']}.{hint}"
                 )
-        positional = len(spec["args"]) if isinstance(spec.get("args"), list) else 0
+        args = spec.get("args", [])
+        if isinstance(args, dict) and "type" not in args and args and "args" not in named:
+            way = "Write named arguments beside type."
+            raise self._document.error((*key, "args"), f"is a list of positional ones. {way}")
+        positional = len(args) if isinstance(args, list) else 0
         positional += bool(named) and named[0] in given
         for name in named[positional:]:
             if parameters[name].default is Parameter.empty and name not in (*spec, *given):
@@ -212,7 +223,8 @@ class Builder:
         of_torch = getattr(function, "__module__", "") == "torch.nn.functional"
         if of_torch and type(options.get("weight")) is list:
             raise self._document.error((*key, "weight"), f"{_NOT_A_TENSOR}.")
-        return partial(function, **options) if options else function
+        # With its attributes, such as `reduction`.
+        return update_wrapper(partial(function, **options), function) if options else function
 
     def _beside_config(self, path: Any) -> Any:
         """A `path` that is not in the working directory may be relative to the config."""

@@ -53,7 +53,13 @@ def _import_file(path: Path, document: Document, key: Key) -> ModuleType:
     spec = importlib.util.spec_from_file_location(path.stem, path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    try:
+        spec.loader.exec_module(module)
+    except ModuleNotFoundError as error:
+        if path.parent.name == path.stem and str(error.name).startswith(f"{path.stem}."):
+            way = f"List it as {path.stem}.{path.stem}."
+            raise document.error(key, f": {path.name} hides its own package. {way}") from None
+        raise
     return module
 
 

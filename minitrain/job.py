@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
-from minitrain.builder import Builder, loss_arguments
+from minitrain.builder import Builder, loss_arguments, makes_a_function
 from minitrain.config import Config
 from minitrain.engine import BaseOpHook, BaseSchedule, Engine, parallel, sharding
 from minitrain.registry import DATASETS, HOOKS, MODELS, OPHOOKS, SCHEDULES, Registry
@@ -45,6 +45,7 @@ class Job:
 
     def __init__(self, config: Config, document: Document) -> None:
         self.config, self.document = config, document
+        seed_everything(config.seed)  # a file of imports may split its data as it runs
         self._builder = Builder(document, config.imports)
         for section, (registry, _, given) in _COMPONENTS.items():
             for key, spec in self._specs(section):
@@ -73,8 +74,9 @@ class Job:
 
     def _make(self, section: Key, key: Key, spec: Any, **given: Any) -> Any:
         registry, kind, _ = _COMPONENTS[section]
-        if isinstance(spec, str):  # a function to use as it is
-            return self._builder.resolve(spec, key)
+        if isinstance(spec, str):  # a function to use as it is, or a class of such
+            named = self._builder.resolve(spec, key)
+            return named() if makes_a_function(named) else named
         if self._loss_arguments(key, spec):
             return self._builder.bind(spec, key)
         built = self._builder.build(spec, key, registry, **given)

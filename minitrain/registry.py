@@ -1,11 +1,19 @@
 """The names that a config's `type` can refer to."""
 
+import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar, overload
 
 __all__ = ["DATASETS", "HOOKS", "MODELS", "OPHOOKS", "SCHEDULES"]
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
+
+
+def _file_of(module: str) -> str:
+    """A file of a package may be run under its stem too."""
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return os.path.realpath(file) if file else module
 
 
 class Registry(Mapping[str, Callable[..., Any]]):
@@ -28,7 +36,7 @@ class Registry(Mapping[str, Callable[..., Any]]):
         name = name or factory.__name__
         taken = self._factories.get(name, factory).__module__
         # A module may be run twice, as in a notebook, and a user's name outranks a built-in one.
-        if taken != factory.__module__ and not taken.startswith("minitrain."):
+        if _file_of(taken) != _file_of(factory.__module__) and not taken.startswith("minitrain."):
             if factory.__module__.startswith("minitrain."):
                 return factory
             raise ValueError(

@@ -8,6 +8,7 @@ from torch import nn
 
 from minitrain.cli import main
 from minitrain.config import load_config
+from minitrain.job import Job
 from minitrain.registry import HOOKS, Registry
 from minitrain.trainer import load_weights
 from tests.helpers import TOY, blobs, python, report, same_weights, train_steps, write
@@ -16,6 +17,7 @@ from tests.trainer.parts import CONFIG, ledger
 
 PARTIAL_LOSS = functools.partial(nn.functional.cross_entropy, ignore_index=-1)
 ENTROPY = "torch.nn.functional.cross_entropy"
+TOKENS = "{type: RandomTokens, vocabulary: 5, length: 1e1, size: 1e4}"
 MERGED = "optimizer:\n  <<: {type: AdamW, lr: 0.5}\n  lr: 0.001\n"
 LLAMA = """{type: transformers.LlamaModel,
     config: {type: transformers.LlamaConfig, hidden_size: 16, num_attention_heads: 3}}"""
@@ -121,6 +123,7 @@ def test_an_override_leaves_an_aliased_section_alone():
         (TOY, ["log_dir=c.yaml/run"], ["cannot create"]),
         (TOY, ["log_dir=off"], ["log_dir should be a folder", "put ./ before it"]),
         (TOY, ["--fast"], ["--fast"]),
+        (TOY, ["criterion.args={reduction: sum}"], ["criterion.args is a list", "beside type"]),
         (TOY, ["optimizer.betas=(0.9, 0.99)"], ["AdamW refused", "write a list as"]),
         (TOY, [f"criterion={{type: {ENTROPY}, weight: [1, 2]}}"], ["type: torch.tensor"]),
         (TOY, ["criterion.weight=[1, 2]"], ["weight is a list", "type: torch.tensor"]),
@@ -385,3 +388,60 @@ def test_a_file_that_its_neighbour_has_imported_is_not_run_again():
     imports = "imports=[../src/first_of_two.py, ../src/second_of_two.py]"
     isolated("-m", "minitrain", "train", write("configs/c.yaml", TOY), imports)
     assert Path("ran").read_text() == "once"
+
+
+def summed_entropy(output, label, scale=1.0):
+    return scale * nn.functional.cross_entropy(output, label, reduction="sum")
+
+
+summed_entropy.reduction = "sum"
+cached_blobs = functools.cache(blobs)
+
+
+class Collator:
+    def __call__(self, samples):
+        return torch.utils.data.default_collate(samples)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        "criterion.scale=1.0",
+        f"data.collate_fn={__name__}.Collator",
+        f"data.train.type={__name__}.cached_blobs",
+    ],
+)
+def test_an_argument_a_class_or_a_cache_changes_nothing_about_a_function(other):
+    train = ["train", write("c.yaml", TOY), f"criterion={__name__}.summed_entropy"]
+    train += ["optimizer.type=SGD", "engine.gradient_clipping=0", "trainer.hooks=[CheckpointHook]"]
+    assert main([*train, "log_dir=usual"]) == main([*train, other, "log_dir=other"]) == 0
+    same_weights(load_weights("usual"), load_weights("other"))
+
+
+def test_what_a_file_of_imports_draws_follows_the_seed():
+    write("draws_at_import.py", "import torch\ndrawn = torch.rand(3)")
+    main(["train", write("c.yaml", TOY), "imports=[draws_at_import.py]", "seed=7"])
+    expected = torch.rand(3, generator=torch.Generator().manual_seed(7))
+    assert sys.modules.pop("draws_at_import").drawn.equal(expected)
+
+
+def test_a_file_that_is_also_imported_through_its_package_may_register_twice():
+    Path("parcel").mkdir()
+    write("parcel/nets.py", OWN.partition("@OPHOOKS")[0])
+    write("parcel/sets.py", "import parcel.nets")
+    imports = "imports=[parcel/nets.py, parcel/sets.py]"
+    assert main(["train", write("c.yaml", TOY), imports]) == 0
+    HOOKS.unregister("Second")
+
+
+def test_a_file_that_hides_its_own_package_is_told_how_to_be_listed(capsys):
+    Path("hider").mkdir()
+    write("hider/layers.py", "")
+    write("hider/hider.py", "import hider.layers")
+    assert main(["train", write("c.yaml", TOY), "imports=[hider/hider.py]"]) == 2
+    assert "List it as hider.hider." in capsys.readouterr().err
+
+
+def test_a_built_in_data_sets_size_may_have_an_exponent():
+    data = Job(*load_config(write("c.yaml", TOY), [f"data.train={TOKENS}"])).dataset("train")
+    assert len(data) == 10_000 and data[0]["input_ids"].shape == (10,)

@@ -42,7 +42,7 @@ class TextDataset(Dataset[Any]):
             self.tokens = numpy.frombuffer(text.encode(errors="surrogateescape"), numpy.uint8)
         else:
             self.tokens = numpy.array(tokenizer(text, verbose=False)["input_ids"])
-        self.length, self.as_mapping = length, tokenizer is not None
+        self.length, self.as_mapping = int(length), tokenizer is not None
         if len(self.tokens) <= length:
             raise ValueError(
                 f"{path or 'the text'} gives {len(self.tokens)} tokens, too few for one window of "
@@ -65,7 +65,7 @@ class RandomTokens(Dataset[dict[str, Tensor]]):
     """Random `input_ids` and `labels`: enough to size a Hugging Face model without its data."""
 
     def __init__(self, vocabulary: int, length: int, size: int = 4096) -> None:
-        self.vocabulary, self.length, self.size = vocabulary, length, size
+        self.vocabulary, self.length, self.size = map(int, (vocabulary, length, size))  # as 1e4
 
     def __len__(self) -> int:
         return self.size
