@@ -19,6 +19,7 @@ from minitrain.engine.hugging_face import (
     shifts_labels,
 )
 from minitrain.engine.nested import tensors_in
+from minitrain.engine.wrappers import unwrap
 from minitrain.errors import UsageError
 
 _BY_CLASS = (functional.cross_entropy, functional.nll_loss)
@@ -120,6 +121,7 @@ def count_targets(batch: Any, model: nn.Module, criterion: Any, weighs: bool = F
 
 
 def _class_weights(criterion: Any) -> Tensor | None:
+    criterion = unwrap(criterion) if isinstance(criterion, nn.Module) else criterion
     if isinstance(criterion, (nn.CrossEntropyLoss, nn.NLLLoss)):
         return criterion.weight
     if isinstance(criterion, partial) and criterion.func in _BY_CLASS:

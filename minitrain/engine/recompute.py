@@ -154,6 +154,9 @@ def checkpoint_activations(model: nn.Module, class_names: Sequence[str]) -> None
         return
     present = set().union(*map(kind_names, model.modules()))
     for name in class_names:
+        if name in ("ModuleList", "ModuleDict"):
+            text = f"activation_checkpointing: a {name} is never called. Name its items' class."
+            warnings.warn(text, stacklevel=3)
         if name not in present:
             blocks = ", ".join(dict.fromkeys(itertools.chain(*block_classes(model))))
             raise UsageError(

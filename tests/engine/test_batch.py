@@ -37,7 +37,8 @@ def test_class_weights_and_ignored_labels_count_in_any_spelling(dtype):
     options = {"weight": torch.tensor([1.0, 10.0, 100.0]), "ignore_index": 2}
     batch = None, torch.tensor([0, 0, 1, 2], dtype=dtype)
     function = functools.partial(nn.functional.cross_entropy, **options)
-    for criterion in (nn.CrossEntropyLoss(**options), function):
+    module = nn.CrossEntropyLoss(**options)
+    for criterion in (module, torch.compile(module), function):
         assert count_targets(batch, nn.Identity(), criterion) == 1 + 1 + 10
     function.count_targets = lambda batch: 5
     assert count_targets(batch, nn.Identity(), function) == 5

@@ -758,3 +758,9 @@ def test_a_recomputed_block_gets_a_keyword_that_torchs_checkpoint_has_too(name):
     engine = Engine(nn.Sequential(model), sgd(model), activation_checkpointing=["Scaled"])
     engine.model[0](inputs, **{name: 3}).backward()
     torch.testing.assert_close(model.weight.grad, expected)
+
+
+def test_checkpointing_a_container_that_is_never_called_gets_a_warning():
+    model = nn.ModuleList([nn.Linear(1, 1)])
+    with pytest.warns(UserWarning, match="ModuleList is never called"):
+        Engine(model, sgd(model), activation_checkpointing=["ModuleList"])
