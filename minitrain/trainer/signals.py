@@ -5,12 +5,16 @@ import os
 import signal
 import sys
 import threading
+import time
 from multiprocessing import popen_fork
 from typing import Any
+
+from tqdm import tqdm
 
 from minitrain.engine import parallel
 
 _POPEN = popen_fork.Popen
+_ECHO_SECONDS = 0.1
 
 
 class _Forked(popen_fork.Popen):
@@ -36,21 +40,39 @@ class _Forked(popen_fork.Popen):
         super().terminate()
 
 
+def _after_fork() -> None:
+    _end_if_asked()  # Python drops a signal that reaches a child before it is ready
+    handler = signal.getsignal(signal.SIGTERM)
+    if isinstance(handler, StopSignals) and isinstance(_Forked.asked, bytes):
+        handler.release()  # another library forked it, whose `terminate` sets no byte
+
+
 def _end_if_asked() -> None:
     if _Forked.asked[0]:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.raise_signal(signal.SIGTERM)
 
 
-if sys.platform != "win32":  # Python drops a signal that reaches a child before it is ready
-    os.register_at_fork(after_in_child=_end_if_asked)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def tell(line: str) -> None:
+    """On stderr. The signal that is being put off may have ended the `tee` that read it."""
+    try:
+        tqdm.write(line, file=sys.stderr)
+    except BrokenPipeError:
+        if not getattr(signal.getsignal(signal.SIGTERM), "number", 0):
+            raise
+        for stream in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
 
 
 class StopSignals:
     """Their handler, from `catch` to `release`. A second Ctrl-C is not put off."""
 
     def __init__(self) -> None:
-        self.number = 0  # of the latest
+        self.number, self._time = 0, 0.0  # of the latest
         self._earlier: dict[int, Any] = {}
         self._catching = False
 
@@ -59,10 +81,11 @@ class StopSignals:
 
     def __call__(self, number: int, _frame: object) -> None:
         _end_if_asked()
-        # torchrun passes on a Ctrl-C that the ranks have had already.
-        if self.number == number == signal.SIGINT and parallel.world_size() == 1:
+        # `timeout` passes on a Ctrl-C that its command has had already, and torchrun does so later.
+        echo = time.monotonic() < self._time + _ECHO_SECONDS or parallel.world_size() > 1
+        if self.number == number == signal.SIGINT and not echo:
             raise KeyboardInterrupt
-        self.number = number
+        self.number, self._time = number, time.monotonic()
 
     def catch(self) -> None:
         self.number = 0

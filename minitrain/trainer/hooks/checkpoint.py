@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import shlex
 import signal
-import sys
 import warnings
 from typing import TYPE_CHECKING
 
@@ -17,7 +16,7 @@ from minitrain.trainer import checkpoint
 from minitrain.trainer.hooks.base import BaseHook
 from minitrain.trainer.hooks.mem_trace import MemTraceHook
 from minitrain.trainer.hooks.tensorboard import TensorBoardHook
-from minitrain.trainer.signals import StopSignals
+from minitrain.trainer.signals import StopSignals, tell
 
 if TYPE_CHECKING:
     from minitrain.trainer.trainer import Trainer
@@ -27,6 +26,11 @@ def _folder_of(trainer: Trainer) -> RunFolder:
     if trainer._folder is None:
         raise UsageError("CheckpointHook needs a run folder: give the Trainer a log_dir.")
     return trainer._folder
+
+
+def _is_last(trainer: Trainer) -> bool:
+    ends = trainer.states["total_steps"], trainer._last_step
+    return trainer.states["step"] in ends or trainer.should_stop
 
 
 @HOOKS.register_module
@@ -58,9 +62,12 @@ class CheckpointHook(BaseHook):
             )
         self._signals.catch()
 
+    def before_train_epoch(self, trainer: Trainer) -> None:
+        self._unfinished = not _is_last(trainer)  # after a resume, it may have no step left
+
     def between_steps(self, trainer: Trainer) -> None:
         step, folder = trainer.states["step"], _folder_of(trainer)
-        last = step in (trainer.states["total_steps"], trainer._last_step) or trainer.should_stop
+        last = _is_last(trainer)
         due = last or not step % self.every
         self._unfinished = not last
         if self._unchecked and not os.access(folder.path, os.W_OK):
@@ -75,6 +82,7 @@ class CheckpointHook(BaseHook):
         if self._unfinished:
             self._saved_step = -1  # an early stop may have set other weights since this step's save
         self._save_or_stop(trainer, due=True)  # a signal may have come in the last evaluation
+        self._save_or_stop(trainer, due=False)  # or in that save
         self._signals.release()
 
     def _save_or_stop(self, trainer: Trainer, due: bool) -> None:
@@ -86,7 +94,7 @@ class CheckpointHook(BaseHook):
         if interrupted or terminated:
             if parallel.rank() == 0:
                 run = shlex.quote(_folder_of(trainer).shown)
-                print(f"\nSaved. To go on, add: --resume {run}", file=sys.stderr)
+                tell(f"\nSaved. To go on, add: --resume {run}")
             raise KeyboardInterrupt if interrupted else SystemExit(128 + signal.SIGTERM)
 
     def on_exception(self, trainer: Trainer, error: BaseException) -> None:

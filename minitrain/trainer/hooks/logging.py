@@ -13,6 +13,7 @@ from minitrain.engine import parallel
 from minitrain.registry import HOOKS
 from minitrain.sizes import format_size
 from minitrain.trainer.hooks.base import BaseHook
+from minitrain.trainer.signals import tell
 
 if TYPE_CHECKING:
     from minitrain.trainer.trainer import Trainer
@@ -119,4 +120,4 @@ class LoggingHook(BaseHook):
 
     def _write(self, line: str) -> None:
         if parallel.rank() == 0:
-            tqdm.write(line, file=sys.stderr)
+            tell(line)
