@@ -3,7 +3,6 @@
 import contextlib
 import os
 import sys
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from minitrain.printable import plain
 from minitrain.profiler.run.folder import RunFolder, rank_folders, resolve_run, run_at
 from minitrain.profiler.run.writer import add_note
 from minitrain.trainer import Trainer, checkpoint_files
+from minitrain.trainer.checkpoint import warn_of_unused_log_dir
 from minitrain.trainer.hooks import BaseHook
 
 _LATER_CONFIG = "config-from-step-{}.yaml"
@@ -39,11 +39,7 @@ def run_to_resume(path: str, config: Config) -> Path:
         )
     asked = config.log_dir != first.log_dir and config.log_dir
     if asked and Path(asked).expanduser().resolve() != run.resolve():
-        warnings.warn(
-            f"log_dir is not used: the run goes on in {run}, and its new checkpoints replace the "
-            "older ones. To branch from it, copy that folder and resume the copy.",
-            stacklevel=1,
-        )
+        warn_of_unused_log_dir(run)
     if changes := differences(first, config.model_copy(update={"log_dir": first.log_dir})):
         print(plain(f"Changed since the run began: {', '.join(changes)}."), file=sys.stderr)
     return run

@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy
+from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from minitrain.engine import parallel
@@ -58,6 +60,15 @@ def check_hooks(trainer: Trainer) -> None:
             warnings.warn(f"{text} {RULE}", stacklevel=1)
 
 
+def _numbers(metrics: dict[str, Any]) -> dict[str, float]:
+    def plain(value: Any) -> Any:
+        single = isinstance(value, numpy.number) or (type(value) is Tensor and not value.dim())
+        return value.item() if single else value
+
+    values = {name: plain(value) for name, value in metrics.items()}
+    return {name: value for name, value in values.items() if type(value) in (int, float)}
+
+
 def save(trainer: Trainer, run: Path, keep: int) -> None:
     """Every rank must call this, between steps."""
     engine, states = trainer.engine, trainer.states
@@ -65,10 +76,7 @@ def save(trainer: Trainer, run: Path, keep: int) -> None:
     position, hooks = trainer._position, _hooks_with_state(trainer)
     rest |= {
         "epoch": states["epoch"],
-        "metrics": {
-            mode: {name: value for name, value in metrics.items() if type(value) in (int, float)}
-            for mode, metrics in states["metrics"].items()
-        },
+        "metrics": {mode: _numbers(metrics) for mode, metrics in states["metrics"].items()},
         "position": (position.batches, position.samples, position.first_state),
         "stride": position.stride,
         "random": random_state(),
@@ -82,10 +90,28 @@ def save(trainer: Trainer, run: Path, keep: int) -> None:
     files.write(run, states["step"], tensors, rest, keep, engine.device)
 
 
+def _go_on_in(trainer: Trainer, run: Path) -> None:
+    asked = trainer._log_dir
+    own = Path(asked).expanduser().resolve() if isinstance(asked, str | os.PathLike) else None
+    # An `evaluate` before the resume has taken the next free name.
+    if trainer._folder is None or own == run.resolve() != trainer._folder.path.resolve():
+        trainer._folder = RunFolder(run, parallel.rank())
+        if own is not None and not str(run.resolve()).startswith(str(own)):
+            warn_of_unused_log_dir(run)
+
+
+def warn_of_unused_log_dir(run: Path) -> None:
+    warnings.warn(
+        f"log_dir is not used: the run goes on in {run}, and its new checkpoints replace the "
+        "older ones. To branch from it, copy that folder and resume the copy.",
+        stacklevel=1,
+    )
+
+
 def restore(trainer: Trainer, resume: str | os.PathLike[str]) -> dict[str, Any]:
     """Load the run's newest checkpoint in place. Returns the states for `restoring_hooks`."""
     run, rank, engine = resolve_run(resume), parallel.rank(), trainer.engine
-    trainer._folder = trainer._folder or RunFolder(run, rank)
+    _go_on_in(trainer, run)
     trainer._resumed = trainer._profile_to_resume = True
     path = next(reversed(files.saved(run)), None)
     if rank == 0:
@@ -98,7 +124,7 @@ def restore(trainer: Trainer, resume: str | os.PathLike[str]) -> dict[str, Any]:
     carry_over(engine.optimizer, _hooks_with_state(trainer), rest, manifest["step"])
     tensor_state.restore(engine, path, rest)
     check_state(with_state(engine.optimizer))
-    restore_parts(engine, rest.get("parts", {}))
+    unclaimed = restore_parts(engine, rest.get("parts", {}))  # a hook may yet add its ophook
     if rest["scaler"]:
         engine.scaler.load_state_dict(rest["scaler"])
     trainer.states |= {"step": manifest["step"], "epoch": rest["epoch"], "metrics": rest["metrics"]}
@@ -112,7 +138,7 @@ def restore(trainer: Trainer, resume: str | os.PathLike[str]) -> dict[str, Any]:
     if first_state and parallel.world_size() > manifest["world_size"]:
         first_state.pop("generators", None)  # the new ranks have none, and all may have to agree
     trainer._position = Position(batches, samples, first_state, own_random, rest.get("stride", 0))
-    return rest["hooks"]
+    return rest["hooks"] | unclaimed
 
 
 def _schedulers(hook: Any) -> set[LRScheduler]:
@@ -128,6 +154,7 @@ def restoring_hooks(trainer: Trainer, states: dict[str, Any]) -> Iterator[None]:
     groups = groups_of(trainer.engine.optimizer) if states else []
     loaded = [copy.deepcopy({k: group[k] for k in SCHEDULED if k in group}) for group in groups]
     yield
+    restore_parts(trainer.engine, states)
     for name, hook in _hooks_with_state(trainer).items():
         if name in states:
             hook.load_state_dict(states[name])

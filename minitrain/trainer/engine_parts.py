@@ -49,12 +49,15 @@ def part_states(engine: Engine) -> dict[str, Any]:
     return states
 
 
-def restore_parts(engine: Engine, states: dict[str, Any]) -> None:
-    for name, part in _parts(engine).items():
+def restore_parts(engine: Engine, states: dict[str, Any]) -> dict[str, Any]:
+    """Returns the states of parts that the engine lacks."""
+    parts = _parts(engine)
+    for name, part in parts.items():
         if name in states and isinstance(part, nn.Module):
             _load_tensors(part, states[name], name)
         elif name in states:
             part.load_state_dict(states[name])
+    return {name: state for name, state in states.items() if name not in parts}
 
 
 def _load_tensors(module: nn.Module, saved: dict[str, Tensor], title: str) -> None:

@@ -108,6 +108,7 @@ def restore(engine: Engine, path: Path, rest: dict[str, Any]) -> None:
                 torch.empty_like(like, dtype=dtype) if alike else torch.empty(size, dtype=dtype)
             )
             rest["optimizer"]["state"][int(index)][name] = tensors[key]
+        same_dtypes = all(state[name].dtype == entries[name].properties.dtype for name in entries)
         dcp.load(tensors, checkpoint_id=path)
         packed_state.unpack(tensors, rest["optimizer"])
     _drop_loaded(state, model)
@@ -120,6 +121,19 @@ def restore(engine: Engine, path: Path, rest: dict[str, Any]) -> None:
     engine.optimizer.load_state_dict(rest["optimizer"])
     if is_zero(engine.optimizer):
         engine.optimizer.state.clear()  # torch leaves a second copy there, which nothing reads
+    elif same_dtypes:
+        _undo_casts(engine.optimizer, tensors)
+
+
+def _undo_casts(optimizer: Any, loaded: dict[str, Tensor]) -> None:
+    """torch casts all state to its weight's dtype, an fp32 master copy of a bf16 weight too."""
+    weights, states = weights_of(optimizer), getattr(optimizer, "state", {})
+    for key, saved in loaded.items():
+        if key.startswith("optimizer/"):
+            _, index, name = key.split("/", 2)
+            state = states.get(weights[int(index)], {})
+            if isinstance(own := state.get(name), Tensor) and own.dtype != saved.dtype:
+                state[name] = saved.to(own.device)
 
 
 def _another_model(path: Path, name: str) -> UsageError:

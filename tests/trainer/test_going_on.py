@@ -6,14 +6,16 @@ import signal
 import time
 from multiprocessing import popen_fork
 
+import numpy
 import psutil
 import pytest
 import torch
 from torch import nn
 
-from minitrain.engine import Engine
-from minitrain.trainer import Trainer
+from minitrain.engine import BaseOpHook, Engine
+from minitrain.trainer import Trainer, load_weights
 from minitrain.trainer.hooks import BaseHook, CheckpointHook
+from tests.isolation import isolated
 
 BATCHES = [(torch.full([1], float(number)), torch.ones(1)) for number in range(10)]
 
@@ -131,3 +133,150 @@ def test_a_loader_that_is_its_own_iterator_is_rewound_once_for_each_pass():
     assert hook.seen == [*range(10), 0, 1]
     trainer.evaluate(Prefetcher())
     assert hook.seen[12:] == [*range(10)]
+
+
+def test_an_evaluation_before_the_resume_does_not_move_the_run():
+    trainer_of(CheckpointHook()).fit(BATCHES, max_steps=2)
+    trainer = trainer_of(CheckpointHook())
+    trainer.evaluate(BATCHES)
+    trainer.fit(BATCHES, max_steps=4, resume="run")
+    assert os.path.isdir("run/checkpoints/step-000004")
+
+
+def test_a_resume_from_another_folder_says_that_it_writes_there():
+    trainer_of(CheckpointHook()).fit(BATCHES, max_steps=2)
+    with pytest.warns(UserWarning, match="log_dir is not used"):
+        trainer_of(log_dir="branch").fit(BATCHES, max_steps=4, resume="run")
+
+
+def test_the_fit_after_one_that_resumed_at_its_end_has_all_its_data():
+    trainer_of(CheckpointHook()).fit(BATCHES, max_steps=7)
+    trainer = trainer_of()
+    trainer.fit(BATCHES, max_steps=7, resume="run")
+    trainer.fit(BATCHES[:9])
+    assert (trainer.states["step"], trainer.states["epoch"]) == (7 + 9, 2)
+
+
+def test_an_early_stop_in_the_first_evaluation_after_a_resume_is_saved():
+    class Stops(BaseHook):
+        def after_test(self, trainer):
+            trainer.should_stop = True
+            nn.init.constant_(trainer.engine.model.weight, 7)
+
+    trainer_of(CheckpointHook()).fit(BATCHES)
+    trainer_of(Stops(), CheckpointHook()).fit(BATCHES, 5, test_dataloader=BATCHES, resume="run")
+    assert load_weights("run")["weight"] == 7
+
+
+def test_an_ophook_that_a_hook_adds_and_metrics_of_any_kind_are_restored():
+    class Counts(BaseOpHook):
+        steps = 0
+
+        def post_iter(self):
+            self.steps += 1
+
+        def state_dict(self):
+            return {"steps": self.steps}
+
+        def load_state_dict(self, state):
+            self.steps = state["steps"]
+
+    class Adds(BaseHook):
+        def after_hook_is_attached(self, trainer):
+            self.first = dict(trainer.states["metrics"]["test"])
+            trainer.engine.add_hook(Counts())
+            trainer.states["metrics"]["test"] = {"a": numpy.float32(2), "b": torch.tensor(3.0)}
+
+    trainer_of(Adds(), CheckpointHook()).fit(BATCHES, max_steps=6)
+    (trainer := trainer_of(hook := Adds())).fit(BATCHES, max_steps=10, resume="run")
+    assert trainer.engine.ophooks[0].steps == 10 and hook.first == {"a": 2, "b": 3}
+
+
+@pytest.mark.parametrize("first", [torch.bfloat16, torch.float32])
+def test_fp32_state_of_a_bf16_weight_stays_fp32_unless_the_weights_were_too(first):
+    def state_after(dtype, **options):
+        model = nn.Linear(1, 1, bias=False, dtype=dtype)
+        optimizer = torch.optim.SGD(model.parameters(), 0)
+        optimizer.state[model.weight]["master"] = torch.full([1, 1], 1 + 2**-20)
+        trainer = Trainer(Engine(model, optimizer, nn.MSELoss()), [CheckpointHook()], "run")
+        trainer.fit([(torch.ones(1, dtype=dtype),) * 2], **options)
+        return optimizer.state[model.weight]["master"].item()
+
+    state_after(first)
+    assert state_after(torch.bfloat16, resume="run") == 1 + 2**-20 * (first == torch.bfloat16)
+
+
+def test_a_ctrl_c_that_a_wrapper_passes_on_counts_once():
+    class Interrupts(BaseHook):
+        def before_train_iter(self, trainer):
+            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        trainer_of(Interrupts(), CheckpointHook()).fit(BATCHES)
+    assert os.listdir("run/checkpoints") == ["step-000001"]
+
+
+def test_a_signal_in_the_last_save_still_stops_the_program():
+    class Signals(BaseHook):
+        ended = False
+
+        def after_train(self, trainer):
+            self.ended = True
+
+        def state_dict(self):
+            if self.ended:
+                signal.raise_signal(signal.SIGTERM)
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    with pytest.raises(SystemExit, match="143"):
+        trainer_of(Signals(), CheckpointHook()).fit(iter(BATCHES))
+
+
+def test_a_child_of_a_plain_fork_has_the_usual_signals():
+    class Forks(BaseHook):
+        def between_steps(self, trainer):
+            if not (child := os.fork()):
+                signal.raise_signal(signal.SIGTERM)
+                os._exit(0)
+            self.code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    trainer_of(hook := Forks(), CheckpointHook()).fit(BATCHES[:1])
+    assert hook.code == -signal.SIGTERM
+
+
+TEE = """
+import os, signal, sys
+from minitrain.trainer.hooks import BaseHook, CheckpointHook, LoggingHook
+from tests.trainer.test_going_on import BATCHES, trainer_of
+
+class Signals(BaseHook):
+    def before_train_iter(self, trainer):
+        signal.raise_signal(signal.SIGTERM)
+        reader, writer = os.pipe()
+        os.dup2(writer, 2)
+        os.close(reader)
+
+sys.stderr = open(2, "w", buffering=1)
+trainer_of(Signals(), LoggingHook(1), CheckpointHook()).fit(BATCHES)
+"""
+
+
+def test_a_signal_that_also_ends_the_outputs_reader_still_saves():
+    assert isolated("-c", TEE, check=False).returncode == 143
+    assert os.listdir("run/checkpoints") == ["step-000001"]
+
+
+def test_a_later_second_ctrl_c_stops_at_once():
+    class Interrupts(BaseHook):
+        def before_train_iter(self, trainer):
+            signal.raise_signal(signal.SIGINT)
+            time.sleep(0.15)
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        trainer_of(Interrupts(), CheckpointHook()).fit(BATCHES)
+    assert not os.path.exists("run/checkpoints")
