@@ -134,9 +134,7 @@ class Trainer:
 
             self.engine.train()
             self._set_mode("train")
-            self._note_scoring("train")
-            if not any(isinstance(hook, LRSchedulerHook) for hook in self.hooks):
-                states["metrics"]["train"].pop("lr", None)  # an earlier schedule's would be charted
+            self._drop_stale_figures("train")
             self._dispatcher.call("before_train", self)
             if resume is not None and states["step"] and done() and test_dataloader is not None:
                 self._test(test_dataloader)  # resuming voids the last one, which may have failed
@@ -212,7 +210,7 @@ class Trainer:
         self._position = Position()
 
     def _test(self, loader: Iterable[Any]) -> None:
-        self._note_scoring("test")
+        self._drop_stale_figures("test")
         if sharding.is_sharded(self.engine.model):
             sharding.share_statistics(self.engine.model)
         with self._evaluating():
@@ -231,11 +229,18 @@ class Trainer:
             self._dispatcher.call("after_test_epoch", self)
             self._dispatcher.call("after_test", self)
 
-    def _note_scoring(self, mode: str) -> None:
+    def _drop_stale_figures(self, mode: str) -> None:
+        """An earlier call's would pass for this one's, if it lacks the hook that made them."""
+        metrics = self.states["metrics"][mode]
+        memory = metrics.get("memory")
+        if self._memory is None and isinstance(memory, dict) and "phases" in memory:
+            del metrics["memory"]
+        if mode == "train" and not any(isinstance(hook, LRSchedulerHook) for hook in self.hooks):
+            metrics.pop("lr", None)
         if found := [hook for hook in self._dispatcher.hooks if type(hook) is AccuracyHook]:
             self._scored[mode] = found[-1]._scoring
-        elif mode in self._scored:  # or an earlier call's figure would pass for this one's
-            self.states["metrics"][mode].pop("accuracy", None)
+        elif mode in self._scored:
+            metrics.pop("accuracy", None)
 
     def _step(self, mode: str, batches: Iterator[Any]) -> bool:
         if self._profiler_mode != mode:  # a hook caught the error of its own `evaluate`

@@ -10,7 +10,13 @@ from torch.utils.data import DataLoader
 
 from minitrain.engine import Engine
 from minitrain.trainer import Trainer
-from minitrain.trainer.hooks import AccuracyHook, BaseHook, LRSchedulerHook, TensorBoardHook
+from minitrain.trainer.hooks import (
+    AccuracyHook,
+    BaseHook,
+    LRSchedulerHook,
+    MemTraceHook,
+    TensorBoardHook,
+)
 from tests.helpers import blobs, scalars
 
 
@@ -104,3 +110,26 @@ def test_predict_takes_named_inputs_with_labels_that_are_no_tensor(label):
     loader = DataLoader([({"input": row}, label) for row in inputs], 4)
     for data in (loader, list(loader), [named for named, _ in loader]):
         torch.testing.assert_close(torch.cat(trainer.predict(data)), trainer.engine.model(inputs))
+
+
+def test_a_call_with_no_profiler_has_no_memory_of_an_earlier_one():
+    trainer, data = trainer_of(), [blobs()[:]]
+    assert "memory" in trainer.evaluate(data, hooks=[MemTraceHook()])
+    assert "memory" not in trainer.evaluate(data)
+
+
+def test_an_epochs_metric_is_charted_to_the_end_of_a_second_fit():
+    class Scores(BaseHook):
+        def after_train_epoch(self, trainer):
+            trainer.states["metrics"]["train"]["f1"] = trainer.states["epoch"] + 1
+
+    trainer = trainer_of()
+    for _ in range(2):
+        trainer.fit([blobs()[:]], epochs=2, hooks=[Scores(), TensorBoardHook()])
+    assert sorted(set(scalars("run", "train/f1"))) == [1, 2, 3, 4]
+
+
+def test_scores_for_a_smaller_image_than_the_labels_give_a_warning():
+    batch = torch.ones(1, 3, 2, 2), torch.zeros(1, 8, 8, dtype=torch.int64)
+    with pytest.warns(UserWarning, match="No test accuracy"):
+        assert "accuracy" not in echo().evaluate([batch], hooks=[AccuracyHook()])

@@ -76,6 +76,11 @@ class AccuracyHook(BaseHook):
         if soft or scores.shape[dim := self._dim_of_classes(scores, label, criterion)] == 1:
             return warnings.warn(f"No {mode} accuracy: it needs {_NEEDS}.", stacklevel=1)
         guess, shift = scores.argmax(dim), self._shifted_labels
+        if guess.shape != label.shape:  # as when a model scores a smaller image
+            text = (
+                f"No {mode} accuracy: scores of {[*scores.shape]} for labels of {[*label.shape]}."
+            )
+            return warnings.warn(text, stacklevel=1)
         model = unwrap(trainer.engine.model)
         if shift is None and criterion is None:
             # A user's wrapper may pass on a causal model's own output.

@@ -41,9 +41,11 @@ class TensorBoardHook(BaseHook):
         self._file: EventFile | None = None
         self._pending: list[Point] = []
         self._of_step: dict[str, float] = {}  # the latest train point
+        self._carried: dict[str, float] = {}  # from an earlier `fit`, or a checkpoint
         self._of_epochs: set[str] = set()  # the tags that first appeared at an epoch's end
 
     def after_hook_is_attached(self, trainer: Trainer) -> None:
+        self._carried = _values(trainer, "train", skip="loss")
         folder = trainer._folder
         if self.log_dir is not None:
             folder = RunFolder(Path(os.path.expanduser(self.log_dir)))
@@ -68,6 +70,8 @@ class TensorBoardHook(BaseHook):
         if self._of_step:
             values = _values(trainer, "train", skip="loss")
             self._of_epochs |= values.keys() - self._of_step.keys() - {"train/loss"}
+            carried = self._carried.items() & self._of_step.items()  # no step has changed them
+            self._of_epochs |= {tag for tag, _ in carried - values.items()}
             self._add(trainer, {tag: values[tag] for tag in values if tag in self._of_epochs})
 
     def after_test(self, trainer: Trainer) -> None:
