@@ -97,6 +97,8 @@ class MemProfiler:
         if not isinstance(optimizer, torch.optim.Optimizer | None):
             raise TypeError(f"MemProfiler takes one optimizer, not a {type(optimizer).__name__}.")
         self._subject, self._log_dir = Subject(model, optimizer), log_dir
+        if not self._options.enabled:
+            self._subject.model = None
         own = (hook for hook in ophooks if isinstance(hook, MemTracerOpHook))
         self.ophook = next(own, None) or MemTracerOpHook()
         self._folder = log_dir if isinstance(log_dir, RunFolder) else None

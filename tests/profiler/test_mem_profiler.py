@@ -823,3 +823,31 @@ def test_a_model_can_be_exported_with_dynamic_shapes_in_a_traced_step():
         program = torch.export.export(model, (inputs,), dynamic_shapes=shapes)
         profiler.step()
     torch.testing.assert_close(program.module()(inputs[:3]), model(inputs[:3]))
+
+
+def test_what_a_part_hands_on_in_an_evaluation_is_not_the_batch():
+    model = nn.ModuleList([nn.Linear(4, 64), nn.Linear(64, 1)]).eval()
+    with MemProfiler(model) as profiler, torch.no_grad():
+        model[1](model[0](torch.ones(8, 4)))
+        profiler.step()
+    assert report(profiler)["steps"][0]["batch_shape"] == [8, 4]
+
+
+def test_a_container_is_in_eval_mode_if_its_halves_are():
+    halves, average = [nn.Linear(4, 4), nn.Linear(4, 1)], nn.Linear(4, 4)
+    with MemProfiler(nn.ModuleList(halves)) as profiler:
+        halves[1](halves[0](torch.ones(4))).sum().backward()
+        profiler.step()
+        for half in halves:
+            half.eval()
+        average(torch.ones(4))
+        profiler.step()
+    assert [step["mode"] for step in report(profiler)["steps"]] == ["train", "test"]
+
+
+def test_a_profiler_that_is_turned_off_keeps_no_model():
+    model = nn.Linear(1, 1)
+    with MemProfiler(model, enabled=False) as profiler:
+        weight = weakref.ref(model.weight)
+    del model
+    assert weight() is None and profiler.log_dir is None

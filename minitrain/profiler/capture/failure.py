@@ -15,7 +15,7 @@ from minitrain.profiler.capture.census import Census
 from minitrain.profiler.capture.clock import now_ns
 from minitrain.profiler.capture.live_at_failure import LiveAtFailure, Moment
 from minitrain.profiler.capture.meters import Reading
-from minitrain.profiler.capture.out_of_memory import is_of_the_host, is_out_of_memory
+from minitrain.profiler.capture.out_of_memory import causes, is_of_the_host, is_out_of_memory
 from minitrain.profiler.capture.phases import OpenStep
 from minitrain.profiler.capture.source import is_users, source
 from minitrain.profiler.capture.tracing.places import Place
@@ -50,7 +50,7 @@ def _position(node: int, step: OpenStep) -> tuple[int, int]:
 
 def never_differentiated(failure: Failure, seen: OpenStep) -> str | None:
     """An evaluation that is left in train mode gets no `eval_with_grad`."""
-    calls, sizes = len(seen.first_nodes), failure.categories
+    calls, sizes = seen.passes, failure.categories
     waiting = calls >= _MANY_CALLS and "backward" not in seen.phases and not seen.graphs.count
     if not waiting or max(sizes, key=sizes.__getitem__, default=None) != "activations":
         return None
@@ -97,7 +97,8 @@ class FailureReporter:
     ) -> Failure:
         """`traced` is of the step that failed. `in_pass`: it failed in a forward or a backward."""
         text = traceback.format_exception_only(error)[0].strip().partition("\n")[0][:500]
-        module, line = self._from_traceback(error)
+        first = next(filter(is_out_of_memory, reversed([*causes(error)])), error)
+        module, line = self._from_traceback(first)
         failure = replace(where, error=text, module=module, source=line)
         if not is_out_of_memory(error):
             return failure

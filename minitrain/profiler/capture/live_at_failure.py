@@ -134,6 +134,10 @@ class LiveAtFailure:
         inputs, unusual = self._lead_in.split(seen, batch)
         copies = min(unusual, sum(block.bytes for block in _like_weights(blocks)))
         retained = self._retained_at_start(sizes) + copies
+        if seen.live_at_call is not None and "optimizer" not in seen.phases:
+            # The batch may be a part of that, or have taken the place of one.
+            roles = sizes.total() - sizes["gradients"] * ("backward" in seen.phases)
+            retained = min(retained, seen.live_at_call - roles - inputs)
         for category, size in (("retained", retained), ("inputs", inputs), (made, None)):
             rest = max(0, reading.live_bytes - sizes.total())
             sizes[category] = rest if size is None else max(0, min(rest, size))

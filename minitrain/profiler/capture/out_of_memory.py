@@ -1,6 +1,7 @@
 """Tell an out-of-memory error from others, and find one that has been caught."""
 
 import sys
+from collections.abc import Iterator
 
 import torch
 
@@ -17,14 +18,20 @@ def is_of_the_host(error: BaseException | None) -> bool:
     return _comes_from(error, MemoryError, _OF_THE_HOST)
 
 
-def _comes_from(error: BaseException | None, kind: type, phrases: tuple[str, ...]) -> bool:
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and each that it was raised from."""
     seen = set()  # `raise error from error` makes a ring
     while error is not None and id(error) not in seen:
-        if isinstance(error, kind) or any(words in str(error) for words in phrases):
-            return True
+        yield error
         seen.add(id(error))
         error = error.__cause__
-    return False
+
+
+def _comes_from(error: BaseException | None, kind: type, phrases: tuple[str, ...]) -> bool:
+    return any(
+        isinstance(own, kind) or any(words in str(own) for words in phrases)
+        for own in causes(error)
+    )
 
 
 def current_errors() -> list[BaseException]:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -39,6 +40,17 @@ def _is_training(module: nn.Module) -> bool:
     return getattr(unwrap(module), "training", False)  # `torch.jit.freeze` drops it
 
 
+def _is_any_training(model: nn.Module) -> bool:
+    """A loop sets the modes of a GAN's halves, and not of the container that it gave us."""
+    parts = model.children() if type(model) in (nn.ModuleDict, nn.ModuleList) else [model]
+    return any(map(_is_training, parts))
+
+
+def _unexpanded(tensor: torch.Tensor) -> int:
+    sizes = (size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
+    return math.prod(sizes) * tensor.element_size()
+
+
 class OpenStep:
     """What has been seen of the step that is running."""
 
@@ -50,10 +62,16 @@ class OpenStep:
         self.began_in_eval = False  # the whole model, and not only a frozen part
         self.called = False  # as a whole, and not only the part that generates
         self.first_nodes: list[int] = []  # of each call of the model
+        self.passes = 0  # of those calls, the ones that are not of a later part
+        self._first_part = 0  # its id, if the loop calls the model's parts
         self.after_backward: int | None = None  # the next node's number, when the latest ended
         self.graphs = EvalGraphs(index)
         self.live_at_call: int | None = None  # bytes, at the first call that trains
         self.loaded_bytes = 0  # of all micro-batches, if they are loaded together
+
+    def starts_with(self, part: nn.Module) -> bool:
+        self._first_part = self._first_part or id(part)
+        return self._first_part == id(part)
 
     def has_no_graph(self) -> bool:
         """As in a frozen encoder that runs first, or in sampling after the update."""
@@ -119,7 +137,7 @@ class PhaseLog:
         self._has_used_graph |= step.graphs.count > len(step.graphs.unused)
         if not step.evaluated and (self.has_trained or not torch.is_grad_enabled()):
             # A validation may never call the model, but an averaged copy, or `model.encode`.
-            step.evaluated = not _is_training(self._census.model)
+            step.evaluated = not _is_any_training(self._census.model)
         self.step, self.activity, self._optimizing = OpenStep(step.graphs.index + 1), "data", 0
         self.phase = self._regions[-1] if self._regions else "data"
         return step, reading
@@ -181,8 +199,8 @@ class PhaseLog:
         if error is not None and (self.failed_in is None or self.failed_in[0] != id(error)):
             self.failed_in = id(error), self.phase
 
-    def note_batch(self, batch: Any, mode: str) -> int:
-        """Returns its bytes."""
+    def note_batch(self, batch: Any, mode: str | None) -> int:
+        """Returns its bytes. With no `mode`, it is not taken for the step's batch."""
         tensors: dict[int, torch.Tensor] = {}
         size, largest = 0, None
         for tensor in tensors_in(batch):
@@ -192,10 +210,10 @@ class PhaseLog:
                 tensors[id(tensor)] = tensor
                 self._census.count(tensor)  # from a worker or NumPy, it never met the allocator
                 if tensor.layout is torch.strided and not tensor.is_nested:
-                    size += tensor.nbytes
+                    size += tensor.nbytes if tensor.is_contiguous() else _unexpanded(tensor)
                     if largest is None or tensor.numel() > largest.numel():
                         largest = tensor
-        if largest is not None and size > self.step.batches.get(mode, (0, None))[0]:
+        if mode and largest is not None and size > self.step.batches.get(mode, (0, None))[0]:
             self.step.batches[mode] = size, list(largest.shape)
         if self.tracer is not None:
             self.tracer.note_inputs(tensors.values())
@@ -211,24 +229,29 @@ class PhaseLog:
         if self.failed_in and sys.exc_info()[1] is None:
             self.failed_in = None  # it was caught, and a later error may get its id
         training = _is_training(module)
+        begins = training and not self.step.trained
         if not self.step.trained:
-            self.step.began_in_eval |= not (training or _is_training(self._census.model))
+            self.step.began_in_eval |= not (training or _is_any_training(self._census.model))
             self.on_call(training)
-            if training:
-                self.step.live_at_call = self._meter.live_bytes()
-                if self.tracer is not None and self.step.began_in_eval:
-                    self.tracer.note_training()
         self.step.trained |= training
         self.step.called |= id(module) not in self._generating
         self.has_trained |= training
         self.step.evaluated, self.step.graphs.unfinished = True, None
         count_received(self._meter)
-        self.note_batch((*args, *kwargs.values()), "train" if training else "test")
+        starts = not self._parts or self.step.starts_with(module)
+        # With gradients off, what one part hands to the next has no history to tell it by.
+        mode = ("train" if training else "test") if starts or torch.is_grad_enabled() else None
+        self.note_batch((*args, *kwargs.values()), mode)
+        if begins:
+            self.step.live_at_call = self._meter.live_bytes()
         if self.tracer is not None:
             self.tracer.note_weights()
+            if begins and self.step.began_in_eval:
+                self.tracer.note_training()
         self._switch("forward")
         if (first := autograd.next_node_number()) not in self.step.first_nodes[-1:]:
             self.step.first_nodes.append(first)
+            self.step.passes += starts
         if not training and torch.is_grad_enabled() and not is_wanted((args, kwargs)):
             self._eval_calls += 1
             if self._eval_calls <= _MOST_EVAL_CALLS:

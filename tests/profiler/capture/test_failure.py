@@ -862,3 +862,37 @@ def test_an_exit_with_a_message_keeps_it(capsys):
         raise SystemExit("the loss is NaN")
     profiler.show()
     assert "the loss is NaN" in " ".join(capsys.readouterr().out.split())
+
+
+def test_one_pass_through_many_parts_is_not_told_to_turn_gradients_off():
+    model = nn.ModuleList(nn.Linear(64, 64) for _ in range(6))
+    with pytest.raises(torch.OutOfMemoryError), MemProfiler(model, limit="1GiB") as profiler:
+        hidden = torch.ones(4096, 64)
+        for layer in model:
+            hidden = layer(hidden)
+        torch.empty(2**30)
+    assert report(profiler)["notes"] == []
+
+
+@pytest.mark.parametrize("batch", ["resident", "expanded"])
+def test_a_batch_that_took_no_new_memory_takes_none_from_the_activations(batch):
+    model, data = nn.Linear(256, 256), torch.ones(1024, 256)
+
+    def run(step):
+        scores = model(data if batch == "resident" else data[0].expand(1024, 256))
+        torch.empty(2**30 * (step == 3))
+        scores.sum().backward()
+
+    failure, _ = fails(model, None, run, trace=[])
+    assert failure["categories"]["activations"] == MIB
+
+
+def test_an_error_that_is_raised_from_running_out_has_that_ones_line():
+    def run(step):
+        try:
+            torch.empty(2**30)
+        except RuntimeError as error:
+            raise torch.OutOfMemoryError("in this batch") from error
+
+    failure, _ = fails(nn.Linear(1, 1), None, run)
+    assert failure["source"].endswith(line_of(run, "torch.empty"))
