@@ -40,21 +40,14 @@ class _Forked(popen_fork.Popen):
         super().terminate()
 
 
-def _after_fork() -> None:
-    _end_if_asked()  # Python drops a signal that reaches a child before it is ready
-    handler = signal.getsignal(signal.SIGTERM)
-    if isinstance(handler, StopSignals) and isinstance(_Forked.asked, bytes):
-        handler.release()  # another library forked it, whose `terminate` sets no byte
-
-
 def _end_if_asked() -> None:
     if _Forked.asked[0]:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.raise_signal(signal.SIGTERM)
 
 
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_after_fork)
+if sys.platform != "win32":  # Python drops a signal that reaches a child before it is ready
+    os.register_at_fork(after_in_child=_end_if_asked)
 
 
 def tell(line: str) -> None:

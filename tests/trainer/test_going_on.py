@@ -236,18 +236,6 @@ def test_a_signal_in_the_last_save_still_stops_the_program():
         trainer_of(Signals(), CheckpointHook()).fit(iter(BATCHES))
 
 
-def test_a_child_of_a_plain_fork_has_the_usual_signals():
-    class Forks(BaseHook):
-        def between_steps(self, trainer):
-            if not (child := os.fork()):
-                signal.raise_signal(signal.SIGTERM)
-                os._exit(0)
-            self.code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-
-    trainer_of(hook := Forks(), CheckpointHook()).fit(BATCHES[:1])
-    assert hook.code == -signal.SIGTERM
-
-
 TEE = """
 import os, signal, sys
 from minitrain.trainer.hooks import BaseHook, CheckpointHook, LoggingHook
