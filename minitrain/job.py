@@ -45,7 +45,8 @@ class Job:
 
     def __init__(self, config: Config, document: Document) -> None:
         self.config, self.document = config, document
-        seed_everything(config.seed)  # a file of imports may split its data as it runs
+        # A file of imports may split its data as it runs, or make a teacher unlike the model.
+        seed_everything(config.seed ^ 0x5EED)
         self._builder = Builder(document, config.imports)
         for section, (registry, _, given) in _COMPONENTS.items():
             for key, spec in self._specs(section):

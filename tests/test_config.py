@@ -420,9 +420,13 @@ def test_an_argument_a_class_or_a_cache_changes_nothing_about_a_function(other):
 
 def test_what_a_file_of_imports_draws_follows_the_seed():
     write("draws_at_import.py", "import torch\ndrawn = torch.rand(3)")
-    main(["train", write("c.yaml", TOY), "imports=[draws_at_import.py]", "seed=7"])
-    expected = torch.rand(3, generator=torch.Generator().manual_seed(7))
-    assert sys.modules.pop("draws_at_import").drawn.equal(expected)
+
+    def drawn(seed):
+        Job(*load_config(write("c.yaml", TOY), ["imports=[draws_at_import.py]", f"seed={seed}"]))
+        return sys.modules.pop("draws_at_import").drawn.tolist()
+
+    the_models = torch.rand(3, generator=torch.Generator().manual_seed(7)).tolist()
+    assert drawn(7) == drawn(7) not in (drawn(8), the_models)
 
 
 def test_a_file_that_is_also_imported_through_its_package_may_register_twice():

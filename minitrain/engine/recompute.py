@@ -154,7 +154,8 @@ def checkpoint_activations(model: nn.Module, class_names: Sequence[str]) -> None
         return
     present = set().union(*map(kind_names, model.modules()))
     for name in class_names:
-        if name in ("ModuleList", "ModuleDict"):
+        named = (type(module) for module in model.modules() if name in kind_names(module))
+        if name in present and all(kind in (nn.ModuleList, nn.ModuleDict) for kind in named):
             text = f"activation_checkpointing: a {name} is never called. Name its items' class."
             warnings.warn(text, stacklevel=3)
         if name not in present:

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy
-from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from minitrain.engine import parallel
@@ -61,11 +60,7 @@ def check_hooks(trainer: Trainer) -> None:
 
 
 def _numbers(metrics: dict[str, Any]) -> dict[str, float]:
-    def plain(value: Any) -> Any:
-        single = isinstance(value, numpy.number) or (type(value) is Tensor and not value.dim())
-        return value.item() if single else value
-
-    values = {name: plain(value) for name, value in metrics.items()}
+    values = {n: own.item() if isinstance(own, numpy.number) else own for n, own in metrics.items()}
     return {name: value for name, value in values.items() if type(value) in (int, float)}
 
 

@@ -132,7 +132,7 @@ def _undo_casts(optimizer: Any, loaded: dict[str, Tensor]) -> None:
         if key.startswith("optimizer/"):
             _, index, name = key.split("/", 2)
             state = states.get(weights[int(index)], {})
-            if isinstance(own := state.get(name), Tensor) and own.dtype != saved.dtype:
+            if isinstance(own := state.get(name), Tensor) and own.itemsize < saved.itemsize:
                 state[name] = saved.to(own.device)
 
 

@@ -143,7 +143,8 @@ class Trainer:
                 due = done() or (test_interval and not states["epoch"] % test_interval)
                 if test_dataloader is not None and due:
                     self._test(test_dataloader)
-            if self._position.batches:  # it resumed at its limit, which had ended that epoch
+            if self._position.batches and states["step"] == last_step:
+                # It resumed at its limit, which had ended that epoch.
                 states["epoch"] += 1
                 self._position = Position(saved_state=self._position.saved_state)
             self._dispatcher.call("after_train", self)
