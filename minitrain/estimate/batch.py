@@ -1,6 +1,8 @@
 """A batch of any size, from how a small one grows by a sample. A real one might not fit."""
 
 import contextlib
+import copy
+import dataclasses
 import functools
 from collections.abc import Callable
 from itertools import cycle, islice
@@ -11,10 +13,29 @@ import torch
 from minitrain.engine.nested import map_tensors, tensors_in
 from minitrain.estimate.errors import MEASURE, NeedsValues
 from minitrain.estimate.sample import Collate, Largest, batch_bytes
+from minitrain.trainer.randomness import seed_everything
 
 Maker = Callable[[int], Any]
 _TRIED = (4, 16, 64, 256, 1024)  # batch sizes
+_SEEDS = 64
 _SMALL = 2**20  # bytes
+
+
+def at_its_largest(collate: Collate, largest: Largest) -> Collate:
+    """If it draws a size, as for several scales, one that always draws the largest found."""
+
+    def seeded(seed: int, samples: list[Any]) -> Any:
+        seed_everything(seed)
+        return collate(samples)
+
+    @functools.cache
+    def size(seed: int) -> int:
+        return batch_bytes(seeded(seed, largest.batch(2)))
+
+    with contextlib.suppress(Exception):  # `batch_maker` says why
+        if any(size(seed) != size(0) for seed in range(_SEEDS // 8)):
+            return functools.partial(seeded, max(range(_SEEDS), key=size))
+    return collate
 
 
 def batch_maker(largest: Largest, collate: Collate) -> Maker:
@@ -49,6 +70,8 @@ def outgrown_at(make: Maker, largest: Largest, collate: Collate) -> int | None:
     with contextlib.suppress(Exception):  # `make` or `collate` may refuse a size that no run has
         for size in (size for size in _TRIED if size <= (largest.size or size)):
             real = batch_bytes(collate(largest.batch(size)))
+            if largest.size:  # it may drop duplicates
+                real = max(real, batch_bytes(collate([largest.dataset[n] for n in range(size)])))
             if real > 1.02 * batch_bytes(make(size)):
                 return size
             if real > _SMALL:
@@ -71,9 +94,20 @@ def _grower(small: Any, larger: Any, count: int) -> Maker:
         return lambda added: kind(
             make(0) for make in (*islice(cycle(first), max(0, rise * added)), *entries)
         )
+    if dataclasses.is_dataclass(kind) and list in map(
+        type, getattr(small, "__dict__", {}).values()
+    ):
+        fields = _grower(vars(small), vars(larger), count)
+        empty = _with_attributes(small, dict.fromkeys(vars(small)))
+        return lambda added: _with_attributes(empty, fields(added))
     if kind is int is type(larger) and (small, larger) == (count, count + 1):
         return lambda added: count + added
     return _tensor_grower(small, larger)
+
+
+def _with_attributes(value: Any, attributes: dict[str, Any]) -> Any:
+    vars(result := copy.copy(value)).update(attributes)
+    return result
 
 
 def _hidden_elements(value: Any) -> int:
@@ -110,7 +144,7 @@ def _tensor_grower(small: Any, larger: Any) -> Maker:
 def _grown(tensor: torch.Tensor, rises: list[int], array: Any, added: int) -> torch.Tensor:
     shape = [size + rise * added for size, rise in zip(tensor.shape, rises, strict=True)]
     if array is None:
-        return torch.empty(shape, dtype=tensor.dtype)
+        return torch.empty(shape, dtype=tensor.dtype, requires_grad=tensor.requires_grad)
     result = torch.from_numpy(array).clone()
     for dim, (old, rise) in enumerate(zip(tensor.shape, rises, strict=True)):
         if rise and added:  # the first sample's part is repeated, as it is the largest

@@ -50,7 +50,7 @@ class _FirstSteps(Job):
         size = self.config.data.batch_size
         if split == "test":
             count = min(size, self.kept.size or size)
-            more = len(self.kept.unmixed(size)) if count == size else 0
+            more = len(self.kept.other_mixes(size)) if count == size else 0
             return self.kept.repeated(count + more * size, size)
         group = size * self.config.engine.gradient_accumulation
         short = self.kept.size is not None and self.kept.size < group

@@ -17,7 +17,7 @@ from minitrain.engine.blocks import block_classes
 from minitrain.engine.group import Group, MicroBatch
 from minitrain.engine.optimizers import defaults_of
 from minitrain.engine.rerun import host_draws
-from minitrain.estimate.batch import Maker, batch_maker, outgrown_at
+from minitrain.estimate.batch import Maker, at_its_largest, batch_maker, outgrown_at
 from minitrain.estimate.errors import MEASURE, NeedsValues
 from minitrain.estimate.fake import FakeFloats, lacks_kernel, needs_values
 from minitrain.estimate.recorder import DispatchRecorder, FakeMeter
@@ -48,9 +48,10 @@ class Predictor:
         self.compiles = load_config(path, overrides)[0].engine.compile
         largest = find_largest(self.job.dataset("train"), self.job.collate())
         self._test_data = self.job.dataset("test")  # on the CPU, its tensors count
-        self.make_batch = batch_maker(largest, self.job.collate())
+        collate = at_its_largest(self.job.collate(), largest)
+        self.make_batch = batch_maker(largest, collate)
         self.doubts: set[str] = set()  # why real steps may take more
-        if size := outgrown_at(self.make_batch, largest, self.job.collate()):
+        if size := outgrown_at(self.make_batch, largest, collate):
             self.doubts.add(f"A batch of {size} is larger than small ones foretell, as in packing.")
         if largest.plain_values_vary:
             self.doubts.add(
@@ -58,10 +59,9 @@ class Predictor:
             )
         if largest.shortens:
             self.doubts.add("Tensors are padded or joined, so another mix may take more.")
-        self._unmixed = {
-            place: batch_maker(largest.alone(place), self.job.collate())
-            for place in largest.unmixed(1)
-        }
+        sizes = range(1, len(largest.indices) + 1)
+        mixes = {mix for size in sizes for mix in largest.other_mixes(size)}
+        self._mixes = {mix: batch_maker(largest.only(mix), collate) for mix in mixes}
         self.largest = dataclasses.replace(largest, samples=[])  # or they would count
         self._peaks: dict[tuple[str, ...], Peak] = {}
         self.block_classes: list[list[str]] = []
@@ -84,9 +84,9 @@ class Predictor:
             logging.disable(logging.ERROR)  # fake tensors log each error that they raise
             try:
                 job = self._job(extra)
-                others = self.largest.unmixed(job.config.data.batch_size)
+                others = self.largest.other_mixes(job.config.data.batch_size)
                 peaks = [self._highest(job, self.make_batch)]
-                peaks += [self._highest(self._job(extra), self._unmixed[own]) for own in others]
+                peaks += [self._highest(self._job(extra), self._mixes[own]) for own in others]
                 self._peaks[extra] = max(peaks, key=lambda peak: peak.bytes)
             except RuntimeError as error:
                 if not (needs_values(error) or lacks_kernel(error)):

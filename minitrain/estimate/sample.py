@@ -13,6 +13,8 @@ from minitrain.engine.nested import tensors_in
 from minitrain.errors import UsageError
 
 SCANNED = 1000  # samples
+_MOST_MIXED = 8  # samples
+_REREADS = 8
 Collate = Callable[[list[Any]], Any]
 
 
@@ -27,29 +29,30 @@ class Largest:
     indices: list[int]
     size: int | None  # of the data set; None for a stream
     varies: bool
-    samples: list[Any]  # of a stream, which may not be read twice
+    samples: list[Any]  # of a stream, or if reading one again would draw another size
     plain_values_vary: bool = False  # text or Python numbers, which a model may take sizes from
     shortens: bool = False  # those that lengthen one tensor shorten another
-    twin: bool = False  # the second is the first's size and has padding
 
-    def unmixed(self, batch_size: int) -> list[int]:
-        """The places of those that may take more in a batch of their own."""
-        return [0] * self.shortens + [1] * (self.twin and batch_size == 1)
+    def other_mixes(self, batch_size: int) -> list[tuple[int, ...]]:
+        """By their places, those to try in batches of their own: a small one lacks room for all."""
+        left_out = range(batch_size, min(len(self.indices), _MOST_MIXED))
+        return [(0,)] * self.shortens + [(*range(batch_size - 1), place) for place in left_out]
 
     def repeated(self, count: int, batch_size: int) -> Any:
-        """A data set whose batches have all of them, and then in turn each unmixed one."""
-        size = min(batch_size, count)
-        copies = max(0, size - len(self.indices))  # of the largest: first, as in a sorted batch
-        places = [max(0, number - copies) for number in range(size)]
-        places += [place for place in self.unmixed(batch_size) for _ in range(size)]
+        """A data set whose batches have all of them, and then each other mix in turn."""
+        size, places = min(batch_size, count), []
+        for mix in (range(len(self.indices))[:size], *self.other_mixes(batch_size)):
+            places += [0] * (size - len(mix)) + [*mix]  # the largest first, as in a sorted batch
         chosen = itertools.islice(itertools.cycle(places), count)
-        if self.size is not None:
+        if not self.samples:
             return Subset(self.dataset, [self.indices[place] for place in chosen])
         return [self.samples[place] for place in chosen]
 
-    def alone(self, place: int) -> "Largest":
-        own = slice(place, place + 1)
-        return Largest(self.dataset, self.indices[own], self.size, self.varies, self.samples[own])
+    def only(self, mix: tuple[int, ...]) -> "Largest":
+        samples = [self.samples[place] for place in mix if self.samples]
+        return Largest(
+            self.dataset, [self.indices[p] for p in mix], self.size, self.varies, samples
+        )
 
     def batch(self, size: int) -> list[Any]:
         samples = self.repeated(size, size)
@@ -67,11 +70,17 @@ def find_largest(dataset: Any, collate: Collate) -> Largest:
     plain_sizes: set[int] = set()
     # For the bytes, and then for each dimension of each tensor: the highest, and its sample.
     records: dict[tuple[int, int] | None, tuple[tuple[int, ...], int, Any]] = {}
+    refusal: Exception | None = None
     two_longest: dict[int, tuple[int, Any]] = {}
     for index, sample in samples:
         if all(part is None for part in (sample if type(sample) is tuple else [sample])):
             continue  # one that could not be read, which the collate function drops
-        tensors = tensors_in(alone := _alone(collate, sample), in_objects=True)
+        try:
+            alone = _alone(collate, sample)
+        except Exception as error:  # it may drop this one too, and then have nothing to join
+            refusal = error
+            continue
+        tensors = tensors_in(alone, in_objects=True)
         sizes.add(own := sum(tensor.nbytes for tensor in tensors))
         plain_sizes.add(plain := _plain_size(alone))
         two_longest.setdefault(_unpadded_tokens(alone), (index, sample))
@@ -81,9 +90,9 @@ def find_largest(dataset: Any, collate: Collate) -> Largest:
             if key not in records or (length, own, plain) > records[key][0]:
                 records[key] = (length, own, plain), index, sample
     if not sizes:
-        raise UsageError("The data set gave no sample: it is empty, or was used up.")
+        raise refusal or UsageError("The data set gave no sample: it is empty, or was used up.")
     found = {index: sample for _, index, sample in records.values()}
-    varies, shortens, twin = len(sizes) > 1 or len(found) > 1, False, False
+    varies, shortens = len(sizes) > 1 or len(found) > 1, False
     if len(found) > 1 and not _pads(collate, list(found.values())):
         first, largest = records[None][1:]
         longer = {n: own for n, own in found.items() if _lengthens(collate, largest, own)}
@@ -92,10 +101,12 @@ def find_largest(dataset: Any, collate: Collate) -> Largest:
         found = _with_turned(collate, found) if size and not longer else {first: largest} | longer
     index, shorter = two_longest[min(two_longest)]
     if len(found) == 1 and len(two_longest) == 2 and _pads(collate, [*found.values(), shorter]):
-        twin = batch_bytes(collate([shorter] * 2)) == batch_bytes(collate([*found.values()] * 2))
         found[index] = shorter
-    kept = [] if size else list(found.values())
-    return Largest(dataset, list(found), size, varies, kept, len(plain_sizes) > 1, shortens, twin)
+    (most, *_), first, _ = records[None]
+    again = (dataset[first] for _ in range(_REREADS if size and varies else 0))
+    drawn = any(_bytes_alone(collate, sample) != most for sample in again)
+    kept = list(found.values()) if drawn or not size else []
+    return Largest(dataset, list(found), size, varies, kept, len(plain_sizes) > 1, shortens)
 
 
 def _with_turned(collate: Collate, found: dict[int, Any]) -> dict[int, Any]:
@@ -120,6 +131,13 @@ def _alone(collate: Collate, sample: Any) -> Any:
         return collate([sample])
     except Exception:  # mixup may insist on pairs
         return collate([sample, sample])
+
+
+def _bytes_alone(collate: Collate, sample: Any) -> int | None:
+    try:
+        return sum(own.nbytes for own in tensors_in(_alone(collate, sample), in_objects=True))
+    except Exception:
+        return None
 
 
 def batch_bytes(batch: Any) -> int:
