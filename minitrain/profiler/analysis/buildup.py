@@ -45,7 +45,8 @@ def _buildup(rank: Rank, steps: list[Step], mode: str) -> Iterator[Finding]:
     if notable(peak - reached, peak):
         return
     climb = _climb(steps[: index + 1], released / 2)
-    if after and _trains_on(top, after[0]) and not _validates(climb, steps[index + 1 :], released):
+    later = steps[index + 1 :]
+    if later and _trains_on(top, later[0], released) and not _validates(climb, later, released):
         return
     # The last may be an update, which makes optimizer state.
     growth = next(tensor_growths(climb[:-1]), None)
@@ -87,11 +88,12 @@ def _largest_release(rank: Rank, steps: list[Step], mode: str) -> tuple[int, int
     return max(falls), falls.index(max(falls))
 
 
-def _trains_on(top: Step, after: Step) -> bool:
+def _trains_on(top: Step, after: Step, released: int) -> bool:
     """Whether it was gathered for the next step's backward, as a rollout or an unrolled RNN is."""
     _, live = after.phases.get("forward") or (0, 0)
     waited = "backward" not in top.phases and "backward" in after.phases
-    return waited and live >= (top.end_bytes or 0)
+    slack = released / 2 if top.mode == "test" else 0  # the update may first zero the gradients
+    return waited and live >= (top.end_bytes or 0) - slack
 
 
 def _validates(climb: list[Step], later: list[Step], released: int) -> bool:

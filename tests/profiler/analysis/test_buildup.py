@@ -159,6 +159,8 @@ def test_a_list_that_lasts_until_it_is_next_filled_is_a_buildup(gathers, rows, f
             kept = lists[mode] = []
             for _ in range(30 if mode == gathers else 4):
                 with torch.set_grad_enabled(model.train(mode == "train").training):
+                    if model.training:
+                        model.zero_grad()
                     output = model(torch.ones(512 if model.training else rows, 64))
                 if model.training:
                     output.sum().backward()

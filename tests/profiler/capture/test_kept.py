@@ -1138,14 +1138,15 @@ def test_a_record_with_a_slice_of_the_data_is_not_the_collection_that_grows(boun
     assert ["the list SimpleNamespace.kept." in text for text in named] == [True] * (not bounded)
 
 
-def test_a_list_in_a_longer_dict_of_lists_is_still_the_holder():
+@pytest.mark.parametrize("outer", [list, functools.partial(collections.deque, maxlen=200)])
+def test_a_list_among_many_that_stand_still_is_the_holder(outer):
     def after(state):
         if not state.step:
-            state.kept = {f"idle {number}": [torch.ones(1)] for number in range(99)} | {"busy": []}
-        state.kept["busy"].append(torch.ones(64, 64))
+            state.kept = outer([torch.ones(1)] for _ in range(99))
+        state.kept[-1].append(torch.ones(64, 64))
 
     (leak,) = tower_findings(after)
-    assert "the list SimpleNamespace.kept['busy']" in leak["message"]
+    assert "the list SimpleNamespace.kept[...]" in leak["message"]
 
 
 def test_a_small_leak_is_named_among_many_larger_variables():

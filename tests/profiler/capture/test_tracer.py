@@ -833,3 +833,18 @@ def test_a_result_whose_dtype_cannot_be_guessed_leaves_the_trace():
         profiler.step()
     tensors = report(profiler)["trace"]["tensors"]
     assert [own["bytes"] for own in tensors if own["op"] == "aten::where"] == [1024]
+
+
+def test_labels_that_are_first_used_in_eval_mode_are_inputs_and_a_regions_average_is_not(device):
+    model = nn.Linear(64, 256, device=device)
+    average = torch.zeros(32, 256, device=device)
+    with MemProfiler(model, trace=[0]) as profiler:
+        batch, labels = (torch.ones(64, width, device=device) for width in (64, 256))
+        with torch.no_grad():
+            nn.functional.mse_loss(model.eval()(batch), labels)
+        loss = nn.functional.mse_loss(model.train()(batch), labels)
+        with profiler.region("average"):
+            average.mul_(0.9)
+        loss.backward()
+        profiler.step()
+    assert report(profiler)["trace"]["categories"]["inputs"] == nbytes([batch, labels])

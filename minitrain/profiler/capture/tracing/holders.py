@@ -61,8 +61,10 @@ def _is_bounded(collection: Any) -> bool:
 
 
 def _may_be_a_record(inner: Any, outer: Any) -> bool:
-    """A record may have an old tensor, such as a slice of the data. In a dict, lists do grow."""
-    return not _is_bounded(inner) and (isinstance(inner, dict) or not isinstance(outer, dict))
+    """A dict with the keys of another entry. Its old tensor may be a slice of the data."""
+    entries = itertools.islice(outer.values() if isinstance(outer, dict) else outer, _SEEDS)
+    others = (own for own in entries if isinstance(own, dict) and own is not inner)
+    return isinstance(inner, dict) and any(own.keys() == inner.keys() for own in others)
 
 
 def _oldest(kind: type, referrers: Referrers, key: int, child: int, depth: int) -> Iterable[Any]:

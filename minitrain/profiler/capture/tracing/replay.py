@@ -20,7 +20,6 @@ from minitrain.profiler.run.records import Block, Span
 _GEMM = re.compile("mm|linear|matmul|conv|einsum|tensordot|_cell", re.IGNORECASE)
 _GATHERS = ("aten::cat", "aten::atleast_1d", "aten::new_full")  # padded or not
 _COPIES = ("aten::copy_", "aten::_foreach_copy_")
-_BEFORE_FORWARD = ("data", "other")
 _PICKS = ("aten::index", "aten::index_select", "aten::gather")  # from their first operand
 
 
@@ -92,11 +91,15 @@ class Replay:
     def _moment(self, when: int) -> int:
         return bisect_right(self.times, when) + 1
 
-    def _phase(self, when: float, regions: bool = True) -> str:
-        """After a validation, `forward` goes on through all that the loop does next."""
-        _, name, activity = self._phases[bisect_right(self._phase_times, when) - 1]
-        phase = name if regions else activity
-        return "data" if when < self._trains_from and phase == "forward" else phase
+    def _phase(self, when: int) -> tuple[str, str]:
+        """Its name, and what that would be outside any region."""
+        return self._phases[bisect_right(self._phase_times, when) - 1][1:]
+
+    def _is_from_before_forward(self, draft: _Draft, used: int) -> bool:
+        """After a validation, `forward` goes on through all that the loop does until it trains."""
+        _, activity = self._phase(draft.born)
+        led_in = activity == "forward" and draft.born < self._trains_from <= used
+        return led_in or activity in ("data", "other")
 
     def _count(self, when: int, address: int, size: int, op: Op | None, cast: str | None) -> None:
         old = self._live.get(address)
@@ -120,9 +123,11 @@ class Replay:
         outermost = when == op.start
         if outermost:
             self._operands = op, uses
+        phase, activity = self._phase(when)
         # A region that a backward follows may have the loss. In an evaluation, it is a hook's.
-        regions = not self._places.backward_starts or when > self._places.backward_starts[-1]
-        forward = outermost and op.node is None and self._phase(when, regions) == "forward"
+        starts = self._places.backward_starts
+        running = activity if starts and when < starts[-1] else phase
+        forward = outermost and op.node is None and running == "forward"
         forward = forward and not (op.name in _COPIES and self._writes_a_weight(uses))
         reduces = op.node is not None and op.name == "c10d::allreduce_"
         for address, shape, dtype in uses:
@@ -134,14 +139,15 @@ class Replay:
                 if outermost or draft.shape is None:
                     draft.shape, draft.dtype = shape, dtype
                     draft.settled = draft.op is not op and outermost
-                if forward and draft.size > 8 and self._phase(draft.born, False) in _BEFORE_FORWARD:
+                if forward and draft.size > 8 and self._is_from_before_forward(draft, when):
                     # What the model itself keeps from earlier steps is not an input, nor are the
                     # outputs that an evaluation gathers, nor a data set that the loss indexes.
-                    pads = op.name == "aten::copy_" and not self._places.backward_starts
+                    pads = op.name == "aten::copy_" and not starts
                     gathers = pads or op.name in _GATHERS
                     picks = op.name in _PICKS and address == uses[0][0]
                     outside = self._places.of(when, op).module is None and not (gathers or picks)
-                    draft.feeds_forward |= outside or draft.inherited is None
+                    in_loss = outside and phase == "forward"  # a region may update an average
+                    draft.feeds_forward |= in_loss or draft.inherited is None
 
     def _writes_a_weight(self, uses: list[Use]) -> bool:
         """As when an average is swapped in for sampling, and then out."""
@@ -207,7 +213,8 @@ class Replay:
         outlives_op = draft.died > op.end if op is not None else draft.size > 8
         if place.kind == "recompute":
             return "activations" if outlives_op else "temporaries"
-        in_forward = place.module is not None or self._phase(draft.born) == "forward"
+        trains = draft.born >= self._trains_from and self._phase(draft.born)[0] == "forward"
+        in_forward = place.module is not None or trains
         # Another network may run before this one, and a `create_graph` pass anywhere.
         in_graph = op is not None and (op in self._places.differentiated or op.node is not None)
         if place.kind == "forward" and (in_forward or in_graph):

@@ -303,5 +303,7 @@ def _let_go_of(
     alike = {address: block for address, block in live.items() if block.category == category}
     made = {address: block for address, block in alike.items() if block.start}
     dropped = alike.keys() - owned().keys() if made else ()
-    owners = {(alike[address].module, alike[address].bytes) for address in dropped}
-    return {address: b for address, b in made.items() if (b.module, b.bytes) in owners}
+    # Data that came and went within the step, as an average that is swapped in, is only itself.
+    old = (alike[a] for a in dropped if category == "gradients" or a not in made)
+    owners = {(block.module, block.bytes) for block in old}
+    return {a: b for a, b in made.items() if a in dropped or (b.module, b.bytes) in owners}
