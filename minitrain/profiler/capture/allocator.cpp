@@ -200,16 +200,13 @@ void mt_watch(int64_t limit, void (*on_refusal)(int64_t)) {
 bool mt_adopt(c10::StorageImpl* storage, char* pointer, int64_t size, bool shared) {
   Lock lock(state.mutex);
   if (counts(pointer)) return false;
-  // NumPy may hand back part of a known block. A table's columns overlap in all but a row.
-  auto encloses = [&](const auto& block) {
+  auto encloses = [&](const auto& block) {  // NumPy may hand back part of a known block
     auto start = static_cast<char*>(block.first);
-    auto overlap = std::min(pointer + size, start + block.second) - std::max(pointer, start);
-    return overlap >= size - size / 16;
+    return start < pointer && pointer + size <= start + block.second;
   };
   auto& order = state.adopted_in_order;
   auto next = order.upper_bound(pointer);
   if (next != order.begin() && encloses(*state.adopted.find(*std::prev(next)))) return false;
-  if (next != order.end() && encloses(*state.adopted.find(*next))) return false;
   if (!shared && in_own_block(pointer, encloses)) return false;  // a worker's batch cannot be
   state.adopted[pointer] = size;
   order.insert(pointer);

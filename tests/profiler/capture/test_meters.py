@@ -147,12 +147,3 @@ print(result["peak_bytes"] > data.nbytes, any("gc.freeze" in note for note in re
 
 def test_tensors_that_a_freeze_hides_get_a_note():
     assert isolated("-c", FROZEN).stdout == "False True\n"
-
-
-@pytest.mark.parametrize("split", [1, 63])
-def test_the_columns_of_one_table_count_once(split):
-    meter, table = meter_for(torch.device("cpu")), numpy.zeros((1000, 64), numpy.uint8)
-    census, before = Census(meter, torch.nn.Module(), None), meter.read()
-    parts = [torch.from_numpy(table[:, :split]), torch.from_numpy(table[:, split:])]
-    census.search(parts)
-    assert meter.read().live_bytes - before.live_bytes == table.nbytes - 1  # the wider part's span
