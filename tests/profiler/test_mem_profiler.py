@@ -826,9 +826,11 @@ def test_a_model_can_be_exported_with_dynamic_shapes_in_a_traced_step():
 
 
 def test_what_a_part_hands_on_in_an_evaluation_is_not_the_batch():
-    model = nn.ModuleList([nn.Linear(4, 64), nn.Linear(64, 1)]).eval()
+    model = nn.ModuleList([nn.Linear(4, 64), nn.Linear(64, 1), nn.Linear(1, 1)]).eval()
     with MemProfiler(model) as profiler, torch.no_grad():
-        model[1](model[0](torch.ones(8, 4)))
+        batch = torch.ones(8, 4)
+        model[2](torch.ones(1))  # another tower
+        model[1](model[0](batch))
         profiler.step()
     assert report(profiler)["steps"][0]["batch_shape"] == [8, 4]
 

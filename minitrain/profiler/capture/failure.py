@@ -3,8 +3,9 @@
 import re
 import traceback
 from bisect import bisect_right
+from collections import Counter
 from dataclasses import replace
-from itertools import islice, takewhile
+from itertools import chain, islice, takewhile
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -50,7 +51,7 @@ def _position(node: int, step: OpenStep) -> tuple[int, int]:
 
 def never_differentiated(failure: Failure, seen: OpenStep) -> str | None:
     """An evaluation that is left in train mode gets no `eval_with_grad`."""
-    calls, sizes = seen.passes, failure.categories
+    calls, sizes = max(Counter(seen.callees).values(), default=0), failure.categories
     waiting = calls >= _MANY_CALLS and "backward" not in seen.phases and not seen.graphs.count
     if not waiting or max(sizes, key=sizes.__getitem__, default=None) != "activations":
         return None
@@ -97,8 +98,7 @@ class FailureReporter:
     ) -> Failure:
         """`traced` is of the step that failed. `in_pass`: it failed in a forward or a backward."""
         text = traceback.format_exception_only(error)[0].strip().partition("\n")[0][:500]
-        first = next(filter(is_out_of_memory, reversed([*causes(error)])), error)
-        module, line = self._from_traceback(first)
+        module, line = self._from_traceback(error)
         failure = replace(where, error=text, module=module, source=line)
         if not is_out_of_memory(error):
             return failure
@@ -136,7 +136,9 @@ class FailureReporter:
 
     def _from_traceback(self, error: BaseException) -> tuple[str | None, str | None]:
         module = line = None
-        for frame, number in traceback.walk_tb(error.__traceback__):
+        # A cause's traceback goes on from the frame that caught it.
+        errors = [error, *filter(is_out_of_memory, causes(error.__cause__))]
+        for frame, number in chain(*(traceback.walk_tb(own.__traceback__) for own in errors)):
             if is_users(frame.f_code.co_filename):
                 line = source(frame.f_code.co_filename, number)
             if is_module_call(frame):

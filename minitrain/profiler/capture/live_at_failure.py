@@ -134,10 +134,11 @@ class LiveAtFailure:
         inputs, unusual = self._lead_in.split(seen, batch)
         copies = min(unusual, sum(block.bytes for block in _like_weights(blocks)))
         retained = self._retained_at_start(sizes) + copies
-        if seen.live_at_call is not None and "optimizer" not in seen.phases:
-            # The batch may be a part of that, or have taken the place of one.
-            roles = sizes.total() - sizes["gradients"] * ("backward" in seen.phases)
-            retained = min(retained, seen.live_at_call - roles - inputs)
+        if seen.live_at_call is not None:  # the batch may be a part of that, or have replaced one
+            later = sizes["gradients"] * seen.began_backward
+            later += sizes["optimizer_state"] * (seen.after_backward is not None)
+            given = inputs if seen.loaded_bytes else min(inputs, seen.first_batch)
+            retained = min(retained, seen.live_at_call - (sizes.total() - later) - given)
         for category, size in (("retained", retained), ("inputs", inputs), (made, None)):
             rest = max(0, reading.live_bytes - sizes.total())
             sizes[category] = rest if size is None else max(0, min(rest, size))

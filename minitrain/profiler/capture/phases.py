@@ -62,16 +62,14 @@ class OpenStep:
         self.began_in_eval = False  # the whole model, and not only a frozen part
         self.called = False  # as a whole, and not only the part that generates
         self.first_nodes: list[int] = []  # of each call of the model
-        self.passes = 0  # of those calls, the ones that are not of a later part
-        self._first_part = 0  # its id, if the loop calls the model's parts
+        self.callees: list[int] = []  # the id of the model, or of its part, in each of those
+        self.handed_on: set[int] = set()  # what a part has just returned with gradients off
+        self.began_backward = False
         self.after_backward: int | None = None  # the next node's number, when the latest ended
         self.graphs = EvalGraphs(index)
         self.live_at_call: int | None = None  # bytes, at the first call that trains
+        self.first_batch = 0  # the bytes that it was given
         self.loaded_bytes = 0  # of all micro-batches, if they are loaded together
-
-    def starts_with(self, part: nn.Module) -> bool:
-        self._first_part = self._first_part or id(part)
-        return self._first_part == id(part)
 
     def has_no_graph(self) -> bool:
         """As in a frozen encoder that runs first, or in sampling after the update."""
@@ -238,12 +236,11 @@ class PhaseLog:
         self.has_trained |= training
         self.step.evaluated, self.step.graphs.unfinished = True, None
         count_received(self._meter)
-        starts = not self._parts or self.step.starts_with(module)
-        # With gradients off, what one part hands to the next has no history to tell it by.
-        mode = ("train" if training else "test") if starts or torch.is_grad_enabled() else None
-        self.note_batch((*args, *kwargs.values()), mode)
+        given, handed_on = (*args, *kwargs.values()), self.step.handed_on
+        is_result = handed_on and not handed_on.isdisjoint(self._addresses(given))
+        size = self.note_batch(given, None if is_result else "train" if training else "test")
         if begins:
-            self.step.live_at_call = self._meter.live_bytes()
+            self.step.live_at_call, self.step.first_batch = self._meter.live_bytes(), size
         if self.tracer is not None:
             self.tracer.note_weights()
             if begins and self.step.began_in_eval:
@@ -251,7 +248,7 @@ class PhaseLog:
         self._switch("forward")
         if (first := autograd.next_node_number()) not in self.step.first_nodes[-1:]:
             self.step.first_nodes.append(first)
-            self.step.passes += starts
+            self.step.callees.append(id(module))
         if not training and torch.is_grad_enabled() and not is_wanted((args, kwargs)):
             self._eval_calls += 1
             if self._eval_calls <= _MOST_EVAL_CALLS:
@@ -260,8 +257,15 @@ class PhaseLog:
     @guarded
     def leave(self, module: nn.Module, output: Any) -> None:
         self._depth -= 1
+        if self._parts and not self._depth:  # with no history, it would pass for a batch
+            self.step.handed_on = set() if torch.is_grad_enabled() else self._addresses(output)
         if not self._depth and self.step.graphs.first_node is not None:
             self.step.graphs.end(output, self._live(), lambda: self.step.graphs)
+
+    def _addresses(self, value: Any) -> set[int]:
+        return {
+            address for tensor in tensors_in(value) for address, _ in self._census.adopt(tensor)
+        }
 
     def _live(self) -> int | None:
         reading = self._meter.read(reset_peak=False)
@@ -298,7 +302,8 @@ class PhaseLog:
             # The loop never calls the model, but `model.encode(x)`. By now it has all its parts.
             self._parts_final = True
             self._observe_parts()
-        self.step.trained, self._eval_calls = True, 0
+        self.step.trained = self.step.began_backward = True
+        self._eval_calls = 0
         if self.tracer is not None:
             self.tracer.note_weights()
         self._switch("backward")

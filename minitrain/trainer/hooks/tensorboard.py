@@ -41,7 +41,7 @@ class TensorBoardHook(BaseHook):
         self._file: EventFile | None = None
         self._pending: list[Point] = []
         self._of_step: dict[str, float] = {}  # the latest train point
-        self._carried: dict[str, float] = {}  # from an earlier `fit`, or a checkpoint
+        self._carried: dict[str, float] = {}  # from before this `fit`, and changed by no step
         self._of_epochs: set[str] = set()  # the tags that first appeared at an epoch's end
 
     def after_hook_is_attached(self, trainer: Trainer) -> None:
@@ -62,6 +62,8 @@ class TensorBoardHook(BaseHook):
         self._of_step = _values(trainer, "train", skip="loss")
         if not self._has_loss:  # `step_loss` is an earlier step's
             self._of_step.pop("train/loss", None)
+        if self._carried:
+            self._carried = dict(self._carried.items() & self._of_step.items())
         self._add(trainer, self._of_step)
         if len(self._pending) >= self.refreshrate:
             self._flush()
@@ -70,8 +72,7 @@ class TensorBoardHook(BaseHook):
         if self._of_step:
             values = _values(trainer, "train", skip="loss")
             self._of_epochs |= values.keys() - self._of_step.keys() - {"train/loss"}
-            carried = self._carried.items() & self._of_step.items()  # no step has changed them
-            self._of_epochs |= {tag for tag, _ in carried - values.items()}
+            self._of_epochs |= {tag for tag, _ in self._carried.items() - values.items()}
             self._add(trainer, {tag: values[tag] for tag in values if tag in self._of_epochs})
 
     def after_test(self, trainer: Trainer) -> None:

@@ -896,3 +896,23 @@ def test_an_error_that_is_raised_from_running_out_has_that_ones_line():
 
     failure, _ = fails(nn.Linear(1, 1), None, run)
     assert failure["source"].endswith(line_of(run, "torch.empty"))
+
+
+@pytest.mark.parametrize("later", ["a region with a backward", "a larger micro-batch"])
+def test_what_came_after_the_first_call_takes_nothing_from_the_retained(later):
+    model, data = nn.Linear(1024, 1024, bias=False), torch.ones(2048, 1024)
+
+    def run(step):
+        model.zero_grad()
+        with profiler.region("first"):
+            model(torch.ones(1024)).sum().backward()
+        model(torch.ones(1024 if "larger" in later and step == 3 else 1, 1024))
+        torch.empty(2**30 * (step == 3))
+
+    gc.collect()
+    profiler = MemProfiler(model, limit="1GiB", trace=[])
+    with pytest.raises(torch.OutOfMemoryError), profiler:
+        for step in range(4):
+            run(step)
+            profiler.step()
+    assert report(profiler)["failure"]["categories"]["retained"] > 0.99 * data.nbytes
