@@ -40,8 +40,9 @@ class BackwardCalls:
             return
         # A recomputed call belongs inside the calls whose backward asked for it.
         calls = (*self._open, *self._forward)
-        made = range(self._forward.pop().first_node, autograd.next_node_number())
-        pending = [tensor.grad_fn for tensor in tensors_in(output)]
+        first = self._forward.pop().first_node
+        pending = [tensor.grad_fn for tensor in tensors_in(output)]  # a changed view gets a new one
+        made = range(first, autograd.next_node_number())
         seen = set()
         while pending:
             node = pending.pop()

@@ -14,7 +14,7 @@ from minitrain.engine.intercept import never_compiled, observable, observe
 
 
 class BaseOpHook:
-    """Override any of the five methods. Each `pre` is followed by its `post`, even on an error."""
+    """Override any of five methods. Each `pre` gets its `post`, even if the model raises."""
 
     def pre_fwd_exec(self, module: nn.Module, *args: Any) -> None:
         """Before a module's forward. `args` are its positional inputs."""

@@ -279,3 +279,15 @@ def test_a_misnamed_event_gets_a_warning():
     model = nn.Linear(2, 2)
     with pytest.warns(UserWarning, match="Did you mean pre_fwd_exec"):
         Engine(model, torch.optim.SGD(model.parameters()), ophooks=[Ported()])
+
+
+def test_a_module_that_writes_to_a_slice_of_its_output_has_a_backward_pair():
+    class Masks(nn.Linear):
+        def forward(self, inputs):
+            output = super().forward(inputs)  # with rows of rows, a view
+            output[..., 0] = 0
+            return output
+
+    log = logged(model := nn.Sequential(nn.Linear(4, 4), Masks(4, 4)))
+    model(torch.ones(2, 3, 4)).sum().backward()
+    assert log.calls("bwd") == dict.fromkeys(model.modules(), 1)
