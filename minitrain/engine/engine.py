@@ -246,7 +246,11 @@ class Engine:
                 after_batch(*result)
         self._loss_scale = 1.0
         if self.training:
+            if ranks > 1 and not group.targets:  # one process would have no gradients
+                self.optimizer.zero_grad()
             self._update()
+        else:
+            sharding.reshard(self.model)
         assert result is not None
         if ranks > 1 or total is None:
             total = torch.zeros((), device=self.device) + (0 if total is None else total.sum())

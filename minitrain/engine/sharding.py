@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, distributed, nn
@@ -38,6 +38,13 @@ def is_sharded(model: nn.Module) -> bool:
     return hasattr(model, "set_requires_gradient_sync")
 
 
+def reshard(model: nn.Module) -> None:
+    """With no backward the root stays gathered, and what a hook does to those copies is lost."""
+    if is_sharded(model):
+        for module in filter(is_sharded, model.modules()):
+            cast(Any, module).reshard()
+
+
 def reduce_unused_parameters(model: Any) -> None:
     """FSDP sends just the gradients that exist, so ranks that use other parameters mix them up."""
     if hasattr(model, "set_reduce_scatter_unused_params"):
@@ -51,7 +58,7 @@ def reduce_unused_parameters(model: Any) -> None:
 
 
 def share_statistics(model: nn.Module) -> None:
-    """Give every rank the running statistics that a checkpoint saves, rank 0's, as DDP does."""
+    """Give every rank the running statistics that a checkpoint saves, rank 0's."""
     for buffer in running_statistics(model).values():
         distributed.broadcast(buffer, src=0)
 

@@ -188,7 +188,9 @@ class Trainer:
             return [self.predict(batch) for batch in data]
         args, kwargs, _ = split(self.engine._to_device(data))
         with self._evaluating(), torch.no_grad():
-            return self.engine(*args, **kwargs)
+            output = self.engine(*args, **kwargs)
+        sharding.reshard(self.engine.model)
+        return output
 
     def _train_epoch(self, loader: Iterable[Any], done: Callable[[], bool]) -> None:
         self.engine.train()
@@ -212,7 +214,8 @@ class Trainer:
 
     def _test(self, loader: Iterable[Any]) -> None:
         self._drop_stale_figures("test")
-        if sharding.is_sharded(self.engine.model):
+        # DDP shares them too, but not if its previous forward had gradients off.
+        if self.engine._replicas or sharding.is_sharded(self.engine.model):
             sharding.share_statistics(self.engine.model)
         with self._evaluating():
             self._set_mode("test")

@@ -39,6 +39,13 @@ ODD = {
         "optimizer.lr=0.01",
     ],
     "in-place": ["model=tests.trainer.parts.InPlace"],
+    # A step has no label that counts, and a hook writes to the weights after each evaluation.
+    "hooked": [
+        "data.train={type: tests.trainer.parts.unlabelled_pair}",
+        "data.shuffle=false",
+        "data.test={type: tests.trainer.parts.Points, size: 2}",
+        HOOKS.replace("]", ", tests.trainer.parts.Shrinks]"),
+    ],
 }
 if hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
     # Without momentum, no gradient and a gradient of zero make the same update.

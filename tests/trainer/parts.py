@@ -185,6 +185,13 @@ class Ledger(BaseHook):
         self.steps = state["steps"]
 
 
+class Shrinks(BaseHook):
+    def after_test(self, trainer):
+        with torch.no_grad():
+            for weight in trainer.engine.model.parameters():
+                weight.mul_(0.5)
+
+
 class Trouble(BaseHook):
     def __init__(self, step, sends=None, rank=0):
         self.step, self.sends, self.rank = step, sends, rank
@@ -204,3 +211,7 @@ def ledger(run, rank=0):
 def three_rows_each(samples):
     """As with graphs, the first dimension is not the number of samples."""
     return [part.repeat_interleave(3, 0) for part in torch.utils.data.default_collate(samples)]
+
+
+def unlabelled_pair():
+    return [Points(7)[index] for index in (0, 1, 6, 6, 2, 3)]
