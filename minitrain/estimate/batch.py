@@ -8,15 +8,17 @@ from collections.abc import Callable
 from itertools import cycle, islice
 from typing import Any
 
+import numpy
 import torch
 
 from minitrain.engine.nested import map_tensors, tensors_in
 from minitrain.estimate.errors import MEASURE, NeedsValues
-from minitrain.estimate.sample import Collate, Largest, batch_bytes
+from minitrain.estimate.sample import Collate, Largest, batch_bytes, on_copies, scanned
 from minitrain.trainer.randomness import seed_everything
 
 Maker = Callable[[int], Any]
 _TRIED = (4, 16, 64, 256, 1024)  # batch sizes
+_DISTINCT = 16  # samples
 _SEEDS = 64
 _SMALL = 2**20  # bytes
 
@@ -30,8 +32,9 @@ def at_its_largest(collate: Collate, largest: Largest) -> Collate:
 
     @functools.cache
     def size(seed: int) -> int:
-        return batch_bytes(seeded(seed, largest.batch(2)))
+        return batch_bytes(on_copies(functools.partial(seeded, seed))(first))
 
+    first = largest.batch(1)  # alone, or a later sample's longer draw would pass for growth
     with contextlib.suppress(Exception):  # `batch_maker` says why
         if any(size(seed) != size(0) for seed in range(_SEEDS // 8)):
             return functools.partial(seeded, max(range(_SEEDS), key=size))
@@ -43,7 +46,8 @@ def batch_maker(largest: Largest, collate: Collate) -> Maker:
     samples = largest.batch(count)
     groups = (samples[:size] for size in range(1, count + 1))
     try:
-        pairs = [(collate(group), collate([*group, samples[0]])) for group in groups]
+        join = on_copies(collate)
+        pairs = [(join(group), join([*group, samples[0]])) for group in groups]
         if _makes_whole_batches(largest, collate, samples):
             return functools.partial(_refuse, "but the data set's __getitems__ makes whole batches")
     except Exception as error:
@@ -70,8 +74,9 @@ def outgrown_at(make: Maker, largest: Largest, collate: Collate) -> int | None:
     with contextlib.suppress(Exception):  # `make` or `collate` may refuse a size that no run has
         for size in (size for size in _TRIED if size <= (largest.size or size)):
             real = batch_bytes(collate(largest.batch(size)))
-            if largest.size:  # it may drop duplicates
-                real = max(real, batch_bytes(collate([largest.dataset[n] for n in range(size)])))
+            if largest.size and size <= _DISTINCT:  # it may drop duplicates
+                distinct = [largest.dataset[index] for index in scanned(largest.size)[:size]]
+                real = max(real, batch_bytes(collate(distinct)))
             if real > 1.02 * batch_bytes(make(size)):
                 return size
             if real > _SMALL:
@@ -94,9 +99,8 @@ def _grower(small: Any, larger: Any, count: int) -> Maker:
         return lambda added: kind(
             make(0) for make in (*islice(cycle(first), max(0, rise * added)), *entries)
         )
-    if dataclasses.is_dataclass(kind) and list in map(
-        type, getattr(small, "__dict__", {}).values()
-    ):
+    inside = {type(item) for item in getattr(small, "__dict__", {}).values()}
+    if dataclasses.is_dataclass(kind) and list in inside and numpy.ndarray not in inside:
         fields = _grower(vars(small), vars(larger), count)
         empty = _with_attributes(small, dict.fromkeys(vars(small)))
         return lambda added: _with_attributes(empty, fields(added))
@@ -124,7 +128,8 @@ def _tensor_grower(small: Any, larger: Any) -> Maker:
         rises = [max(0, b - a) for a, b in zip(tensor.shape, longer.shape, strict=True)]
         # As arrays, so that they are not counted as tensors.
         array = None if tensor.is_floating_point() else tensor.numpy().copy()
-        parts.append((tensor.to("meta"), rises, array))
+        like = tensor.detach().to("meta").requires_grad_(tensor.requires_grad and tensor.is_leaf)
+        parts.append((like, rises, array))
     small = map_tensors(lambda tensor: tensor.to("meta"), small)
     packed = not all(tensor.is_meta for tensor in tensors_in(small))  # a PackedSequence's sizes
     refusal = f"An estimate cannot scale the tensors inside a {type(small).__name__}. {MEASURE}"

@@ -1,8 +1,9 @@
 """The samples that an estimate assumes: the data set's largest, repeated."""
 
 import contextlib
+import copy
 import itertools
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,14 +40,17 @@ class Largest:
         return [(0,)] * self.shortens + [(*range(batch_size - 1), place) for place in left_out]
 
     def repeated(self, count: int, batch_size: int) -> Any:
-        """A data set whose batches have all of them, and then each other mix in turn."""
+        """A data set whose batches have, in turn, all of them and each other mix."""
         size, places = min(batch_size, count), []
-        for mix in (range(len(self.indices))[:size], *self.other_mixes(batch_size)):
+        mixes = [range(len(self.indices))[:size], *self.other_mixes(batch_size)]
+        if count >= 3 * size:  # so that it is the third: the first step has no optimizer state
+            mixes = mixes[-2:] + mixes[:-2]
+        for mix in mixes:
             places += [0] * (size - len(mix)) + [*mix]  # the largest first, as in a sorted batch
         chosen = itertools.islice(itertools.cycle(places), count)
         if not self.samples:
             return Subset(self.dataset, [self.indices[place] for place in chosen])
-        return [self.samples[place] for place in chosen]
+        return _copies(self.samples[place] for place in chosen)
 
     def only(self, mix: tuple[int, ...]) -> "Largest":
         samples = [self.samples[place] for place in mix if self.samples]
@@ -59,26 +63,38 @@ class Largest:
         return [samples[place] for place in range(size)]
 
 
+def _copies(samples: Iterable[Any]) -> list[Any]:
+    return [copy.copy(own) if isinstance(own, MutableMapping | list) else own for own in samples]
+
+
+def on_copies(collate: Collate) -> Collate:
+    """It may pop a sample's label or append to it, and here it gets each more than once."""
+    return lambda samples: collate(_copies(samples))
+
+
+def scanned(size: int) -> list[int]:
+    return sorted({n * (size - 1) // (SCANNED - 1) for n in range(SCANNED)})
+
+
 def find_largest(dataset: Any, collate: Collate) -> Largest:
-    size = None
+    size, collate = None, on_copies(collate)
     samples: Any = enumerate(itertools.islice(dataset, SCANNED))
     if isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset):
         size, indexed = len(dataset), dataset
-        spread = {n * (size - 1) // (SCANNED - 1) for n in range(SCANNED)}
-        samples = ((index, indexed[index]) for index in sorted(spread))  # type: ignore[index]
+        samples = ((index, indexed[index]) for index in scanned(size))  # type: ignore[index]
     sizes: set[int] = set()
     plain_sizes: set[int] = set()
     # For the bytes, and then for each dimension of each tensor: the highest, and its sample.
     records: dict[tuple[int, int] | None, tuple[tuple[int, ...], int, Any]] = {}
-    refusal: Exception | None = None
+    refused: list[Any] = []
     two_longest: dict[int, tuple[int, Any]] = {}
     for index, sample in samples:
         if all(part is None for part in (sample if type(sample) is tuple else [sample])):
             continue  # one that could not be read, which the collate function drops
         try:
             alone = _alone(collate, sample)
-        except Exception as error:  # it may drop this one too, and then have nothing to join
-            refusal = error
+        except Exception:  # it may drop this one too, and then have nothing to join
+            refused = refused or [sample]
             continue
         tensors = tensors_in(alone, in_objects=True)
         sizes.add(own := sum(tensor.nbytes for tensor in tensors))
@@ -89,8 +105,10 @@ def find_largest(dataset: Any, collate: Collate) -> Largest:
         for key, length in [(None, own), *lengths]:
             if key not in records or (length, own, plain) > records[key][0]:
                 records[key] = (length, own, plain), index, sample
+    if refused:  # beside another, it raises only if training would
+        collate([*(sample for _, _, sample in list(records.values())[:1]), *refused])
     if not sizes:
-        raise refusal or UsageError("The data set gave no sample: it is empty, or was used up.")
+        raise UsageError("The data set gave no sample: it is empty, or was used up.")
     found = {index: sample for _, index, sample in records.values()}
     varies, shortens = len(sizes) > 1 or len(found) > 1, False
     if len(found) > 1 and not _pads(collate, list(found.values())):

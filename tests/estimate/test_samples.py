@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 from minitrain.cli import main
+from minitrain.estimate.sample import find_largest
 from tests.helpers import MIB, TOY, write
 
 ROW = 4096  # bytes that the model takes for each of a batch's `costly` elements
@@ -99,3 +100,22 @@ def test_the_estimate_is_of_the_costliest_batch(data, collate, batch, elements, 
 
 def test_a_collate_function_that_drops_duplicates_gets_a_doubt(capsys):
     assert "larger than small ones" in " ".join(estimate("numbers", "distinct", 4, capsys)["notes"])
+
+
+def misspelt(samples):
+    return {"costly": torch.ones(sum({0: 1, 1: 1}[sample % 3] for sample in samples))}
+
+
+def test_a_sample_that_training_would_fail_on_keeps_its_error(capsys):
+    with pytest.raises(KeyError):
+        estimate("numbers", "misspelt", 4, capsys)
+
+
+def test_measured_steps_end_on_the_largest_sample_and_may_edit_it():
+    def popping(samples):
+        return pad_pairs([sample.pop("pair") for sample in samples])
+
+    stream = iter([{"pair": pair} for pair in pairs()])
+    samples = find_largest(stream, popping).repeated(3, 1)
+    shapes = [[*map(torch.numel, popping([sample]).values())] for sample in samples]
+    assert shapes[-1] == [1000, 2] and [1, 256] in shapes
