@@ -44,12 +44,18 @@ def find_holder(
     for child, own in itertools.groupby(edges, key=itemgetter(0)):
         filling = [] if found is None else [found]
         for _, parent in own:
-            ages = [*map(is_old, _oldest(kind, referrers, parent, child, above[child]))]
-            outer = referrers.objects[parent]
-            if any(ages) and (found is None or (all(ages) and _may_be_a_record(found, outer))):
+            outer, oldest = (
+                referrers.objects[parent],
+                _oldest(kind, referrers, parent, child, above[child]),
+            )
+            if found is None:
+                filling += [outer] * any(map(is_old, oldest))
+            elif oldest and _is_a_record(found, outer) and all(map(is_old, oldest)):
                 filling.append(outer)
         # The longest: a minibatch drawn from a replay buffer has old entries too.
         found = max(filling, key=lambda one: (len(one), _is_bounded(one)), default=None)
+        if found is not None and not isinstance(found, dict):
+            break
     if found is None:
         return Holder(name_of(referrers, start))
     name = f"the {type(found).__name__} {name_of_collection(referrers, id(found))}"
@@ -60,11 +66,11 @@ def _is_bounded(collection: Any) -> bool:
     return getattr(collection, "maxlen", None) is not None
 
 
-def _may_be_a_record(inner: Any, outer: Any) -> bool:
-    """A dict with the keys of another entry. Its old tensor may be a slice of the data."""
+def _is_a_record(inner: dict[Any, Any], outer: Any) -> bool:
+    """Whether it has the keys of another entry. Its old tensor may be a slice of the data."""
     entries = itertools.islice(outer.values() if isinstance(outer, dict) else outer, _SEEDS)
     others = (own for own in entries if isinstance(own, dict) and own is not inner)
-    return isinstance(inner, dict) and any(own.keys() == inner.keys() for own in others)
+    return any(own.keys() == inner.keys() for own in others)
 
 
 def _oldest(kind: type, referrers: Referrers, key: int, child: int, depth: int) -> Iterable[Any]:
