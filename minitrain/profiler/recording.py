@@ -20,8 +20,9 @@ from minitrain.profiler.capture.guard import guarded
 from minitrain.profiler.capture.heap import instances_of
 from minitrain.profiler.capture.interrupts import uninterrupted
 from minitrain.profiler.capture.monitor import AsyncMemoryMonitor
+from minitrain.profiler.capture.open_step import OpenStep
 from minitrain.profiler.capture.out_of_memory import current_errors, is_out_of_memory
-from minitrain.profiler.capture.phases import OpenStep, PhaseLog
+from minitrain.profiler.capture.phases import PhaseLog
 from minitrain.profiler.capture.source import source
 from minitrain.profiler.capture.tracing.ophook import MemTracerOpHook
 from minitrain.profiler.capture.tracing.other_profilers import OtherProfilers

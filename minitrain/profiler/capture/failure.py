@@ -16,8 +16,8 @@ from minitrain.profiler.capture.census import Census
 from minitrain.profiler.capture.clock import now_ns
 from minitrain.profiler.capture.live_at_failure import LiveAtFailure, Moment
 from minitrain.profiler.capture.meters import Reading
+from minitrain.profiler.capture.open_step import OpenStep
 from minitrain.profiler.capture.out_of_memory import causes, is_of_the_host, is_out_of_memory
-from minitrain.profiler.capture.phases import OpenStep
 from minitrain.profiler.capture.source import is_users, source
 from minitrain.profiler.capture.tracing.places import Place
 from minitrain.profiler.capture.tracing.tracer import WholeTrace

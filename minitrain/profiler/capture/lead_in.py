@@ -1,7 +1,7 @@
 """What an untraced step made before it called the model, told from the counters alone."""
 
 from minitrain.engine import autograd
-from minitrain.profiler.capture.phases import OpenStep
+from minitrain.profiler.capture.open_step import OpenStep
 
 _LARGER = 1.25
 

@@ -13,7 +13,7 @@ from minitrain.profiler.capture.ddp_buckets import bucket_sizes, with_rebuilt_bu
 from minitrain.profiler.capture.heap import instances_of
 from minitrain.profiler.capture.lead_in import LeadIn
 from minitrain.profiler.capture.meters import Reading
-from minitrain.profiler.capture.phases import OpenStep
+from minitrain.profiler.capture.open_step import OpenStep
 from minitrain.profiler.capture.tracing.tracer import WholeTrace
 from minitrain.profiler.run.records import FAILURE_TENSORS, Block, Failure, Trace, bytes_by
 
