@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -182,6 +182,12 @@ class Engine:
         finally:
             self._ophooks.close_backward()
 
+    def _share_statistics(self) -> None:
+        if self._replicas:  # it would not, if its previous forward had gradients off
+            cast(Any, self._runner).require_forward_param_sync = True
+        elif sharding.is_sharded(self.model):
+            sharding.share_statistics(self.model)
+
     def _autocast(self) -> contextlib.AbstractContextManager[Any]:
         if self._dtype is None:
             return contextlib.nullcontext()
@@ -246,17 +252,22 @@ class Engine:
                 after_batch(*result)
         self._loss_scale = 1.0
         if self.training:
-            if ranks > 1 and not group.targets:  # one process would have no gradients
-                self.optimizer.zero_grad()
+            if ranks > 1 and not group.targets:
+                self._drop_zero_gradients()
             self._update()
-        else:
-            sharding.reshard(self.model)
         assert result is not None
         if ranks > 1 or total is None:
             total = torch.zeros((), device=self.device) + (0 if total is None else total.sum())
             if ranks > 1:
                 torch.distributed.all_reduce(total)
         return result[0], result[1], total
+
+    def _drop_zero_gradients(self) -> None:
+        """One process would have run no backward. Any other than 0 is from a hook's own."""
+        gradients = [weight.grad for weight in weights_of(self.optimizer)]
+        own = any(sharding.local(each).any() for each in gradients if each is not None)
+        if parallel.sum_over_ranks([own], self.device) == [0]:
+            self.optimizer.zero_grad()
 
     def _update(self) -> None:
         self.skipped_update, scaled = False, self.scaler.is_enabled()

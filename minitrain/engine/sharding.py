@@ -1,7 +1,9 @@
 """FSDP: sharding a model, and telling what is sharded."""
 
+import contextlib
 import warnings
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any, cast
 
 import torch
@@ -45,6 +47,22 @@ def reshard(model: nn.Module) -> None:
             cast(Any, module).reshard()
 
 
+@contextlib.contextmanager
+def warning_of_lost_changes(model: nn.Module, optimized: list[Tensor]) -> Iterator[None]:
+    """For hooks that follow an evaluation. They may call the root's parts, so it stays gathered."""
+    weights, real = model.named_parameters() if is_sharded(model) else (), set(optimized)
+    copies = {n: w for n, w in weights if not (is_shard(w) or w in real or w.is_inference())}
+    before = {name: (own._version, own.requires_grad) for name, own in copies.items()}
+    yield
+    changed = (n for n, own in copies.items() if before[n] != (own._version, own.requires_grad))
+    if name := next(changed, None):
+        warnings.warn(
+            f"A hook changed FSDP's gathered copy of {name}, and that change will be lost. After "
+            "an evaluation, call engine.model.reshard() first.",
+            stacklevel=1,
+        )
+
+
 def reduce_unused_parameters(model: Any) -> None:
     """FSDP sends just the gradients that exist, so ranks that use other parameters mix them up."""
     if hasattr(model, "set_reduce_scatter_unused_params"):
@@ -58,7 +76,7 @@ def reduce_unused_parameters(model: Any) -> None:
 
 
 def share_statistics(model: nn.Module) -> None:
-    """Give every rank the running statistics that a checkpoint saves, rank 0's."""
+    """Give every rank the running statistics that a checkpoint saves, rank 0's, as DDP does."""
     for buffer in running_statistics(model).values():
         distributed.broadcast(buffer, src=0)
 

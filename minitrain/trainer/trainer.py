@@ -13,6 +13,7 @@ import torch
 from minitrain.engine import Engine, leftovers, sharding
 from minitrain.engine.batch import split
 from minitrain.engine.group import Group
+from minitrain.engine.optimizers import weights_of
 from minitrain.errors import UsageError
 from minitrain.profiler.mem_profiler import claim_for_job, recording_profiler
 from minitrain.profiler.run.folder import RunFolder
@@ -135,6 +136,7 @@ class Trainer:
             self.engine.train()
             self._set_mode("train")
             self._drop_stale_figures("train")
+            sharding.reshard(self.engine.model)
             self._dispatcher.call("before_train", self)
             if resume is not None and states["step"] and done() and test_dataloader is not None:
                 self._test(test_dataloader)  # resuming voids the last one, which may have failed
@@ -188,13 +190,12 @@ class Trainer:
             return [self.predict(batch) for batch in data]
         args, kwargs, _ = split(self.engine._to_device(data))
         with self._evaluating(), torch.no_grad():
-            output = self.engine(*args, **kwargs)
-        sharding.reshard(self.engine.model)
-        return output
+            return self.engine(*args, **kwargs)
 
     def _train_epoch(self, loader: Iterable[Any], done: Callable[[], bool]) -> None:
         self.engine.train()
         self._set_mode("train")
+        sharding.reshard(self.engine.model)
         tell_epoch(loader, self.states["epoch"])  # first, so that a hook may tell it otherwise
         self._dispatcher.call("before_train_epoch", self)
         self.engine.optimizer.zero_grad()  # as from a Fisher pass, which is no part of a step
@@ -214,9 +215,7 @@ class Trainer:
 
     def _test(self, loader: Iterable[Any]) -> None:
         self._drop_stale_figures("test")
-        # DDP shares them too, but not if its previous forward had gradients off.
-        if self.engine._replicas or sharding.is_sharded(self.engine.model):
-            sharding.share_statistics(self.engine.model)
+        self.engine._share_statistics()
         with self._evaluating():
             self._set_mode("test")
             self._dispatcher.call("before_test", self)
@@ -230,8 +229,10 @@ class Trainer:
                 )
             if self._memory is not None:
                 self._memory.end_evaluation()
-            self._dispatcher.call("after_test_epoch", self)
-            self._dispatcher.call("after_test", self)
+            optimized = weights_of(self.engine.optimizer)
+            with sharding.warning_of_lost_changes(self.engine.model, optimized):
+                self._dispatcher.call("after_test_epoch", self)
+                self._dispatcher.call("after_test", self)
 
     def _drop_stale_figures(self, mode: str) -> None:
         """An earlier call's would pass for this one's, if it lacks the hook that made them."""

@@ -176,6 +176,73 @@ class OwnImages(torch.utils.data.IterableDataset):
         return iter([nn.functional.pad(image, [4] * 4)] * 8)
 
 
+class Policy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mean, self.spread = nn.Linear(8, 8), nn.Parameter(torch.arange(8.0))
+
+    def forward(self, inputs):
+        return self.mean(inputs), self.spread.expand_as(inputs)
+
+
+class AfterTest(BaseHook):
+    def __init__(self, act):
+        self.act = act
+
+    def after_test(self, trainer):
+        self.act(trainer.engine.model)
+
+
+def after_evaluations():
+    own, batch = fully_shard(Policy().to(DEVICE)), torch.ones(2, 8, device=DEVICE)
+    trainer = Trainer(Engine(own, torch.optim.SGD(own.parameters()), lambda y, _: y[0].sum()))
+    seen = {"spread": trainer.predict(batch)[1][0].tolist()}
+    acts = {
+        "calls a part": lambda own: own.mean(batch),
+        "writes": lambda own: nn.init.zeros_(own.spread),
+        "reshards first": lambda own: (own.reshard(), nn.init.zeros_(own.spread)),
+        "freezes": lambda own: own.mean.requires_grad_(False),
+    }
+    for name, act in acts.items():
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            trainer.evaluate([(batch, batch)], [AfterTest(act)])
+        seen[name] = [str(warning.message) for warning in caught]
+    return seen
+
+
+class Penalty(BaseHook):
+    def before_train_iter(self, trainer):
+        trainer.engine.model.bias.sum().backward()
+
+
+def with_a_penalty_and_no_label():
+    own = nn.Linear(8, 2).to(DEVICE)
+    nn.init.zeros_(own.bias)
+    engine = Engine(own, torch.optim.SGD(own.parameters(), lr=0.5), nn.CrossEntropyLoss())
+    Trainer(engine, [Penalty()]).fit([(torch.ones(2, 8), torch.full((2,), -100))])
+    return own.bias.tolist()
+
+
+class EndsWithoutGradients(NonPipelineSchedule):
+    def optimizer_step(self, engine):
+        with torch.no_grad():
+            engine(torch.full((2, 1), 10.0 * distributed.get_rank(), device=DEVICE))
+
+
+def means_in_an_evaluation():
+    """Rank 0 sees zeros alone."""
+    own = nn.Sequential(nn.BatchNorm1d(1), nn.BatchNorm1d(1)).to(DEVICE)
+    nn.init.constant_(own[1].running_mean, distributed.get_rank())
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
+        own, ["1.running_mean"]
+    )
+    own[1].momentum, data = 0.0, [(torch.zeros(2, 1), torch.zeros(2, 1))]
+    optimizer, schedule = torch.optim.SGD(own.parameters()), EndsWithoutGradients()
+    Trainer(Engine(own, optimizer, nn.MSELoss(), schedule=schedule)).fit(data, test_dataloader=data)
+    return [norm.running_mean.item() for norm in own]
+
+
 def main():
     results = {"norms": [norm_of(hybrid()), norm_of(tensor_parallel())]}
     own = tensor_parallel(last_is_plain=True)
@@ -207,5 +274,7 @@ def main():
     out_of_memory_after_unfreezing()
     results["replaced"], results["toggled"] = with_new_heads(), with_toggles()
     past_the_engine()
+    results["evaluated"], results["penalized"] = after_evaluations(), with_a_penalty_and_no_label()
+    results["means"], results["rank"] = means_in_an_evaluation(), distributed.get_rank()
     Path(f"own-{distributed.get_rank()}.json").write_text(json.dumps(results))
     gc.collect()

@@ -39,7 +39,7 @@ ODD = {
         "optimizer.lr=0.01",
     ],
     "in-place": ["model=tests.trainer.parts.InPlace"],
-    # A step has no label that counts, and a hook writes to the weights after each evaluation.
+    # A step has no label that counts, and a hook writes to the weights before each epoch.
     "hooked": [
         "data.train={type: tests.trainer.parts.unlabelled_pair}",
         "data.shuffle=false",
@@ -309,3 +309,26 @@ with MemProfiler(torch.nn.Linear(2, 2), log_dir="run", trace=[]) as profiler:
 def test_a_group_with_no_store_is_profiled():
     isolated("-c", FAKE_GROUP)
     assert report("run")["status"] == "finished"
+
+
+def test_fsdps_root_can_still_be_read_after_a_forward_with_no_backward(of_own_loops):
+    assert of_own_loops["evaluated"]["spread"] == list(range(8))
+    assert (
+        of_own_loops["evaluated"]["calls a part"]
+        == of_own_loops["evaluated"]["reshards first"]
+        == []
+    )
+
+
+@pytest.mark.parametrize(("act", "name"), [("writes", "spread"), ("freezes", "mean.weight")])
+def test_a_change_to_fsdps_gathered_copies_gets_a_warning(of_own_loops, act, name):
+    (warning,) = of_own_loops["evaluated"][act]
+    assert f"gathered copy of {name}, and that change will be lost" in warning
+
+
+def test_a_step_with_no_label_keeps_a_hooks_gradient(of_own_loops):
+    assert of_own_loops["penalized"] == [-0.5, -0.5]
+
+
+def test_ddp_evaluates_with_rank_0s_statistics_apart_from_those_it_ignores(of_own_loops):
+    assert of_own_loops["means"] == [0, of_own_loops["rank"]]

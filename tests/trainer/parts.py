@@ -186,7 +186,7 @@ class Ledger(BaseHook):
 
 
 class Shrinks(BaseHook):
-    def after_test(self, trainer):
+    def before_train_epoch(self, trainer):
         with torch.no_grad():
             for weight in trainer.engine.model.parameters():
                 weight.mul_(0.5)
