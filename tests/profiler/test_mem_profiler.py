@@ -853,3 +853,24 @@ def test_a_profiler_that_is_turned_off_keeps_no_model():
         weight = weakref.ref(model.weight)
     del model
     assert weight() is None and profiler.log_dir is None
+
+
+@pytest.mark.parametrize(("width", "shape"), [(1, [8, 4]), (16, [8, 16])])
+def test_what_goes_beside_a_frozen_parts_result_is_the_batch_if_it_is_the_larger(width, shape):
+    model = nn.ModuleList([nn.Linear(4, 64).eval(), nn.Bilinear(width, 64, 1)])
+    with MemProfiler(model) as profiler:
+        with torch.no_grad():
+            condition = model[0](torch.ones(8, 4))
+        for _ in range(2):
+            model[1](torch.ones(8, width), condition).sum().backward()
+        profiler.step()
+    assert report(profiler)["steps"][0]["batch_shape"] == shape
+
+
+def test_a_batch_may_have_the_address_of_a_parts_freed_result():
+    model, memory = nn.ModuleList([nn.Identity(), nn.Linear(4, 1)]).eval(), bytearray(128)
+    with MemProfiler(model) as profiler, torch.no_grad():
+        model[0](torch.frombuffer(memory, dtype=torch.float32, count=4))
+        model[1](torch.frombuffer(memory, dtype=torch.float32).view(8, 4))
+        profiler.step()
+    assert report(profiler)["steps"][0]["batch_shape"] == [8, 4]

@@ -135,8 +135,9 @@ class LiveAtFailure:
         copies = min(unusual, sum(block.bytes for block in _like_weights(blocks)))
         retained = self._retained_at_start(sizes) + copies
         if seen.live_at_call is not None:  # the batch may be a part of that, or have replaced one
-            later = sizes["gradients"] * seen.began_backward
-            later += sizes["optimizer_state"] * (seen.after_backward is not None)
+            updating = "optimizer" in seen.phases  # `autograd.grad` is not seen as a backward
+            later = sizes["gradients"] * (updating or seen.began_backward)
+            later += sizes["optimizer_state"] * (updating or seen.after_backward is not None)
             given = inputs if seen.loaded_bytes else min(inputs, seen.first_batch)
             retained = min(retained, seen.live_at_call - (sizes.total() - later) - given)
         for category, size in (("retained", retained), ("inputs", inputs), (made, None)):

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -168,22 +169,26 @@ class PhaseLog:
         if error is not None and (self.failed_in is None or self.failed_in[0] != id(error)):
             self.failed_in = id(error), self.phase
 
-    def note_batch(self, batch: Any, mode: str | None) -> int:
-        """Returns its bytes. With no `mode`, it is not taken for the step's batch."""
+    def note_batch(self, batch: Any, mode: str) -> int:
+        """Returns its bytes."""
         tensors: dict[int, torch.Tensor] = {}
-        size, largest = 0, None
+        batches, handed_on = self.step.batches, self.step.handed_on
+        size, largest, to_beat = 0, None, batches.get(mode, (0, None))[0]
         for tensor in tensors_in(batch):
             # A tensor with a history is the model's own result, fed back in. Its `grad_fn` is
             # not asked for: see `MOST_NODES`.
             if id(tensor) not in tensors and tensor.is_leaf:
                 tensors[id(tensor)] = tensor
                 self._census.count(tensor)  # from a worker or NumPy, it never met the allocator
-                if tensor.layout is torch.strided and not tensor.is_nested:
+                if handed_on and any(own in handed_on for own in self._storages(tensor)):
+                    # What goes beside a frozen encoder's result may be only the labels.
+                    to_beat = max((size for size, _ in batches.values()), default=0)
+                elif tensor.layout is torch.strided and not tensor.is_nested:
                     size += tensor.nbytes if tensor.is_contiguous() else _unexpanded(tensor)
                     if largest is None or tensor.numel() > largest.numel():
                         largest = tensor
-        if mode and largest is not None and size > self.step.batches.get(mode, (0, None))[0]:
-            self.step.batches[mode] = size, list(largest.shape)
+        if largest is not None and size > to_beat:
+            batches[mode] = size, list(largest.shape)
         if self.tracer is not None:
             self.tracer.note_inputs(tensors.values())
         return size
@@ -207,9 +212,7 @@ class PhaseLog:
         self.has_trained |= training
         self.step.evaluated, self.step.graphs.unfinished = True, None
         count_received(self._meter)
-        given, handed_on = (*args, *kwargs.values()), self.step.handed_on
-        is_result = handed_on and not handed_on.isdisjoint(self._addresses(given))
-        size = self.note_batch(given, None if is_result else "train" if training else "test")
+        size = self.note_batch((*args, *kwargs.values()), "train" if training else "test")
         if begins:
             self.step.live_at_call, self.step.first_batch = self._meter.live_bytes(), size
         if self.tracer is not None:
@@ -228,15 +231,16 @@ class PhaseLog:
     @guarded
     def leave(self, module: nn.Module, output: Any) -> None:
         self._depth -= 1
-        if self._parts and not self._depth:  # with no history, it would pass for a batch
-            self.step.handed_on = set() if torch.is_grad_enabled() else self._addresses(output)
+        if self._parts and not self._depth and not torch.is_grad_enabled():
+            # With no history, it would pass for a batch.
+            self.step.handed_on = self.step.handed_on or weakref.WeakSet()
+            self.step.handed_on.update(self._storages(output))
         if not self._depth and self.step.graphs.first_node is not None:
             self.step.graphs.end(output, self._live(), lambda: self.step.graphs)
 
-    def _addresses(self, value: Any) -> set[int]:
-        return {
-            address for tensor in tensors_in(value) for address, _ in self._census.adopt(tensor)
-        }
+    def _storages(self, value: Any) -> list[torch.UntypedStorage]:
+        parts = (part for tensor in tensors_in(value) for _, part in self._census.adopt(tensor))
+        return [part.untyped_storage() for part in parts]
 
     def _live(self) -> int | None:
         reading = self._meter.read(reset_peak=False)

@@ -916,3 +916,17 @@ def test_what_came_after_the_first_call_takes_nothing_from_the_retained(later):
             run(step)
             profiler.step()
     assert report(profiler)["failure"]["categories"]["retained"] > 0.99 * data.nbytes
+
+
+def test_gradients_that_the_loop_assigns_take_nothing_from_the_retained():
+    model, data = nn.Linear(1024, 1024, bias=False), torch.ones(2048, 1024)
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def run(step):
+        optimizer.zero_grad()
+        (model.weight.grad,) = torch.autograd.grad(model(torch.ones(1024)).sum(), model.weight)
+        optimizer.step()
+        torch.empty(2**30 * (step == 3))
+
+    failure, _ = fails(model, optimizer, run, trace=[])
+    assert failure["categories"]["retained"] > 0.99 * data.nbytes
