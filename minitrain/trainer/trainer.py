@@ -84,6 +84,7 @@ class Trainer:
         self._last_step: int | None = None  # a stream's `len` may make `total_steps` lower
         self._first_group_setup: list[dict[str, str]] = []
         self._group: Group | None = None
+        self._had_targets = True  # the latest train step
         self._memory: MemTraceHook | None = None
         self._profiler_mode = "train"
 
@@ -262,6 +263,7 @@ class Trainer:
         result = self.engine._run_group(group, self._after_batch)
         if mode == "train":
             self._position.advance(len(group.micro_batches), group.samples)
+            self._had_targets = bool(group.targets)
         if counts:
             self._dispatcher.call(f"after_{mode}_iter", self, *result)
         self._group = None

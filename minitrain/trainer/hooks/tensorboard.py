@@ -26,7 +26,6 @@ class TensorBoardHook(BaseHook):
     """Writes each number in `states["metrics"]` on rank 0, by default into the run's folder."""
 
     priority = 100
-    _has_loss = True
 
     def __init__(
         self,
@@ -55,12 +54,9 @@ class TensorBoardHook(BaseHook):
             folder.path.mkdir(parents=True, exist_ok=True)
             self._file = EventFile(folder, trainer.states["step"] if trainer._resumed else None)
 
-    def after_train_iter(self, trainer: Trainer, output: Any, label: Any, loss: Tensor) -> None:
-        self._has_loss = trainer._group is None or bool(trainer._group.targets)
-
     def between_steps(self, trainer: Trainer) -> None:
         self._of_step = _values(trainer, "train", skip="loss")
-        if not self._has_loss:  # `step_loss` is an earlier step's
+        if not trainer._had_targets:  # `step_loss` is an earlier step's
             self._of_step.pop("train/loss", None)
         if self._carried:
             self._carried = dict(self._carried.items() & self._of_step.items())
