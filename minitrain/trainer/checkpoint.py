@@ -123,6 +123,7 @@ def restore(trainer: Trainer, resume: str | os.PathLike[str]) -> dict[str, Any]:
     if rest["scaler"]:
         engine.scaler.load_state_dict(rest["scaler"])
     trainer.states |= {"step": manifest["step"], "epoch": rest["epoch"], "metrics": rest["metrics"]}
+    _warn_of_renamed_hooks(set(rest["hooks"]), set(_hooks_with_state(trainer)))
     if "AccuracyHook.0" in rest["hooks"]:
         options = getattr(_hooks_with_state(trainer).get("AccuracyHook.0"), "_scoring", {})
         scored = (mode for mode, own in rest["metrics"].items() if "accuracy" in own)
@@ -134,6 +135,20 @@ def restore(trainer: Trainer, resume: str | os.PathLike[str]) -> dict[str, Any]:
         first_state.pop("generators", None)  # the new ranks have none, and all may have to agree
     trainer._position = Position(batches, samples, first_state, own_random, rest.get("stride", 0))
     return rest["hooks"] | unclaimed
+
+
+def _warn_of_renamed_hooks(saved: set[str], present: set[str]) -> None:
+    """One that is only added, or only removed, needs no word."""
+    gone, new = (
+        ", ".join(sorted({key.rpartition(".")[0] for key in keys}))
+        for keys in (saved - present, present - saved)
+    )
+    if gone and new:
+        warnings.warn(
+            f"The checkpoint has state for {gone}, which is dropped, and none for {new}, which "
+            "starts afresh. A hook's state goes by its class's name: to keep it, keep that name.",
+            stacklevel=1,
+        )
 
 
 def _schedulers(hook: Any) -> set[LRScheduler]:

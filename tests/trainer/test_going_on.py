@@ -276,3 +276,17 @@ def test_a_later_second_ctrl_c_stops_at_once():
     with pytest.raises(KeyboardInterrupt):
         trainer_of(Interrupts(), CheckpointHook()).fit(BATCHES)
     assert not os.path.exists("run/checkpoints")
+
+
+@pytest.mark.parametrize(
+    ("names", "warns"), [(["New"], True), (["Old", "New"], False), ([], False)]
+)
+def test_a_hook_that_may_have_been_renamed_gets_a_warning_at_a_resume(names, warns, recwarn):
+    def hook(name):
+        methods = {"state_dict": lambda _: {}, "load_state_dict": lambda *_: None}
+        return type(name, (BaseHook,), methods)()
+
+    trainer_of(hook("Old"), CheckpointHook()).fit(BATCHES[:1])
+    trainer_of(*map(hook, names)).fit(BATCHES[:1], resume="run")
+    told = "state for Old, which is dropped, and none for New, which"
+    assert [told in str(warning.message) for warning in recwarn] == [True] * warns
