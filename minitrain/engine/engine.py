@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -183,10 +183,10 @@ class Engine:
             self._ophooks.close_backward()
 
     def _share_statistics(self) -> None:
-        if self._replicas:  # it would not, if its previous forward had gradients off
-            cast(Any, self._runner).require_forward_param_sync = True
-        elif sharding.is_sharded(self.model):
-            sharding.share_statistics(self.model)
+        """DDP shares them too, but not if its previous forward had gradients off."""
+        if self._replicas or sharding.is_sharded(self.model):
+            ignored = getattr(self._runner, "parameters_to_ignore", ())
+            sharding.share_statistics(self.model, ignored)
 
     def _autocast(self) -> contextlib.AbstractContextManager[Any]:
         if self._dtype is None:

@@ -3,13 +3,14 @@
 import contextlib
 import warnings
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any, cast
+from collections.abc import Container, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
 
 from minitrain.engine.blocks import repeated_blocks
+from minitrain.engine.optimizers import weights_of
 from minitrain.engine.parallel import world_size
 from minitrain.engine.recompute import running_statistics
 
@@ -40,17 +41,11 @@ def is_sharded(model: nn.Module) -> bool:
     return hasattr(model, "set_requires_gradient_sync")
 
 
-def reshard(model: nn.Module) -> None:
-    """With no backward the root stays gathered, and what a hook does to those copies is lost."""
-    if is_sharded(model):
-        for module in filter(is_sharded, model.modules()):
-            cast(Any, module).reshard()
-
-
 @contextlib.contextmanager
-def warning_of_lost_changes(model: nn.Module, optimized: list[Tensor]) -> Iterator[None]:
-    """For hooks that follow an evaluation. They may call the root's parts, so it stays gathered."""
-    weights, real = model.named_parameters() if is_sharded(model) else (), set(optimized)
+def warning_of_lost_changes(model: nn.Module, optimizer: object) -> Iterator[None]:
+    """Sharding the root again would keep them, but a hook could no longer call its parts."""
+    weights = model.named_parameters() if is_sharded(model) else ()
+    real = set(weights_of(optimizer))  # FSDP may have been told to ignore some
     copies = {n: w for n, w in weights if not (is_shard(w) or w in real or w.is_inference())}
     before = {name: (own._version, own.requires_grad) for name, own in copies.items()}
     yield
@@ -75,10 +70,12 @@ def reduce_unused_parameters(model: Any) -> None:
         )
 
 
-def share_statistics(model: nn.Module) -> None:
-    """Give every rank the running statistics that a checkpoint saves, rank 0's, as DDP does."""
-    for buffer in running_statistics(model).values():
-        distributed.broadcast(buffer, src=0)
+def share_statistics(model: nn.Module, ignored: Container[str]) -> None:
+    """Give every rank the running statistics that a checkpoint saves, rank 0's."""
+    statistics = set(running_statistics(model).values())
+    for name, buffer in model.named_buffers():
+        if buffer in statistics and name not in ignored:
+            distributed.broadcast(buffer, src=0)
 
 
 def is_shard(tensor: Tensor) -> bool:

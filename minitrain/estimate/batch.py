@@ -14,7 +14,7 @@ import torch
 from minitrain.engine.nested import map_tensors, tensors_in
 from minitrain.estimate.errors import MEASURE, NeedsValues
 from minitrain.estimate.sample import Collate, Largest, batch_bytes, on_copies, scanned
-from minitrain.trainer.randomness import seed_everything
+from minitrain.trainer.randomness import random_state, seed_everything, set_random_state
 
 Maker = Callable[[int], Any]
 _TRIED = (4, 16, 64, 256, 1024)  # batch sizes
@@ -35,9 +35,11 @@ def at_its_largest(collate: Collate, largest: Largest) -> Collate:
         return batch_bytes(on_copies(functools.partial(seeded, seed))(first))
 
     first = largest.batch(1)  # alone, or a later sample's longer draw would pass for growth
+    state = random_state()
     with contextlib.suppress(Exception):  # `batch_maker` says why
         if any(size(seed) != size(0) for seed in range(_SEEDS // 8)):
             return functools.partial(seeded, max(range(_SEEDS), key=size))
+    set_random_state(state)  # so that the config's seed still decides its other draws
     return collate
 
 

@@ -52,9 +52,12 @@ class _FirstSteps(Job):
             count = min(size, self.kept.size or size)
             more = len(self.kept.other_mixes(size)) if count == size else 0
             return self.kept.repeated(count + more * size, size)
-        group = size * self.config.engine.gradient_accumulation
+        accumulation = self.config.engine.gradient_accumulation
+        group = size * accumulation
         short = self.kept.size is not None and self.kept.size < group
-        return self.kept.repeated(len(dataset) if short else group * WORST_STEPS, size)
+        return self.kept.repeated(
+            len(dataset) if short else group * WORST_STEPS, size, accumulation
+        )
 
 
 class _WorstCase(_FirstSteps):

@@ -3,7 +3,8 @@
 import contextlib
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sized
+from collections import UserDict
+from collections.abc import Callable, Iterable, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,14 +40,15 @@ class Largest:
         left_out = range(batch_size, min(len(self.indices), _MOST_MIXED))
         return [(0,)] * self.shortens + [(*range(batch_size - 1), place) for place in left_out]
 
-    def repeated(self, count: int, batch_size: int) -> Any:
-        """A data set whose batches have, in turn, all of them and each other mix."""
+    def repeated(self, count: int, batch_size: int, accumulation: int = 1) -> Any:
+        """A data set whose steps have, in turn, all of them and each other mix."""
         size, places = min(batch_size, count), []
         mixes = [range(len(self.indices))[:size], *self.other_mixes(batch_size)]
-        if count >= 3 * size:  # so that it is the third: the first step has no optimizer state
+        if count >= 3 * size * accumulation:  # make it the third: the first has no optimizer state
             mixes = mixes[-2:] + mixes[:-2]
         for mix in mixes:
-            places += [0] * (size - len(mix)) + [*mix]  # the largest first, as in a sorted batch
+            batch = [0] * (size - len(mix)) + [*mix]  # the largest first, as in a sorted batch
+            places += batch * accumulation
         chosen = itertools.islice(itertools.cycle(places), count)
         if not self.samples:
             return Subset(self.dataset, [self.indices[place] for place in chosen])
@@ -64,7 +66,11 @@ class Largest:
 
 
 def _copies(samples: Iterable[Any]) -> list[Any]:
-    return [copy.copy(own) if isinstance(own, MutableMapping | list) else own for own in samples]
+    """Of plain ones and a tokenizer's. Another class's `__getattr__` may fail in a copy."""
+    return [
+        copy.copy(own) if type(own) in (dict, list) or isinstance(own, UserDict) else own
+        for own in samples
+    ]
 
 
 def on_copies(collate: Collate) -> Collate:

@@ -13,7 +13,6 @@ import torch
 from minitrain.engine import Engine, leftovers, sharding
 from minitrain.engine.batch import split
 from minitrain.engine.group import Group
-from minitrain.engine.optimizers import weights_of
 from minitrain.errors import UsageError
 from minitrain.profiler.mem_profiler import claim_for_job, recording_profiler
 from minitrain.profiler.run.folder import RunFolder
@@ -137,8 +136,7 @@ class Trainer:
             self.engine.train()
             self._set_mode("train")
             self._drop_stale_figures("train")
-            sharding.reshard(self.engine.model)
-            self._dispatcher.call("before_train", self)
+            self._call_beside_copies("before_train")
             if resume is not None and states["step"] and done() and test_dataloader is not None:
                 self._test(test_dataloader)  # resuming voids the last one, which may have failed
             while not done():
@@ -196,9 +194,8 @@ class Trainer:
     def _train_epoch(self, loader: Iterable[Any], done: Callable[[], bool]) -> None:
         self.engine.train()
         self._set_mode("train")
-        sharding.reshard(self.engine.model)
         tell_epoch(loader, self.states["epoch"])  # first, so that a hook may tell it otherwise
-        self._dispatcher.call("before_train_epoch", self)
+        self._call_beside_copies("before_train_epoch")
         self.engine.optimizer.zero_grad()  # as from a Fisher pass, which is no part of a step
         batches = self._position.start(loader, self.states["epoch"])
         while not done() and self._step("train", batches):
@@ -230,10 +227,13 @@ class Trainer:
                 )
             if self._memory is not None:
                 self._memory.end_evaluation()
-            optimized = weights_of(self.engine.optimizer)
-            with sharding.warning_of_lost_changes(self.engine.model, optimized):
-                self._dispatcher.call("after_test_epoch", self)
-                self._dispatcher.call("after_test", self)
+            self._call_beside_copies("after_test_epoch")
+            self._call_beside_copies("after_test")
+
+    def _call_beside_copies(self, event: str) -> None:
+        """For an event that may follow an evaluation, which leaves FSDP's root gathered."""
+        with sharding.warning_of_lost_changes(self.engine.model, self.engine.optimizer):
+            self._dispatcher.call(event, self)
 
     def _drop_stale_figures(self, mode: str) -> None:
         """An earlier call's would pass for this one's, if it lacks the hook that made them."""

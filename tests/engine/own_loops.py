@@ -211,6 +211,21 @@ def after_evaluations():
     return seen
 
 
+def frozen_before_an_epoch():
+    class Freezes(BaseHook):
+        def before_train_epoch(self, trainer):
+            if trainer.states["epoch"]:
+                own.mean(batch)
+                own.spread.requires_grad = False
+
+    own, batch = fully_shard(Policy().to(DEVICE)), torch.ones(2, 8, device=DEVICE)
+    engine = Engine(own, torch.optim.SGD(own.parameters()), lambda y, _: sum(y).sum())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        Trainer(engine, [Freezes()]).fit([(batch, batch)], 2, test_dataloader=[(batch, batch)])
+    return [str(warning.message) for warning in caught if "gathered" in str(warning.message)]
+
+
 class Penalty(BaseHook):
     def before_train_iter(self, trainer):
         trainer.engine.model.bias.sum().backward()
@@ -275,6 +290,7 @@ def main():
     results["replaced"], results["toggled"] = with_new_heads(), with_toggles()
     past_the_engine()
     results["evaluated"], results["penalized"] = after_evaluations(), with_a_penalty_and_no_label()
+    results["evaluated"]["freezes later"] = frozen_before_an_epoch()
     results["means"], results["rank"] = means_in_an_evaluation(), distributed.get_rank()
     Path(f"own-{distributed.get_rank()}.json").write_text(json.dumps(results))
     gc.collect()

@@ -320,7 +320,9 @@ def test_fsdps_root_can_still_be_read_after_a_forward_with_no_backward(of_own_lo
     )
 
 
-@pytest.mark.parametrize(("act", "name"), [("writes", "spread"), ("freezes", "mean.weight")])
+@pytest.mark.parametrize(
+    ("act", "name"), [("writes", "spread"), ("freezes", "mean.weight"), ("freezes later", "spread")]
+)
 def test_a_change_to_fsdps_gathered_copies_gets_a_warning(of_own_loops, act, name):
     (warning,) = of_own_loops["evaluated"][act]
     assert f"gathered copy of {name}, and that change will be lost" in warning

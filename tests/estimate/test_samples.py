@@ -119,3 +119,18 @@ def test_measured_steps_end_on_the_largest_sample_and_may_edit_it():
     samples = find_largest(stream, popping).repeated(3, 1)
     shapes = [[*map(torch.numel, popping([sample]).values())] for sample in samples]
     assert shapes[-1] == [1000, 2] and [1, 256] in shapes
+
+
+def test_the_largest_sample_is_measured_beside_waiting_gradients():
+    samples = find_largest(pairs(), pad_pairs).repeated(6, 1, accumulation=2)
+    assert [len(cheap) for cheap, _ in samples][-2:] == [1000, 1000]
+
+
+def test_a_sample_that_cannot_be_copied_is_collated_as_it_is():
+    class Record(dict):
+        __getattr__ = dict.__getitem__
+
+    sample = Record(x=torch.ones(2))
+    sample.source = "train"
+    largest = find_largest([sample], lambda samples: torch.stack([own.x for own in samples]))
+    assert largest.batch(2) == [sample, sample]

@@ -825,16 +825,6 @@ def test_a_model_can_be_exported_with_dynamic_shapes_in_a_traced_step():
     torch.testing.assert_close(program.module()(inputs[:3]), model(inputs[:3]))
 
 
-def test_what_a_part_hands_on_in_an_evaluation_is_not_the_batch():
-    model = nn.ModuleList([nn.Linear(4, 64), nn.Linear(64, 1), nn.Linear(1, 1)]).eval()
-    with MemProfiler(model) as profiler, torch.no_grad():
-        batch = torch.ones(8, 4)
-        model[2](torch.ones(1))  # another tower
-        model[1](model[0](batch))
-        profiler.step()
-    assert report(profiler)["steps"][0]["batch_shape"] == [8, 4]
-
-
 def test_a_container_is_in_eval_mode_if_its_halves_are():
     halves, average = [nn.Linear(4, 4), nn.Linear(4, 1)], nn.Linear(4, 4)
     with MemProfiler(nn.ModuleList(halves)) as profiler:
@@ -855,22 +845,11 @@ def test_a_profiler_that_is_turned_off_keeps_no_model():
     assert weight() is None and profiler.log_dir is None
 
 
-@pytest.mark.parametrize(("width", "shape"), [(1, [8, 4]), (16, [8, 16])])
-def test_what_goes_beside_a_frozen_parts_result_is_the_batch_if_it_is_the_larger(width, shape):
-    model = nn.ModuleList([nn.Linear(4, 64).eval(), nn.Bilinear(width, 64, 1)])
+def test_the_batch_is_what_the_trained_part_is_given_beside_a_frozen_parts_result():
+    model = nn.ModuleList([nn.Linear(256, 2).eval(), nn.Bilinear(16, 2, 1)])
     with MemProfiler(model) as profiler:
         with torch.no_grad():
-            condition = model[0](torch.ones(8, 4))
-        for _ in range(2):
-            model[1](torch.ones(8, width), condition).sum().backward()
+            features = model[0](torch.ones(8, 256))
+        model[1](torch.ones(8, 16), features).sum().backward()
         profiler.step()
-    assert report(profiler)["steps"][0]["batch_shape"] == shape
-
-
-def test_a_batch_may_have_the_address_of_a_parts_freed_result():
-    model, memory = nn.ModuleList([nn.Identity(), nn.Linear(4, 1)]).eval(), bytearray(128)
-    with MemProfiler(model) as profiler, torch.no_grad():
-        model[0](torch.frombuffer(memory, dtype=torch.float32, count=4))
-        model[1](torch.frombuffer(memory, dtype=torch.float32).view(8, 4))
-        profiler.step()
-    assert report(profiler)["steps"][0]["batch_shape"] == [8, 4]
+    assert report(profiler)["steps"][0]["batch_shape"] == [8, 16]

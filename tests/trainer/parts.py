@@ -187,6 +187,7 @@ class Ledger(BaseHook):
 
 class Shrinks(BaseHook):
     def before_train_epoch(self, trainer):
+        getattr(trainer.engine.model, "reshard", lambda: None)()
         with torch.no_grad():
             for weight in trainer.engine.model.parameters():
                 weight.mul_(0.5)

@@ -1,9 +1,5 @@
 """What has been seen of the step that is running."""
 
-from weakref import WeakSet
-
-from torch import UntypedStorage
-
 from minitrain.engine import autograd
 from minitrain.profiler.capture.eval_graphs import EvalGraphs
 from minitrain.profiler.run.records import Phases
@@ -19,7 +15,6 @@ class OpenStep:
         self.called = False  # as a whole, and not only the part that generates
         self.first_nodes: list[int] = []  # of each call of the model
         self.callees: list[int] = []  # the id of the model, or of its part, in each of those
-        self.handed_on: WeakSet[UntypedStorage] | None = None  # by parts, with gradients off
         self.began_backward = False
         self.after_backward: int | None = None  # the next node's number, when the latest ended
         self.graphs = EvalGraphs(index)

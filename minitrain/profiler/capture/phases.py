@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 import sys
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -172,23 +171,19 @@ class PhaseLog:
     def note_batch(self, batch: Any, mode: str) -> int:
         """Returns its bytes."""
         tensors: dict[int, torch.Tensor] = {}
-        batches, handed_on = self.step.batches, self.step.handed_on
-        size, largest, to_beat = 0, None, batches.get(mode, (0, None))[0]
+        size, largest = 0, None
         for tensor in tensors_in(batch):
             # A tensor with a history is the model's own result, fed back in. Its `grad_fn` is
             # not asked for: see `MOST_NODES`.
             if id(tensor) not in tensors and tensor.is_leaf:
                 tensors[id(tensor)] = tensor
                 self._census.count(tensor)  # from a worker or NumPy, it never met the allocator
-                if handed_on and any(own in handed_on for own in self._storages(tensor)):
-                    # What goes beside a frozen encoder's result may be only the labels.
-                    to_beat = max((size for size, _ in batches.values()), default=0)
-                elif tensor.layout is torch.strided and not tensor.is_nested:
+                if tensor.layout is torch.strided and not tensor.is_nested:
                     size += tensor.nbytes if tensor.is_contiguous() else _unexpanded(tensor)
                     if largest is None or tensor.numel() > largest.numel():
                         largest = tensor
-        if largest is not None and size > to_beat:
-            batches[mode] = size, list(largest.shape)
+        if largest is not None and size > self.step.batches.get(mode, (0, None))[0]:
+            self.step.batches[mode] = size, list(largest.shape)
         if self.tracer is not None:
             self.tracer.note_inputs(tensors.values())
         return size
@@ -231,16 +226,8 @@ class PhaseLog:
     @guarded
     def leave(self, module: nn.Module, output: Any) -> None:
         self._depth -= 1
-        if self._parts and not self._depth and not torch.is_grad_enabled():
-            # With no history, it would pass for a batch.
-            self.step.handed_on = self.step.handed_on or weakref.WeakSet()
-            self.step.handed_on.update(self._storages(output))
         if not self._depth and self.step.graphs.first_node is not None:
             self.step.graphs.end(output, self._live(), lambda: self.step.graphs)
-
-    def _storages(self, value: Any) -> list[torch.UntypedStorage]:
-        parts = (part for tensor in tensors_in(value) for _, part in self._census.adopt(tensor))
-        return [part.untyped_storage() for part in parts]
 
     def _live(self) -> int | None:
         reading = self._meter.read(reset_peak=False)
