@@ -120,7 +120,9 @@ def steady(
 
 
 def interval(values: Sequence[float]) -> str:
-    """A 95% interval for the median, by resampling."""
+    """A 95% interval for the median, by resampling. Fewer than 5 values cannot give one."""
+    if len(values) < 5:
+        return "too few"
     medians = numpy.median(numpy.random.default_rng(0).choice(values, (2000, len(values))), axis=1)
     return "{:.3f} to {:.3f}".format(*numpy.percentile(medians, (2.5, 97.5)))
 

@@ -237,7 +237,8 @@ def test_ranks_share_the_gradients_of_weights_that_are_unfrozen_later(runs, name
         torch.nn.functional.mse_loss(model(batch), batch).backward()
         torch.optim.SGD(torch.nn.ModuleList(layers).parameters(), 0.1).step()
     for rank in (0, 1):
-        same_weights(model.state_dict(), torch.load(runs / f"{name}-{rank}.pt"), **CLOSE)
+        saved = torch.load(runs / f"{name}-{rank}.pt", map_location=own_loops.DEVICE)
+        same_weights(model.state_dict(), saved, **CLOSE)
 
 
 def test_only_the_newest_wrappers_buckets_stay(runs):

@@ -863,7 +863,7 @@ class Codebook(Around):
         elif self.how == "replaced":
             self.mean = self.mean.lerp(x.detach().mean(0), 0.1)
         elif self.how == "cached":
-            self.mean = torch.zeros(8)
+            self.mean = torch.zeros(8, device=x.device)
         return super().forward(x - self.mean)
 
 

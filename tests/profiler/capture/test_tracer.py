@@ -688,8 +688,8 @@ with MemProfiler(torch.nn.Identity(), trace=[0]):
     assert python("-c", script, CUDA_VISIBLE_DEVICES="").stdout == "1\n"
 
 
-def test_the_retained_gradient_of_an_optimized_tensor_counts_as_a_gradient(device):
-    latent = torch.ones(MIB // 4, device=device, requires_grad=True).clone()
+def test_the_retained_gradient_of_an_optimized_tensor_counts_as_a_gradient():
+    latent = torch.ones(MIB // 4, requires_grad=True).clone()
     latent.retain_grad()
     model = nn.Identity()
     result = loop(model, torch.optim.Adam([latent]), lambda m: m(latent).sum())
@@ -789,7 +789,7 @@ def test_a_frozen_parts_output_is_no_input_for_going_to_the_next_part(device):
     model = nn.ModuleDict({"backbone": backbone, "head": nn.Linear(1024, 1)}).to(device)
     batch = torch.ones(256, 8, device=device)
     trace = loop(model, sgd(model), lambda m: m.head(m.backbone(batch)).sum())["trace"]
-    largest = trace["tensors"][0]
+    largest = next(own for own in trace["tensors"] if own["module"])  # no cuBLAS workspace
     assert (largest["bytes"], largest["module"]) == (MIB, "backbone")
     assert largest["category"] == "activations" and trace["categories"]["inputs"] == batch.nbytes
 

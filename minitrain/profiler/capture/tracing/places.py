@@ -143,10 +143,16 @@ class Places:
         if op.is_node or op.number < 0 or backward.kind == "forward":
             return backward
         # A checkpointed function's own op is in one of these.
-        return self._recomputed(when, op, node, [*reversed(lineage(backward.module)), None])
+        modules = [*reversed(lineage(backward.module)), None]
+        return self._recomputed(when, op, node, modules, node.name != "CheckpointFunctionBackward")
 
-    def _recomputed(self, when: int, op: Op, node: Op, modules: list[str | None]) -> Place:
-        """In the first of `modules` that ran this op at this line in forward."""
+    def _recomputed(
+        self, when: int, op: Op, node: Op, modules: list[str | None], may_guess: bool = True
+    ) -> Place:
+        """In the first of `modules` that ran this op at this line in forward.
+
+        CUDA's thread shows no line before a module's call, and there `checkpoint`'s beats a guess.
+        """
         source = self._line_at(when)
         # When torch's own layers run again, the user's line that called them is not running.
         unseen = source == self._line_at(node.start)
@@ -154,7 +160,7 @@ class Places:
         for module in modules:
             if source in self._lines.get((module, op.name), ()):
                 return Place(module, source, "recompute")
-        if unseen:
+        if unseen and may_guess:
             source = next(iter(self._lines.get((modules[0], op.name), ())), source)
         return Place(modules[0], source, "recompute")
 
