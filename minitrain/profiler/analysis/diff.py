@@ -22,7 +22,11 @@ def _totals(peak: Peak, lines: dict[str, str]) -> dict[str, dict[str, int]]:
 
 
 def diff(
-    base_bytes: int | None, new_bytes: int | None, base: Peak | None, new: Peak | None
+    base_bytes: int | None,
+    new_bytes: int | None,
+    base: Peak | None,
+    new: Peak | None,
+    same_code: bool = False,
 ) -> dict[str, Any]:
     """What `diff --json` prints. The lists are empty unless both sides have a trace."""
     result: dict[str, Any] = {
@@ -32,7 +36,7 @@ def diff(
     result |= {"categories": [], "modules": [], "sources": [], "notes": []}
     if base is None or new is None:
         return result
-    moved = moved_lines(base.trace, new.trace)
+    moved = {} if same_code else moved_lines(base.trace, new.trace)
     totals = _totals(new, {})
     for group, before in _totals(base, moved).items():
         after = totals[group]
@@ -50,7 +54,8 @@ def diff_runs(base: Summary, new: Summary) -> dict[str, Any]:
     """Compares the runs' peaks, and their highest traced steps."""
     # Without counters, a trace's peak is the only one there is.
     peaks = [own.peak_bytes or (own.peak.bytes if own.peak else None) for own in (base, new)]
-    result = diff(peaks[0], peaks[1], base.peak, new.peak)
+    one_launch = base.ranks is new.ranks and base.ranks[0].start.resumed_at is None
+    result = diff(peaks[0], peaks[1], base.peak, new.peak, same_code=one_launch)
     for name, own, size in (("base", base, peaks[0]), ("new", new, peaks[1])):
         if own.status != "finished":
             result["notes"].append(f"The {name} run's status is {own.status.replace('_', ' ')}.")

@@ -11,7 +11,7 @@ from minitrain.profiler.analysis.diff import diff
 from minitrain.profiler.analysis.finding import notable, step_name
 from minitrain.profiler.analysis.modules import module_figures
 from minitrain.profiler.analysis.peak import Peak
-from minitrain.profiler.analysis.run_peak import run_peak
+from minitrain.profiler.analysis.run_peak import lower_since_resume, run_peak
 from minitrain.profiler.analysis.summary import Summary, summarize, takes_part
 from minitrain.profiler.run.reader import read_run
 from minitrain.profiler.run.records import Block, Rank, Step
@@ -62,11 +62,12 @@ class RunData:
             "ranks": [_rank_row(each, self.ranks) for each in self.ranks],
             "peak_bytes": summary.peak_bytes,
             "limit_bytes": own.start.limit_bytes,
+            "lower_since_resume": bool(lower_since_resume(own)),
             "verdict": text.verdict(summary),
             "cut_off": text.cut_off(summary),
             "failure": self._failure(summary),
             "findings": [dataclasses.asdict(finding) for finding in summary.findings],
-            "steps": {mode: _series(own.steps, mode) for mode in ("train", "test")},
+            "steps": {mode: _series(own, mode) for mode in ("train", "test")},
             "highest_step": highest and step_json(highest),
             "traces": [_trace_row(peak, own) for peak in summary.peaks],
             "highest_trace": summary.peak and _key(summary.peak),
@@ -77,6 +78,8 @@ class RunData:
     def _elsewhere(self, shown: Summary) -> str | None:
         """The page stays on a rank while another goes higher, or starts to leak."""
         whole, peak = self._whole, self._whole.peak_bytes or 0
+        if not takes_part(shown.rank, self.ranks):
+            return f"The run resumed without this rank. Choose rank {whole.rank.rank} to follow it."
         unseen = {own.kind for own in whole.findings} - {own.kind for own in shown.findings}
         if unseen:
             return f"Choose rank {whole.rank.rank} for more findings: {', '.join(sorted(unseen))}."
@@ -156,11 +159,11 @@ def _trace_row(peak: Peak, rank: Rank) -> dict[str, Any]:
     }
 
 
-def _series(steps: Sequence[Step], mode: str) -> dict[str, Any]:
+def _series(rank: Rank, mode: str) -> dict[str, Any]:
     """Each figure that was measured, thinned so that no spike is lost."""
-    own = [step for step in steps if step.mode == mode]
-    thinned = len(own) > _WHOLE
-    shown, lines = _extremes(own) if thinned else own, {}
+    own = [step for step in rank.steps if step.mode == mode]
+    thinned, traced = len(own) > _WHOLE, {t.step for t in rank.traces if t.mode == mode}
+    shown, lines = _extremes(own, traced) if thinned else own, {}
     for field in _SERIES:
         sizes = {step.step: size for step in shown if (size := getattr(step, field)) is not None}
         if sizes:
@@ -168,9 +171,9 @@ def _series(steps: Sequence[Step], mode: str) -> dict[str, Any]:
     return {"count": len(own), "thinned": thinned, "lines": lines}
 
 
-def _extremes(steps: list[Step]) -> list[Step]:
+def _extremes(steps: list[Step], traced: set[int]) -> list[Step]:
     """One choice for every line, or a tooltip would mix the figures of several steps."""
-    kept: dict[int, Step] = {}
+    kept = {step.step: step for step in steps if step.step in traced}
     for size_of in map(operator.attrgetter, _SERIES):
         known = [step for step in steps if size_of(step) is not None]
         kept |= {known[i].step: known[i] for i in thin(list(map(size_of, known)), _BUCKETS)}

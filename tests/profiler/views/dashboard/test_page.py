@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 from benchmarks import synthetic
 from minitrain.cli import main
 from minitrain.profiler.run.folder import RunFolder
-from minitrain.profiler.run.records import CATEGORIES, Block, End, Failure, Start, Step
+from minitrain.profiler.run.records import CATEGORIES, Block, End, Failure, Start, Step, Trace
 from minitrain.profiler.run.writer import RunWriter
 from minitrain.sizes import format_size
 from tests.profiler.views.dashboard import runs
@@ -48,6 +48,10 @@ def odd_runs(logdir):
     runs.write(logdir / "shrunk", (20,), 1, 2, end=End("out_of_memory", {}, failure=failure))
     alone = Start("cpu", 1, "host", 0, 0.0, resumed_at=1)
     RunWriter(RunFolder(logdir / "shrunk", 0), alone).close(End("finished", {}))
+    writer = runs.start(logdir / "numbered")
+    blocks = [Block(0, None, number * MIB, "parameters", f"net.{number}") for number in (10, 3, 1)]
+    writer.trace(Trace(0, "train", blocks, [(0, "forward")], []), 0)
+    writer.close(End("finished", {}))
     runs.write(logdir / "roomy", limit=8 * 2**30)
     runs.write(logdir / "lowered", limit=8 * MIB)
     runs.write(logdir / MARKUP)
@@ -345,6 +349,7 @@ class TestOddRuns:
         expect(served.panel).not_to_contain_text("Out of memory on")
         served.pick(rank=1)
         expect(served.panel).to_contain_text("Out of memory on rank 1")
+        expect(served.panel).to_contain_text("resumed without this rank. Choose rank 0")
 
     def test_step_that_stopped_early_is_no_saving(self, served):
         served.open("Timeline", run="oom", step="train-1")
@@ -355,6 +360,13 @@ class TestOddRuns:
         served.pick(base_step="train-0", new_step="train-1")
         expect(served.panel).to_contain_text("New: the step stopped early")
         expect(served.panel).not_to_contain_text("Base: the step stopped early")
+
+    def test_a_row_of_several_modules_is_found_as_the_terminal_prints_it(self, served):
+        served.open("Tensors", run="numbered")
+        for pasted, sizes in (("net.{1,3} (2)", [3, 1]), ("net.{1,...}", [10, 3, 1])):
+            served.control("Search").fill(pasted)
+            assert [row[0] / MIB for row in served.rows("Tensors")] == sizes
+        served.control("Search").fill("")
 
     def test_distant_limit_does_not_flatten_the_chart(self, served):
         served.open("Overview", run="roomy")

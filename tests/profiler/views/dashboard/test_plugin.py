@@ -101,13 +101,30 @@ def test_a_thinned_run_has_the_same_steps_in_every_line(tmp_path):
     sizes = [(MIB + draw(MIB), draw(MIB), draw(MIB)) for _ in range(9000)]
     for number, own in enumerate(sizes):
         writer.step(Step(number, "train", {"forward": own[:2]}, *own))
+    for number in (3004, 3005, 3006):
+        writer.trace(runs.trace(number, 1), number)
     writer.close(End("finished", {}))
     lines = serve(tmp_path)("overview", run="run")["data"]["steps"]["train"]["lines"]
     steps = lines["peak_bytes"]["steps"]
     for index, field in enumerate(("peak_bytes", "end_bytes", "process_bytes")):
         assert lines[field] == {"steps": steps, "bytes": [sizes[step][index] for step in steps]}
         assert max(lines[field]["bytes"]) == max(own[index] for own in sizes)
-    assert len(steps) <= 3 * 1000 + 2
+    assert len(steps) <= 3 * 1000 + 2 and {3004, 3005, 3006} <= set(steps)
+
+
+def test_two_steps_of_one_launch_have_no_moved_lines(tmp_path):
+    writer = runs.start(tmp_path / "run")
+    for number, line in enumerate(("gan.py:8", "gan.py:12")):  # two branches of an `if`
+        writer.step(runs.step(number, MIB))
+        blocks = [Block(1, 2, MIB // 2, "activations", "net", op, line) for op in ("mm", "add")]
+        writer.trace(Trace(number, "train", blocks, [(0, "forward")], []), number)
+    writer.close(End("finished", {}))
+    sides = [("run", None, f"train-{number}") for number in (0, 1)]
+    changes = logdir.Logdir({tmp_path: ""}).compare(*sides)
+    assert {row["name"]: row["change"] for row in changes["sources"]} == {
+        "gan.py:8": -MIB,
+        "gan.py:12": MIB,
+    }
 
 
 def test_a_rank_that_is_on_show_tells_of_anothers_leak(tmp_path):

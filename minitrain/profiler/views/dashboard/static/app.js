@@ -180,14 +180,15 @@ export function start(source) {
     await made.draw?.();
   }
 
-  async function poll() {
+  async function poll(tookBefore = 0) {
     await queue;
     const began = performance.now();
     const first = !page.run; // its time goes on loading code, here and in the server
     // The frame has no width while another of TensorBoard's tabs is open.
     if (!document.hidden && main.clientWidth) await update(true);
-    // A long run takes a while to read, and the machine has training to do.
-    setTimeout(poll, Math.max(POLL_MS, first ? 0 : 10 * (performance.now() - began)));
+    // A long run takes a while to read, and the machine has training to do. One stall is no sign.
+    const took = first ? 0 : performance.now() - began;
+    setTimeout(poll, Math.max(POLL_MS, 10 * Math.min(took, tookBefore)), took);
   }
 
   let width = main.clientWidth;

@@ -20,7 +20,7 @@ import { signed, traceOption } from "./format.js";
 const GROUPS = { categories: "Category", modules: "Module", sources: "Source line" };
 const OWN_BYTES = "Each module's own bytes at the peak, without its children.";
 
-export function compareView(page) {
+export function compareView(page, settings) {
   const { source, overview } = page;
   // Against the run before this one if there is one, or else against another rank or step.
   const others = page.runs.filter((run) => run !== page.run);
@@ -41,7 +41,7 @@ export function compareView(page) {
   const tables = Object.entries(GROUPS).map(([group, title]) => [
     group,
     title,
-    changeTable(group, title),
+    changeTable(group, title, (settings[group] ??= {})),
   ]);
   const details = h(
     "div",
@@ -154,7 +154,7 @@ function tiles({ base, new: next }) {
   );
 }
 
-function changeTable(group, title) {
+function changeTable(group, title, settings) {
   const name = group === "categories" ? { cell: (row) => category(row.name) } : { kind: "code" };
   const change = (row) => h("span", { class: mood(row.change) }, bytes(row.change, signed));
   const columns = [
@@ -167,6 +167,7 @@ function changeTable(group, title) {
   const view = table(`Change by ${title.toLowerCase()}`, columns, {
     empty: "No change.",
     limit: 12,
+    settings,
   });
   view.node.classList.add("changes");
   return view;

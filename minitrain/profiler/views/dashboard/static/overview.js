@@ -28,7 +28,7 @@ const onRank = ({ rank, ranks }) => (ranks.length > 1 ? ` on rank ${rank}` : "")
 export function overviewView(page, settings) {
   const [failure, top, middle, bottom] = [h("div"), h("div"), h("div"), h("div")];
   const steps = stepsCard(page, settings);
-  const ranks = rankTable(page);
+  const ranks = rankTable(page, settings);
   const ranksCard = card("Ranks", null, ranks.node);
   let failed; // the failure on show, whose table keeps its order and length
   function draw() {
@@ -66,7 +66,8 @@ function tiles(overview) {
   const { steps, peak_bytes: peak, limit_bytes: limit } = overview;
   const own = overview.ranks.find(({ rank }) => rank === overview.rank);
   const tests = steps.test.count ? ` and ${number(steps.test.count)} test` : "";
-  const fits = peak != null && limit && peak <= limit; // it may be from before the limit was set
+  // The peak may be from before the limit was set.
+  const fits = peak != null && limit && peak <= limit && !overview.lower_since_resume;
   const ofLimit = fits && [share(peak, limit), " of the ", bytes(limit), " limit"];
   return h(
     "div",
@@ -103,7 +104,7 @@ function findingsCard(overview) {
   );
 }
 
-function rankTable(page) {
+function rankTable(page, settings) {
   const worst = () => page.overview.ranks.find(({ rank }) => rank === page.overview.worst_rank);
   const most = () => Math.max(...page.overview.ranks.map((own) => own.peak_bytes ?? 0));
   const name = ({ rank, left }) => [
@@ -113,7 +114,7 @@ function rankTable(page) {
     rank === worst().rank && worst().peak_bytes != null && badge("highest peak", "warn"),
     left && badge("left at a resume"),
   ];
-  return table("Ranks", [
+  const columns = [
     { title: "Rank", value: (row) => row.rank, cell: name, kind: "tight" },
     {
       title: "Status",
@@ -125,7 +126,8 @@ function rankTable(page) {
     { title: "", kind: "wide", cell: (row) => bar(row.peak_bytes, most()) },
     sizeColumn("End of step", "end_bytes"),
     sizeColumn("Process", "process_bytes"),
-  ]);
+  ];
+  return table("Ranks", columns, { settings });
 }
 
 function peakCard({ overview, choose }) {

@@ -42,6 +42,9 @@ export function stepsCard(page, settings) {
     const recorded = Object.keys(steps).filter((name) => steps[name].count);
     const shown = recorded.includes(mode) ? mode : (recorded[0] ?? "train");
     const { lines, thinned } = steps[shown];
+    const last = Math.max(...Object.values(lines).map((line) => line.steps.at(-1)));
+    if (plot.range?.[0] > last + 1) return plot.zoom(null); // the run was begun again
+    if (plot.range) mode ??= shown; // or training's first step would take over the zoom
     Object.assign(settings, { run: page.run, mode, range: plot.range });
     modes.set(recorded.length > 1 ? recorded.map((name) => [name, name]) : [], shown);
     plot.node.hidden = !Object.keys(lines).length;
@@ -57,7 +60,6 @@ export function stepsCard(page, settings) {
     const traced = traces.filter((trace) => trace.mode === shown);
     const own = failure?.rank === rank && failure.live_bytes != null;
     // A test step that failed lies after the last train step.
-    const last = Math.max(...Object.values(lines).map((line) => line.steps.at(-1)));
     const step = failure?.mode === shown ? failure.step : shown === "train" ? last + 0.5 : null;
     const mark = own && step != null && { ...failure, at: step };
     await plot.draw(...figure(lines, traced, mark, limit, shown, plot.range));

@@ -102,11 +102,17 @@ function matches(block, terms) {
   return terms.every((term) => term.test(text));
 }
 
-/** A pattern for each word. A shape is one word, and `*` is the number in `h.*.mlp`. */
+/** A pattern for each word. A shape is one, and so is the terminal's `h.*.mlp` or `h.{1,3} (2)`. */
 function termsOf(text) {
   const words = text.toLowerCase().replace(/,\s+/g, ",").match(/\S+/g) ?? [];
   const escaped = (word) => word.replace(/[^\w*]/g, "\\$&");
-  return words.map((word) => new RegExp(escaped(word).replace(/\*+/g, "[^. ]*")));
+  const pattern = (part, index) =>
+    index % 2
+      ? `(${part.replace("...", "\\d+").replaceAll(",", "|")})\\b`
+      : escaped(part).replace(/\*+/g, "[^. ]*");
+  return words
+    .filter((word) => !/^\(\d+\)$/.test(word))
+    .map((word) => new RegExp(word.split(/\{([\d,]+(?:\.{3})?)\}/).map(pattern).join("")));
 }
 
 /** Blocks that can be searched and grouped. Its controls go in the head of a card. */
