@@ -87,7 +87,7 @@ class Engine:
         leftovers.collect()
         if activation_checkpointing or compile:
             leftovers.watch(self)
-        self._runner = model
+        self._runner, self._shards = model, sharding.shards_of(model)
         self._replicas: Replicas | None = None
         wrapped = sharding.is_sharded(model) or hasattr(model, "no_sync")
         if parallel.world_size() > 1 and not wrapped:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, distributed, nn
 
 from minitrain.engine.blocks import repeated_blocks
-from minitrain.engine.optimizers import weights_of
 from minitrain.engine.parallel import world_size
 from minitrain.engine.recompute import running_statistics
 
@@ -41,15 +40,24 @@ def is_sharded(model: nn.Module) -> bool:
     return hasattr(model, "set_requires_gradient_sync")
 
 
-@contextlib.contextmanager
-def warning_of_lost_changes(model: nn.Module, optimizer: object) -> Iterator[None]:
-    """Sharding the root again would keep them, but a hook could no longer call its parts."""
+def shards_of(model: nn.Module) -> dict[str, Tensor]:
     weights = model.named_parameters() if is_sharded(model) else ()
-    real = set(weights_of(optimizer))  # FSDP may have been told to ignore some
-    copies = {n: w for n, w in weights if not (is_shard(w) or w in real or w.is_inference())}
+    return {name: weight for name, weight in weights if is_shard(weight)}
+
+
+@contextlib.contextmanager
+def warning_of_lost_changes(model: nn.Module, shards: dict[str, Tensor]) -> Iterator[None]:
+    """Sharding the root again would keep them, but a hook could no longer call its parts."""
+    weights = model.named_parameters() if shards else ()
+    copies = {n: w for n, w in weights if n in shards and not (is_shard(w) or w.is_inference())}
     before = {name: (own._version, own.requires_grad) for name, own in copies.items()}
     yield
-    changed = (n for n, own in copies.items() if before[n] != (own._version, own.requires_grad))
+    changed = (
+        name
+        for name, own in copies.items()
+        if own._version != before[name][0]
+        or own.requires_grad not in (before[name][1], shards[name].requires_grad)
+    )
     if name := next(changed, None):
         warnings.warn(
             f"A hook changed FSDP's gathered copy of {name}, and that change will be lost. After "

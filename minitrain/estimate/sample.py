@@ -3,8 +3,7 @@
 import contextlib
 import copy
 import itertools
-from collections import UserDict
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Callable, Mapping, MutableMapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,15 +43,15 @@ class Largest:
         """A data set whose steps have, in turn, all of them and each other mix."""
         size, places = min(batch_size, count), []
         mixes = [range(len(self.indices))[:size], *self.other_mixes(batch_size)]
-        if count >= 3 * size * accumulation:  # make it the third: the first has no optimizer state
-            mixes = mixes[-2:] + mixes[:-2]
+        if len(mixes) > 2 and count >= 3 * size * accumulation:
+            mixes[:3] = mixes[2::-1]  # the least likely first, while the optimizer has no state
         for mix in mixes:
             batch = [0] * (size - len(mix)) + [*mix]  # the largest first, as in a sorted batch
             places += batch * accumulation
         chosen = itertools.islice(itertools.cycle(places), count)
         if not self.samples:
             return Subset(self.dataset, [self.indices[place] for place in chosen])
-        return _copies(self.samples[place] for place in chosen)
+        return [_copy(self.samples[place]) for place in chosen]
 
     def only(self, mix: tuple[int, ...]) -> "Largest":
         samples = [self.samples[place] for place in mix if self.samples]
@@ -65,17 +64,16 @@ class Largest:
         return [samples[place] for place in range(size)]
 
 
-def _copies(samples: Iterable[Any]) -> list[Any]:
-    """Of plain ones and a tokenizer's. Another class's `__getattr__` may fail in a copy."""
-    return [
-        copy.copy(own) if type(own) in (dict, list) or isinstance(own, UserDict) else own
-        for own in samples
-    ]
+def _copy(sample: Any) -> Any:
+    try:
+        return copy.copy(sample) if isinstance(sample, MutableMapping | list) else sample
+    except Exception:  # as from a `__getattr__` that looks up keys
+        return sample
 
 
 def on_copies(collate: Collate) -> Collate:
     """It may pop a sample's label or append to it, and here it gets each more than once."""
-    return lambda samples: collate(_copies(samples))
+    return lambda samples: collate(list(map(_copy, samples)))
 
 
 def scanned(size: int) -> list[int]:

@@ -146,7 +146,7 @@ def _warn_of_renamed_hooks(saved: set[str], present: set[str]) -> None:
     if gone and new:
         warnings.warn(
             f"The checkpoint has state for {gone}, which is dropped, and none for {new}, which "
-            "starts afresh. A hook's state goes by its class's name: to keep it, keep that name.",
+            "starts afresh. If you renamed a hook's class, give it its old name.",
             stacklevel=1,
         )
 

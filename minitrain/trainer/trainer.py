@@ -232,7 +232,7 @@ class Trainer:
 
     def _call_beside_copies(self, event: str) -> None:
         """For an event that may follow an evaluation, which leaves FSDP's root gathered."""
-        with sharding.warning_of_lost_changes(self.engine.model, self.engine.optimizer):
+        with sharding.warning_of_lost_changes(self.engine.model, self.engine._shards):
             self._dispatcher.call(event, self)
 
     def _drop_stale_figures(self, mode: str) -> None:

@@ -194,13 +194,21 @@ class AfterTest(BaseHook):
 
 
 def after_evaluations():
-    own, batch = fully_shard(Policy().to(DEVICE)), torch.ones(2, 8, device=DEVICE)
+    own, batch = Policy().to(DEVICE), torch.ones(2, 8, device=DEVICE)
+    own.teacher = nn.Parameter(batch.clone(), requires_grad=False)
+    fully_shard(own, ignored_params={own.teacher})
     trainer = Trainer(Engine(own, torch.optim.SGD(own.parameters()), lambda y, _: y[0].sum()))
     seen = {"spread": trainer.predict(batch)[1][0].tolist()}
     acts = {
         "calls a part": lambda own: own.mean(batch),
         "writes": lambda own: nn.init.zeros_(own.spread),
         "reshards first": lambda own: (own.reshard(), nn.init.zeros_(own.spread)),
+        "freezes a shard": lambda own: (
+            own.reshard(),
+            own.spread.requires_grad_(False),
+            own(batch),
+        ),
+        "writes to an ignored one": lambda own: own.teacher.zero_(),
         "freezes": lambda own: own.mean.requires_grad_(False),
     }
     for name, act in acts.items():

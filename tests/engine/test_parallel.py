@@ -314,11 +314,8 @@ def test_a_group_with_no_store_is_profiled():
 
 def test_fsdps_root_can_still_be_read_after_a_forward_with_no_backward(of_own_loops):
     assert of_own_loops["evaluated"]["spread"] == list(range(8))
-    assert (
-        of_own_loops["evaluated"]["calls a part"]
-        == of_own_loops["evaluated"]["reshards first"]
-        == []
-    )
+    for act in ("calls a part", "reshards first", "freezes a shard", "writes to an ignored one"):
+        assert of_own_loops["evaluated"][act] == []
 
 
 @pytest.mark.parametrize(

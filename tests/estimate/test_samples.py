@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections import OrderedDict
 from dataclasses import dataclass
 
 import pytest
@@ -10,7 +11,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 from minitrain.cli import main
-from minitrain.estimate.sample import find_largest
+from minitrain.estimate.sample import Largest, find_largest
 from tests.helpers import MIB, TOY, write
 
 ROW = 4096  # bytes that the model takes for each of a batch's `costly` elements
@@ -115,7 +116,7 @@ def test_measured_steps_end_on_the_largest_sample_and_may_edit_it():
     def popping(samples):
         return pad_pairs([sample.pop("pair") for sample in samples])
 
-    stream = iter([{"pair": pair} for pair in pairs()])
+    stream = iter([OrderedDict(pair=pair) for pair in pairs()])
     samples = find_largest(stream, popping).repeated(3, 1)
     shapes = [[*map(torch.numel, popping([sample]).values())] for sample in samples]
     assert shapes[-1] == [1000, 2] and [1, 256] in shapes
@@ -134,3 +135,8 @@ def test_a_sample_that_cannot_be_copied_is_collated_as_it_is():
     sample.source = "train"
     largest = find_largest([sample], lambda samples: torch.stack([own.x for own in samples]))
     assert largest.batch(2) == [sample, sample]
+
+
+def test_the_largest_sample_alone_is_measured_once_the_optimizer_has_its_state():
+    largest = Largest("abc", [0, 1, 2], 3, True, [], shortens=True)
+    assert "".join(largest.repeated(6, 2))[2:] == "aa" + "ab"

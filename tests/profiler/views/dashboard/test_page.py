@@ -363,7 +363,7 @@ class TestOddRuns:
 
     def test_a_row_of_several_modules_is_found_as_the_terminal_prints_it(self, served):
         served.open("Tensors", run="numbered")
-        for pasted, sizes in (("net.{1,3} (2)", [3, 1]), ("net.{1,...}", [10, 3, 1])):
+        for pasted, sizes in (("net.{1,3} (2)", [3, 1]), ("net.{1,...}", [1])):
             served.control("Search").fill(pasted)
             assert [row[0] / MIB for row in served.rows("Tensors")] == sizes
         served.control("Search").fill("")

@@ -108,7 +108,7 @@ function termsOf(text) {
   const escaped = (word) => word.replace(/[^\w*]/g, "\\$&");
   const pattern = (part, index) =>
     index % 2
-      ? `(${part.replace("...", "\\d+").replaceAll(",", "|")})\\b`
+      ? `(${part.replace(",...", "").replaceAll(",", "|")})\\b`
       : escaped(part).replace(/\*+/g, "[^. ]*");
   return words
     .filter((word) => !/^\(\d+\)$/.test(word))
