@@ -116,16 +116,17 @@ def restore(trainer: Trainer, resume: str | os.PathLike[str]) -> dict[str, Any]:
         return {}
     manifest = files.manifest(path)
     rest = files.read_rest(path, rank if rank < manifest["world_size"] else 0)
-    carry_over(engine.optimizer, _hooks_with_state(trainer), rest, manifest["step"])
+    hooks = _hooks_with_state(trainer)
+    carry_over(engine.optimizer, hooks, rest, manifest["step"])
     tensor_state.restore(engine, path, rest)
     check_state(with_state(engine.optimizer))
     unclaimed = restore_parts(engine, rest.get("parts", {}))  # a hook may yet add its ophook
     if rest["scaler"]:
         engine.scaler.load_state_dict(rest["scaler"])
     trainer.states |= {"step": manifest["step"], "epoch": rest["epoch"], "metrics": rest["metrics"]}
-    _warn_of_renamed_hooks(set(rest["hooks"]), set(_hooks_with_state(trainer)))
+    _warn_of_renamed_hooks(set(rest["hooks"]), set(hooks))
     if "AccuracyHook.0" in rest["hooks"]:
-        options = getattr(_hooks_with_state(trainer).get("AccuracyHook.0"), "_scoring", {})
+        options = getattr(hooks.get("AccuracyHook.0"), "_scoring", {})
         scored = (mode for mode, own in rest["metrics"].items() if "accuracy" in own)
         trainer._scored |= dict.fromkeys(scored, options)
     batches, samples, first_state = rest["position"]
