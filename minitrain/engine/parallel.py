@@ -49,6 +49,16 @@ if sys.version_info < (3, 12) and sys.platform != "win32":
     os.register_at_fork(before=_let_gloo_settle)
 
 
+def _take_groups_from_meshes() -> None:
+    """DTensor's caches keep meshes for good, and gloo's threads end only with their group.
+
+    One that still has a tensor to drop when Python exits aborts the process.
+    """
+    for own in gc.get_objects():
+        if type(own) is distributed.DeviceMesh:
+            getattr(own, "_pg_registry", {}).clear()
+
+
 @contextmanager
 def process_group(device: torch.device) -> Iterator[None]:
     """Under torchrun, join the job for the length of the block."""
@@ -63,6 +73,8 @@ def process_group(device: torch.device) -> Iterator[None]:
     wait_for_all(device)
     # A DDP wrapper that outlived the group would join gloo's threads with the GIL held, and hang.
     gc.collect()
+    if device.type == "cpu":
+        _take_groups_from_meshes()
     distributed.destroy_process_group()
 
 

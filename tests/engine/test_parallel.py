@@ -134,6 +134,14 @@ def test_each_epoch_has_every_sample_in_a_new_order(runs, name, size):
         assert sorted(first[epoch] + second[epoch][: size // 2]) == list(range(size))
 
 
+def test_gloos_threads_end_before_python_does(runs, of_own_loops):
+    """One that wakes while Python exits aborts the rank. DTensor's caches would keep them."""
+    working, left = json.loads((runs / f"threads-{of_own_loops['rank']}.json").read_text())
+    if not working:
+        pytest.skip("needs gloo, and Linux's names of threads")
+    assert left == 0
+
+
 def test_a_stream_that_splits_itself_is_not_split_again(runs):
     first, second = (ledger(runs / "split", rank)["seen"]["train"]["0"] for rank in (0, 1))
     assert sorted(first + second[:16]) == list(range(48))  # then rank 1 only keeps company
