@@ -11,7 +11,7 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 
@@ -102,20 +102,37 @@ def write(
     with _writing(draft) as dcp:
         with (draft / f"rank-{parallel.rank()}.pt").open("wb") as file:
             plain_state.save(rest, file)
-            file.flush()
-            os.fsync(file.fileno())
+            _sync(file)
         # Better to learn now that a hook's state cannot be loaded. Mapped, it takes no second copy.
         read_rest(draft, parallel.rank(), mapped=True)
         planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
         dcp.save(tensors, checkpoint_id=draft, planner=planner)
         if first_rank:
             facts = {"format": FORMAT, "step": step, "world_size": parallel.world_size()}
-            (draft / MANIFEST).write_text(json.dumps(facts))
+            with (draft / MANIFEST).open("w") as manifest_file:
+                json.dump(facts, manifest_file)
+                _sync(manifest_file)
+            _sync_folder(draft)
     if first_rank:
         if final.exists():
             _set_aside(final)  # and deleted only later, since it may be the only one
         draft.rename(final)
+        _sync_folder(final.parent)  # or a power cut could undo that, and not the pruning
         _prune(final, keep)
+
+
+def _sync(file: IO[Any]) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def _sync_folder(path: Path) -> None:
+    with contextlib.suppress(OSError):  # Windows cannot, and nor can some mounts
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 @contextlib.contextmanager

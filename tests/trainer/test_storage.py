@@ -181,3 +181,19 @@ def test_a_protected_checkpoint_is_kept_and_one_that_cannot_be_deleted_ends_noth
     resumed = heeding_modes("train", "c.yaml", hook, "trainer.max_steps=6", "--resume", "run")
     assert resumed.returncode == 0 and "Cannot delete" in resumed.stderr
     assert saved()[1:] == ["step-000001", "step-000005", "step-000006"]
+
+
+def test_a_checkpoint_is_on_the_disk_before_the_one_that_it_replaces_goes(monkeypatch):
+    fit(1, CheckpointHook(keep=1))
+    folder, synced, fsync = Path("run/checkpoints").resolve(), {}, os.fsync
+
+    def noting(descriptor):
+        synced[os.fstat(descriptor).st_ino] = saved()
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", noting)
+    fit(2, CheckpointHook(keep=1), resume="run")
+    (newest,) = folder.iterdir()
+    for path in (newest, *newest.iterdir()):
+        assert synced[path.stat().st_ino] == [".saving", "step-000001"]
+    assert synced[folder.stat().st_ino] == ["step-000001", "step-000002"]
