@@ -35,7 +35,7 @@ class Summary:
     @property
     def notes(self) -> list[str]:
         own = missing_ranks(self.ranks), _no_step(self.rank), _another_model(self.rank)
-        return [*self.rank.notes, *filter(None, own)]
+        return [*self.rank.notes, *filter(None, own), *_lost_elsewhere(self.rank, self.ranks)]
 
 
 @contextmanager
@@ -63,6 +63,12 @@ def missing_ranks(ranks: list[Rank]) -> str | None:
         f"There is no readable profile of rank {names}, whose peak may be the highest. "
         "Copy the whole run folder, and profile on every rank."
     )
+
+
+def _lost_elsewhere(shown: Rank, ranks: list[Rank]) -> list[str]:
+    others = (own for own in ranks if own is not shown and takes_part(own, ranks))
+    names = ", ".join(str(own.rank) for own in others if own.incomplete)
+    return [f"Some records of rank {names} were lost, so its peak may be higher."] if names else []
 
 
 def _no_step(rank: Rank) -> str | None:

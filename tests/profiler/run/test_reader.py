@@ -161,3 +161,15 @@ def test_the_json_has_each_figure_as_it_was_recorded():
         {"name": "(no module)", "bytes": MIB},
     ]
     assert [own["recomputed"] for own in trace["tensors"]] == [False, False, True, False, False]
+
+
+def test_another_ranks_lost_records_are_named():
+    runs.write(Path("run"), (8,), 0, 2)
+    runs.write(Path("run"), (9,), 1, 2)
+    assert report("run")["notes"] == []
+    Path("run/rank-0/incomplete").touch()
+    result = report("run")
+    (note,) = result["notes"]
+    assert result["rank"] == 1 and "records of rank 0 were lost" in note
+    (note,) = report("run", rank=0)["notes"]
+    assert "its disk failed" in note
