@@ -37,16 +37,16 @@ def job_id() -> str | None:
         return None
 
 
-def _let_gloo_settle() -> None:
-    # Just after a collective, gloo's thread enters Python to drop the tensors. Before 3.12, a
-    # loader's worker that is forked at that moment can inherit a held lock, and never start:
-    # https://github.com/python/cpython/issues/112275
+def _let_gloo_settle(seconds: float) -> None:
+    """Just after a collective, gloo's thread enters Python to drop the tensors."""
     if world_size() > 1:
-        time.sleep(0.01)
+        time.sleep(seconds)
 
 
+# Before 3.12, a loader's worker that is forked at that moment can inherit a held lock, and never
+# start: https://github.com/python/cpython/issues/112275
 if sys.version_info < (3, 12) and sys.platform != "win32":
-    os.register_at_fork(before=_let_gloo_settle)
+    os.register_at_fork(before=lambda: _let_gloo_settle(0.01))
 
 
 def _take_groups_from_meshes() -> None:
@@ -68,9 +68,12 @@ def process_group(device: torch.device) -> Iterator[None]:
         yield
         return
     distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    yield
-    # Not after an error: the other ranks would never arrive, and torchrun ends them.
-    wait_for_all(device)
+    try:
+        yield
+        # Not after an error: the other ranks would never arrive, and torchrun ends them.
+        wait_for_all(device)
+    finally:
+        _let_gloo_settle(0.1)  # all that can be done while a traceback or a hook keeps the group
     # A DDP wrapper that outlived the group would join gloo's threads with the GIL held, and hang.
     gc.collect()
     if device.type == "cpu":
