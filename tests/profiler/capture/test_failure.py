@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from minitrain.cli import main
 from minitrain.engine import Engine
 from minitrain.profiler import MemProfiler
+from minitrain.profiler.capture.meters import meter_for
 from minitrain.profiler.capture.tracing import tracer
 from minitrain.profiler.run.records import Block, Failure, Rank, Start, Trace
 from minitrain.profiler.views.advice import failure_advice
@@ -492,8 +494,10 @@ def test_a_validation_that_goes_around_the_ddp_wrapper_fails_in_forward(device):
 @pytest.mark.parametrize("failing", range(4))
 def test_ddps_buckets_are_not_blamed_on_the_user(failing, trace, wrapped, device):
     model = mlp(512, 4).to(device)
-    with MemProfiler(model):  # the CPU's counters see only what is made after them
-        wrapper = nn.parallel.DistributedDataParallel(model)
+    live_bytes, deadline = meter_for(model[0].bias.device).live_bytes, time.monotonic() + 10
+    before, wrapper = live_bytes(), nn.parallel.DistributedDataParallel(model)
+    while live_bytes() > before + 6 * MIB and time.monotonic() < deadline:
+        time.sleep(0.001)  # gloo's thread still has the 4 MiB that it sent, beside the buckets' 4
     profiler = MemProfiler(wrapper if wrapped else model, trace=trace, limit="1GiB")
     with pytest.raises(torch.OutOfMemoryError), profiler:
         for step in range(failing + 1):
