@@ -37,6 +37,15 @@ def in_child(function: Callable[..., Any], *args: Any) -> Any:
     return result
 
 
+def _shuffle_heap() -> None:
+    """Or each fork's heap grows at the same steps, and more races never average that cost out."""
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    blocks = [libc.malloc(int(2 ** random.uniform(4, 16))) for _ in range(1000)]
+    for block in random.sample(blocks, 500):
+        libc.free(ctypes.c_void_p(block))
+
+
 def _compete(
     contender: Contender, build: Callable[[], Workload], turns: int, steps: int, pipe: Connection
 ) -> None:
@@ -44,6 +53,7 @@ def _compete(
     # from process to process by more than the costs that are measured here.
     ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**30)
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**25)
+    _shuffle_heap()
     workload = build()
     workload.step()  # every contender starts with the optimizer's state and warm kernels
 
