@@ -6,7 +6,7 @@ from typing import Any
 from minitrain.profiler.analysis.moved import moved_lines
 from minitrain.profiler.analysis.peak import Peak, total_by
 from minitrain.profiler.analysis.run_peak import lower_since_resume, run_peak
-from minitrain.profiler.analysis.summary import Summary, missing_ranks
+from minitrain.profiler.analysis.summary import Summary, lost_records, missing_ranks
 from minitrain.profiler.run.records import FORMAT
 from minitrain.sizes import format_size
 
@@ -64,7 +64,7 @@ def diff_runs(base: Summary, new: Summary) -> dict[str, Any]:
                 f"The {name} run's peak is from before it resumed at step "
                 f"{own.rank.start.resumed_at}. Since then it is {format_size(since)}."
             )
-        if missing := missing_ranks(own.ranks):
+        for missing in filter(None, (missing_ranks(own.ranks), lost_records(own.ranks))):
             result["notes"].append(f"In the {name} run, {missing[0].lower()}{missing[1:]}")
         if own.peak is None:
             result["notes"].append(f"The {name} run has no trace, so there is no breakdown.")

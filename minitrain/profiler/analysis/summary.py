@@ -35,7 +35,8 @@ class Summary:
     @property
     def notes(self) -> list[str]:
         own = missing_ranks(self.ranks), _no_step(self.rank), _another_model(self.rank)
-        return [*self.rank.notes, *filter(None, own), *_lost_elsewhere(self.rank, self.ranks)]
+        lost = lost_records(self.ranks, apart_from=self.rank)  # which has a note of its own
+        return [*self.rank.notes, *filter(None, (*own, lost))]
 
 
 @contextmanager
@@ -65,10 +66,11 @@ def missing_ranks(ranks: list[Rank]) -> str | None:
     )
 
 
-def _lost_elsewhere(shown: Rank, ranks: list[Rank]) -> list[str]:
-    others = (own for own in ranks if own is not shown and takes_part(own, ranks))
-    names = ", ".join(str(own.rank) for own in others if own.incomplete)
-    return [f"Some records of rank {names} were lost, so its peak may be higher."] if names else []
+def lost_records(ranks: list[Rank], apart_from: Rank | None = None) -> str | None:
+    """A sentence, if a rank's disk failed or its files are damaged."""
+    asked = (own for own in ranks if own is not apart_from and takes_part(own, ranks))
+    names = ", ".join(str(own.rank) for own in asked if own.incomplete)
+    return f"Some records of rank {names} were lost, so its peak may be higher." if names else None
 
 
 def _no_step(rank: Rank) -> str | None:

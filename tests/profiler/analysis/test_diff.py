@@ -96,6 +96,16 @@ def test_a_lost_rank_is_named(capsys):
     assert "new run, there is no readable profile of rank 1" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("rank", [0, 1])
+def test_lost_records_of_any_rank_are_named(rank, capsys):
+    shutil.copytree(runs.write_two_ranks("whole"), "lost")
+    write(f"lost/rank-{rank}/incomplete", "")
+    for order, name in ((["whole", "lost"], "new"), (["lost", "whole"], "base")):
+        main(["diff", *order, "--json"])
+        (note,) = json.loads(capsys.readouterr().out)["notes"]
+        assert note.startswith(f"In the {name} run, some records of rank {rank} were lost")
+
+
 def test_peaks_of_different_kinds_of_step_are_said_to_be_so(capsys):
     model = torch.nn.Linear(8, 1024)
     for name, steps, test_rows in (("base", 3, 0), ("tested", 3, 4096), ("short", 1, 0)):
