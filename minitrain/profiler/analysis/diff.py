@@ -64,7 +64,8 @@ def diff_runs(base: Summary, new: Summary) -> dict[str, Any]:
                 f"The {name} run's peak is from before it resumed at step "
                 f"{own.rank.start.resumed_at}. Since then it is {format_size(since)}."
             )
-        for missing in filter(None, (missing_ranks(own.ranks), lost_records(own.ranks))):
+        gaps = [] if own.one_step else [missing_ranks(own.ranks), lost_records(own.ranks)]
+        for missing in filter(None, gaps):
             result["notes"].append(f"In the {name} run, {missing[0].lower()}{missing[1:]}")
         if own.peak is None:
             result["notes"].append(f"The {name} run has no trace, so there is no breakdown.")

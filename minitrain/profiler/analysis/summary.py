@@ -26,6 +26,7 @@ class Summary:
     peak: Peak | None  # of the trace that is shown
     findings: list[Finding]
     failures: dict[int, Failure]  # by rank, earliest first: the others follow from it
+    one_step: bool = False  # if it stands for the traced step alone, and not for the run
 
     @property
     def first_failure(self) -> tuple[Rank, Failure] | None:

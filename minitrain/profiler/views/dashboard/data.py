@@ -118,7 +118,7 @@ class RunData:
         peak = self._peak(rank, key)
         # How the run ended says nothing of this step: the page marks one that stopped early.
         return dataclasses.replace(
-            self._summary(rank), peak=peak, peak_bytes=peak.bytes, status="finished"
+            self._summary(rank), peak=peak, peak_bytes=peak.bytes, status="finished", one_step=True
         )
 
     def totals(self, rank: int, key: str) -> dict[str, Any]:

@@ -127,6 +127,17 @@ def test_two_steps_of_one_launch_have_no_moved_lines(tmp_path):
     }
 
 
+def test_lost_records_cast_no_doubt_on_a_step_that_was_traced(tmp_path):
+    writer = runs.start(tmp_path / "run")
+    writer.step(runs.step(0, 8 * MIB))
+    writer.trace(runs.trace(0, 8), 0)
+    writer.close(End("finished", {}))
+    (tmp_path / "run/rank-0/incomplete").touch()
+    changes = logdir.Logdir({tmp_path: ""}).compare(("run", None, "train-0"), ("run", None, None))
+    (note,) = (text for text in changes["notes"] if "were lost" in text)
+    assert note.startswith("In the new run")
+
+
 def test_a_rank_that_is_on_show_tells_of_anothers_leak(tmp_path):
     for rank in (0, 1):
         writer = runs.start(tmp_path / "run", rank, 2)
