@@ -57,7 +57,7 @@ def diff_runs(base: Summary, new: Summary) -> dict[str, Any]:
     one_launch = base.ranks is new.ranks and base.ranks[0].start.resumed_at is None
     result = diff(peaks[0], peaks[1], base.peak, new.peak, same_code=one_launch)
     for name, own, size in (("base", base, peaks[0]), ("new", new, peaks[1])):
-        if own.status != "finished":
+        if _unfinished(own):
             result["notes"].append(f"The {name} run's status is {own.status.replace('_', ' ')}.")
         if (since := lower_since_resume(own.rank)) and size == run_peak(own.rank):
             result["notes"].append(
@@ -79,9 +79,14 @@ def diff_runs(base: Summary, new: Summary) -> dict[str, Any]:
                 f"The {name} run's breakdown is of step {own.peak.trace.step}, which peaks at "
                 f"{format_size(own.peak.bytes)}: its highest step was not traced."
             )
-    if base.status == new.status == "finished":
+    if not (_unfinished(base) or _unfinished(new)):
         result["notes"] += [*_unlike("base", base, new), *_unlike("new", new, base)]
     return result
+
+
+def _unfinished(own: Summary) -> bool:
+    """How a run ended says nothing of one step: the page marks one that stopped early."""
+    return own.status != "finished" and not own.one_step
 
 
 def _unlike(name: str, own: Summary, other: Summary) -> Iterator[str]:

@@ -116,9 +116,8 @@ class RunData:
         if key is None:
             return self._summary(rank)
         peak = self._peak(rank, key)
-        # How the run ended says nothing of this step: the page marks one that stopped early.
         return dataclasses.replace(
-            self._summary(rank), peak=peak, peak_bytes=peak.bytes, status="finished", one_step=True
+            self._summary(rank), peak=peak, peak_bytes=peak.bytes, one_step=True
         )
 
     def totals(self, rank: int, key: str) -> dict[str, Any]:
