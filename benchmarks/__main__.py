@@ -10,7 +10,7 @@ os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # so that contender
 
 import torch
 
-from benchmarks import accuracy, estimate, overhead, race, scale, workloads
+from benchmarks import accuracy, estimate, overhead, race, scale, sizes
 
 PARTS = {
     "untraced": overhead.untraced,
@@ -34,12 +34,12 @@ if __name__ == "__main__":
     after = f"after which a figure starts no more races, once it has {race.LEAST_RACES}"
     parser.add_argument("--seconds", type=float, default=race.most_seconds, help=after)
     only = "only this row, in the parts that have one for each workload; may be repeated"
-    parser.add_argument("--workload", action="append", choices=workloads.WORKLOADS, help=only)
+    parser.add_argument("--workload", action="append", choices=sizes.ON_CPU, help=only)
     args = parser.parse_args()
     if args.races < race.LEAST_RACES:
         parser.error(f"--races must be {race.LEAST_RACES} or more, for quartiles")
     race.most_races, race.most_seconds = args.races, args.seconds
-    workloads.chosen = set(args.workload or workloads.WORKLOADS)
+    sizes.chosen = set(args.workload or sizes.ON_CPU)
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(unknown)}")
     print(f"torch {torch.__version__}, Python {platform.python_version()}, {args.device}")

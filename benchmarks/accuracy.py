@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import workloads
+from benchmarks import sizes
 from benchmarks.peers import peers
 from benchmarks.race import in_child, row
 from benchmarks.workloads import Workload
@@ -57,11 +57,11 @@ def main(device: str) -> None:
         **peers(device),
     }
     row("workload", "true peak, bytes", *tools, header=True)
-    for name, build in workloads.on(device).items():
+    for _, label, build in sizes.on(device):
         (before, truth), cells = in_child(_truth, build, device), []
         for tool, measure in tools.items():
             peak = in_child(lambda own, make: own(_warm(make)), measure, build)
             # The tools that see only the step are given what was live before it.
             error = peak + before * (not tool.startswith(("minitrain", "MemTracker"))) - truth
             cells.append(f"{error:+,} ({error / truth:+.2%})" if error else "0")
-        row(name, f"{truth:,}", *cells)
+        row(label, f"{truth:,}", *cells)

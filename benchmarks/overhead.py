@@ -6,28 +6,28 @@ import math
 import statistics
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from benchmarks import workloads
+from benchmarks import sizes
 from benchmarks.peers import peers
-from benchmarks.race import Contender, interval, ratios, repeated, row, spread, steady
-from benchmarks.workloads import LARGE, MEDIUM, SHORTER, SMALL, Workload
+from benchmarks.race import (
+    Contender,
+    each_step,
+    interval,
+    plain,
+    ratios,
+    repeated,
+    row,
+    spread,
+    steady,
+)
+from benchmarks.sizes import LARGE, MEDIUM, SHORTER, SMALL
+from benchmarks.workloads import Workload
 from minitrain.engine import Engine
 from minitrain.profiler import MemProfiler
 from minitrain.trainer import Trainer
 from minitrain.trainer.hooks import MemTraceHook, TensorBoardHook
-
-
-def each_step(step: Callable[[Workload], object]) -> Contender:
-    def contender(workload: Workload, batches: Iterator[Any]) -> None:
-        for _ in batches:
-            step(workload)
-
-    return contender
-
-
-plain = each_step(Workload.step)
 
 
 def profiled(**options: Any) -> Contender:
@@ -54,20 +54,20 @@ def untraced(device: str) -> None:
     contenders |= {"after": profiled(trace=[0]), "again": plain}  # the first turns are not timed
     # Each race times a multiple of 10 steps, so that it has its share of TensorBoard's flushes.
     plan = {SHORTER: (80, 10, 5), SMALL: (80, 10, 5), MEDIUM: (50, 10, 1), LARGE: (20, 10, 1)}
-    for name, build in workloads.on(device).items():
+    for name, label, build in sizes.on(device):
         times = steady(contenders, build, *plan[name])
         base = times.pop("plain")
         ours, after, again = (ratios(own, base) for own in times.values())
         cells = spread(ours), interval(ours), spread(after), spread(again)
-        row(name, len(ours), _milliseconds(base), *cells)
+        row(label, len(ours), _milliseconds(base), *cells)
 
 
 def default_run(device: str) -> None:
     columns = "with the profiler", "95% interval", "start-up and traces", "the rest"
     row("workload", "runs", "plain run", *columns, header=True)
     contenders = {"plain": plain, "profiled": profiled()}
-    plan = {SHORTER: (11, 10), SMALL: (30, 10), MEDIUM: (3, 2)}
-    for name, build in workloads.on(device, *plan).items():
+    plan = {SHORTER: (11, 10), SMALL: (30, 10), MEDIUM: (5, 2)}
+    for name, label, build in sizes.on(device, *plan):
         races, steps = plan[name]
         results = repeated(contenders, build, races, 2000 // steps, steps)
         base, ours = ([steps * sum(times[own]) for times in results] for own in contenders)
@@ -76,19 +76,19 @@ def default_run(device: str) -> None:
         first = [steps * (sum(t["profiled"][:turns]) - sum(t["plain"][:turns])) for t in results]
         later = [sum(t["profiled"][turns:]) / sum(t["plain"][turns:]) for t in results]
         parts = _milliseconds(first), f"{statistics.median(later):.3f}"
-        row(name, len(results), f"{statistics.median(base):.1f} s", *cells, *parts)
+        row(label, len(results), f"{statistics.median(base):.1f} s", *cells, *parts)
 
 
 def traced(device: str) -> None:
     contenders = {"plain": plain, "minitrain": profiled(trace=range(100))}
     contenders |= {name: each_step(step) for name, step in peers(device).items()}
     row("ms added to a step of", *list(contenders)[1:], "minitrain / MemTracker", header=True)
-    for name, build in workloads.on(device).items():
+    for _, label, build in sizes.on(device):
         times = steady(contenders, build, 7, 2, 1)
         base = times.pop("plain")
         added = {n: [1000 * (a - b) for a, b in zip(times[n], base, strict=True)] for n in times}
         share = spread(ratios(added["minitrain"], added["MemTracker"]), 2)
-        row(f"{name}, {_milliseconds(base)}", *(spread(own, 0) for own in added.values()), share)
+        row(f"{label}, {_milliseconds(base)}", *(spread(own, 0) for own in added.values()), share)
 
 
 def _minitrain(workload: Workload, batches: Iterator[Any]) -> None:
@@ -132,8 +132,8 @@ def trainer(device: str) -> None:
     }
     _, first, *others = contenders
     row("workload", "races", "step by hand", first, "95% interval", *others, header=True)
-    for name, build in workloads.on(device, SHORTER, SMALL).items():
+    for _, label, build in sizes.on(device, SHORTER, SMALL):
         times = steady(contenders, build, 60, 10, 5)
         base = times.pop("by hand")
         ours, *rest = (ratios(own, base) for own in times.values())
-        row(name, len(base), _milliseconds(base), spread(ours), interval(ours), *map(spread, rest))
+        row(label, len(base), _milliseconds(base), spread(ours), interval(ours), *map(spread, rest))

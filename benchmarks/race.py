@@ -27,6 +27,17 @@ most_races, most_seconds = sys.maxsize, math.inf  # for each figure; set by --ra
 LEAST_RACES = 3  # for quartiles
 
 
+def each_step(step: Callable[[Workload], object]) -> Contender:
+    def contender(workload: Workload, batches: Iterator[Any]) -> None:
+        for _ in batches:
+            step(workload)
+
+    return contender
+
+
+plain = each_step(Workload.step)
+
+
 def in_child(function: Callable[..., Any], *args: Any) -> Any:
     ours, theirs = _FORK.Pipe()
     process = _FORK.Process(target=lambda: theirs.send(function(*args)))

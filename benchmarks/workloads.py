@@ -1,6 +1,5 @@
-"""Training steps of about 10, 80 and 350 ms, on one CPU thread or on an H100."""
+"""The models that are trained, each with one batch and its optimizer."""
 
-import functools
 from collections.abc import Callable
 
 import torch
@@ -19,11 +18,11 @@ class Workload:
         self.optimizer.zero_grad()
 
 
-Build = Callable[[str], Workload]
+Build = Callable[[str, int], Workload]  # from a device and a batch size
 
 
-def gpt2(layers: int, width: int, heads: int, batch: int, length: int) -> Build:
-    def build(device: str) -> Workload:
+def gpt2(layers: int, width: int, heads: int, length: int) -> Build:
+    def build(device: str, batch: int) -> Workload:
         torch.manual_seed(0)
         config = GPT2Config(
             vocab_size=512, n_positions=length, n_embd=width, n_layer=layers, n_head=heads
@@ -35,8 +34,8 @@ def gpt2(layers: int, width: int, heads: int, batch: int, length: int) -> Build:
     return build
 
 
-def resnet(width: int, batch: int, side: int) -> Build:
-    def build(device: str) -> Workload:
+def resnet(width: int, side: int) -> Build:
+    def build(device: str, batch: int) -> Workload:
         torch.manual_seed(0)
         widths = [width, 2 * width, 4 * width, 8 * width]
         config = ResNetConfig(
@@ -48,25 +47,3 @@ def resnet(width: int, batch: int, side: int) -> Build:
         return Workload(model, {"pixel_values": images, "labels": labels}, device)
 
     return build
-
-
-def by_device(cpu: Build, gpu: Build) -> Build:
-    """At the CPU's size, a GPU's step is little more than the launches of its kernels."""
-    return lambda device: (cpu if device == "cpu" else gpu)(device)
-
-
-SMALL, MEDIUM, LARGE = "small GPT-2", "ResNet", "large GPT-2"
-SHORTER = "small GPT-2, batch 1"  # costs are nearly fixed, so this shows what a shorter step pays
-WORKLOADS = {
-    SHORTER: gpt2(2, 64, 4, 1, 32),
-    SMALL: by_device(gpt2(2, 64, 4, 5, 32), gpt2(4, 64, 4, 5, 32)),
-    MEDIUM: by_device(resnet(32, 12, 64), resnet(192, 104, 224)),
-    LARGE: by_device(gpt2(4, 256, 4, 6, 128), gpt2(2, 4096, 32, 6, 1024)),
-}
-chosen = set(WORKLOADS)  # set by --workload
-
-
-def on(device: str, *names: str) -> dict[str, Callable[[], Workload]]:
-    """A builder for each chosen workload, out of `names` or out of all."""
-    names = names or tuple(WORKLOADS)
-    return {name: functools.partial(WORKLOADS[name], device) for name in names if name in chosen}
