@@ -31,8 +31,6 @@ class BackwardCalls:
         self._passes: set[int | None] = set()
 
     def enter(self, module: nn.Module) -> None:
-        if autograd.running_backward() is None:
-            self.close()
         self._forward.append(_Call(module, autograd.next_node_number()))
 
     def leave(self, output: Any) -> None:

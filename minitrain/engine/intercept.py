@@ -65,8 +65,12 @@ class _Interceptor:
             output = call(*args, **kwargs)
             return output
         finally:
-            while entered:
-                entered.pop().leave(module, output)
+            try:
+                while entered:
+                    entered.pop().leave(module, output)
+            finally:  # an ophook has raised, and the profiler must still see the call end
+                while entered:
+                    entered.pop().leave(module, output)
 
     never_compiled(__call__, callees=False)
 

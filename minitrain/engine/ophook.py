@@ -37,6 +37,16 @@ class BaseOpHook:
         return autograd.running_backward() is not None
 
 
+def _tell(hooks: tuple[BaseOpHook, ...], event: str, *args: Any) -> None:
+    """Every one, even if another raises: the program may catch that and go on."""
+    for index, hook in enumerate(hooks):
+        try:
+            getattr(hook, event)(*args)
+        except BaseException:
+            _tell(hooks[index + 1 :], event, *args)
+            raise
+
+
 class OpHookSet:
     """The ophooks of one model. While there are none, the model is left untouched."""
 
@@ -73,23 +83,27 @@ class OpHookSet:
 
     @never_compiled
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        for hook in self.hooks:
-            hook.pre_fwd_exec(module, *args)
+        if autograd.running_backward() is None:
+            self.close_backward()  # first, or those events would fall inside this call's pair
+        hooks = self.hooks
+        for index, hook in enumerate(hooks):
+            try:
+                hook.pre_fwd_exec(module, *args)
+            except BaseException:
+                _tell(hooks[:index], "post_fwd_exec", module, None)
+                raise
         self._backward.enter(module)
 
     @never_compiled
     def leave(self, module: nn.Module, output: Any) -> None:
         self._backward.leave(output if self._follows_backward else None)
-        for hook in self.hooks:
-            hook.post_fwd_exec(module, output)
+        _tell(self.hooks, "post_fwd_exec", module, output)
 
     def close_backward(self) -> None:
         self._backward.close()
 
     def _pre_backward(self, module: nn.Module) -> None:
-        for hook in self.hooks:
-            hook.pre_bwd_exec(module)
+        _tell(self.hooks, "pre_bwd_exec", module)
 
     def _post_backward(self, module: nn.Module) -> None:
-        for hook in self.hooks:
-            hook.post_bwd_exec(module)
+        _tell(self.hooks, "post_bwd_exec", module)

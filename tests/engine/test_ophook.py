@@ -11,8 +11,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from minitrain.engine import BaseOpHook, Engine
+from minitrain.profiler import MemProfiler
 from tests import models
-from tests.helpers import loop, mlp, same_weights
+from tests.helpers import loop, mlp, report, same_weights
 
 
 class Log(BaseOpHook):
@@ -291,3 +292,38 @@ def test_a_module_that_writes_to_a_slice_of_its_output_has_a_backward_pair():
     log = logged(model := nn.Sequential(nn.Linear(4, 4), Masks(4, 4)))
     model(torch.ones(2, 3, 4)).sum().backward()
     assert log.calls("bwd") == dict.fromkeys(model.modules(), 1)
+
+
+class RaisesOnce(BaseOpHook):
+    def __init__(self, event, module):
+        def fail(called, *args):
+            if called is module:
+                delattr(self, event)
+                raise KeyError(event)
+
+        setattr(self, event, fail)
+
+
+@pytest.mark.parametrize("first", [True, False])
+@pytest.mark.parametrize("event", ["pre_fwd", "post_fwd", "pre_bwd", "post_bwd"])
+def test_an_ophook_that_raises_leaves_the_others_balanced(event, first):
+    model, log = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), Log()
+    hooks = [RaisesOnce(f"{event}_exec", model[1]), log]
+    engine_of(model, *(hooks if first else hooks[::-1]))
+    with pytest.raises(KeyError, match=event):
+        model(torch.ones(4)).sum().backward()
+    model(torch.ones(4)).sum().backward()
+    assert log.calls("fwd")[model] == 2
+
+
+def test_the_profiler_still_sees_forward_after_a_later_ophook_has_raised():
+    model = nn.Linear(4, 4)
+    engine = engine_of(model)
+    with MemProfiler(engine, trace=[]) as profiler:
+        engine.add_hook(RaisesOnce("post_fwd_exec", model))
+        with pytest.raises(KeyError):
+            model(torch.ones(4))
+        profiler.step()
+        model(torch.ones(4)).sum().backward()
+        profiler.step()
+    assert list(report(profiler)["steps"][1]["phases"])[:3] == ["data", "forward", "backward"]
