@@ -87,7 +87,7 @@ def _read_rank(number: int, path: Path) -> Rank | None:
     with _tolerating_damage([], ""):
         last_seen = Heartbeat(**json.loads(_read(path / folder.HEARTBEAT, run)))
     status = log.end.status if log.end else "running" if _alive(log.start, path) else "cut_off"
-    notes = [*dict.fromkeys(log.notes), *log.changed_limit(), *damage]
+    notes = [*dict.fromkeys(text for _, text in log.notes), *log.changed_limit(), *damage]
     ends = [phases for _, phases in log.earlier_ends]
     return Rank(
         number, log.start, status, log.steps, traces, log.end, last_seen, notes, bool(damage), ends
@@ -105,7 +105,7 @@ class _Log:
         self.limits: dict[int, int | None] = {}  # each from so many steps on
         self.steps: list[Step] = []
         self.traces: dict[str, int] = {}
-        self.notes: list[str] = []
+        self.notes: list[tuple[int, str]] = []  # each after so many steps
         self.damaged = 0
         self.incomplete = False
 
@@ -127,6 +127,9 @@ class _Log:
                 step = last.position + (last.mode == "train")
                 yield f"The memory limit changed from {was} to {became} at step {step}."
 
+    def _note(self, text: str) -> None:
+        self.notes.append((len(self.steps), text))
+
     def _read_other(self, line: bytes) -> None:
         try:
             self._apply(json.loads(line))
@@ -146,13 +149,13 @@ class _Log:
             failure, self.end = self.end and self.end.failure, None
             if failure and failure.out_of_memory and self.start.resumed_at is None:
                 where = f"{failure.phase} of {failure.mode} step {failure.step}"
-                self.notes.append(f"Memory ran out in {where}, and the program went on.")
+                self._note(f"Memory ran out in {where}, and the program went on.")
             if (cut := self.start.resumed_at) is not None:
                 self.steps = [s for s in self.steps if s.position < cut]
                 self.traces = {name: at for name, at in self.traces.items() if at < cut}
                 self.earlier_ends = [e for e in self.earlier_ends if e[0] < len(self.steps)]
-                if not cut:  # nothing is left for them to speak of
-                    self.notes.clear()
+                # From step 0, nothing is left for any to speak of.
+                self.notes = [note for note in self.notes if cut and note[0] <= len(self.steps)]
             else:  # the same process, as for an evaluation after its `fit`
                 self.start = dataclasses.replace(self.start, resumed_at=resumed_at)
             self.limits = {n: limit for n, limit in self.limits.items() if n < len(self.steps)}
@@ -162,7 +165,7 @@ class _Log:
         elif "trace" in record:
             self.traces[record["trace"]] = record["after_steps"]
         elif "note" in record:
-            self.notes.append(record["note"])
+            self._note(record["note"])
         else:
             end = record["end"]
             if failure := end["failure"]:

@@ -80,6 +80,17 @@ def test_a_limit_that_changed_on_resuming_is_noted(log):
     assert resume(2, None) == []  # the steps under that limit are void
 
 
+def test_resuming_voids_the_notes_on_later_steps():
+    folder = claim("run")
+    writer = RunWriter(folder, Start("cpu", 1, "another host", 0, 0.0))
+    for step in range(4):
+        writer.note(f"in step {step}")
+        writer.step(Step(step, "train", {}))
+    RunWriter(folder, Start("cpu", 1, "another host", 0, 0.0, resumed_at=2))
+    # The third could as well be about the end of step 1.
+    assert report("run")["notes"] == ["in step 0", "in step 1", "in step 2"]
+
+
 def test_the_ranks_of_a_job_meet_in_one_new_folder():
     claim("run")
     jobs = [{claim("run", rank, 3).path.name for rank in (2, 0, 1)} for _ in range(2)]
