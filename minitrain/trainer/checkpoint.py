@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy
+import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from minitrain.engine import parallel
@@ -59,9 +60,15 @@ def check_hooks(trainer: Trainer) -> None:
             warnings.warn(f"{text} {RULE}", stacklevel=1)
 
 
-def _numbers(metrics: dict[str, Any]) -> dict[str, float]:
-    values = {n: own.item() if isinstance(own, numpy.number) else own for n, own in metrics.items()}
-    return {name: value for name, value in values.items() if type(value) in (int, float)}
+def _number(value: Any) -> float | torch.Tensor | None:
+    if type(value) is torch.Tensor and value.numel() == 1:
+        return value.detach().to("cpu", copy=True)  # a view would be saved with all its storage
+    value = value.item() if isinstance(value, numpy.number) else value
+    return value if type(value) in (int, float) else None
+
+
+def _numbers(metrics: dict[str, Any]) -> dict[str, float | torch.Tensor]:
+    return {name: own for name, value in metrics.items() if (own := _number(value)) is not None}
 
 
 def save(trainer: Trainer, run: Path, keep: int) -> None:

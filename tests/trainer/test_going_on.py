@@ -200,6 +200,20 @@ def test_an_ophook_that_a_hook_adds_and_numpy_metrics_are_restored():
     assert trainer.engine.ophooks[0].steps == 10 and hook.first == {"a": 2}
 
 
+def test_a_metric_that_is_a_tensor_outlasts_a_resume_without_its_graph_or_storage():
+    class Best(BaseHook):
+        def before_train(self, trainer):
+            self.found = dict(trainer.states["metrics"]["test"])
+            scores = torch.arange(1000.0, requires_grad=True) * 2
+            trainer.states["metrics"]["test"] |= {"best": scores[3], "all": scores}
+
+    trainer_of(Best(), CheckpointHook()).fit(BATCHES, max_steps=2)
+    trainer_of(hook := Best()).fit(BATCHES, max_steps=3, resume="run")
+    assert list(hook.found) == ["best"]
+    best = hook.found["best"]
+    assert best.item() == 6 and not best.requires_grad and best.untyped_storage().nbytes() == 4
+
+
 @pytest.mark.parametrize("first", [torch.bfloat16, torch.float32])
 def test_fp32_state_of_a_bf16_weight_stays_fp32_unless_the_weights_were_too(first):
     def state_after(dtype, **options):
