@@ -55,6 +55,12 @@ def test_thinning_keeps_a_one_step_spike(seed):
     assert spike in thin(values, 100) and len(thin(values, 100)) <= 202
 
 
+def test_thinning_keeps_a_spike_one_step_wide_and_a_jump_steep():
+    values = [10 * MIB] * 6_050 + [20 * MIB] * 3_950
+    values[3_333] = 50 * MIB
+    assert {3_332, 3_333, 3_334, 6_049, 6_050} <= set(thin(values, 100))
+
+
 def test_repeated_blocks_fold():
     names = ["h.3.mlp", "transformer.h.11", "0.attn", "2", "h.1.mlp.0", "layer1.conv2"]
     folded = ["h.*.mlp", "transformer.h.*", "*.attn", "2", "h.*.mlp.0", "layer1.conv2"]

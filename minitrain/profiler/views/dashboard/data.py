@@ -186,7 +186,16 @@ def thin(values: Sequence[int], buckets: int) -> list[int]:
     for start in range(0, len(values), width or 1):
         bucket = values[start : start + width]
         kept |= {start + bucket.index(min(bucket)), start + bucket.index(max(bucket))}
-    return sorted(kept)
+    # Or a line would slope to the next point that is kept, and draw one step's spike as a ramp.
+    before = {i - 1 for i in kept if _stands_out(values[i], values[max(0, i - width) : i])}
+    after = {i + 1 for i in kept if _stands_out(values[i], values[i + 1 : i + 1 + width])}
+    return sorted(kept | before | after)
+
+
+def _stands_out(value: int, others: Sequence[int]) -> bool:
+    low, high = min(others, default=value), max(others, default=value)
+    gap = max(low - value, value - high)
+    return gap > high - low and notable(gap, value)
 
 
 def _columns(blocks: list[Block]) -> dict[str, Any]:
