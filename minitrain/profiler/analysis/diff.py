@@ -1,5 +1,6 @@
 """What changed between two runs, or two traced steps."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -56,6 +57,7 @@ def diff_runs(base: Summary, new: Summary) -> dict[str, Any]:
     peaks = [own.peak_bytes or (own.peak.bytes if own.peak else None) for own in (base, new)]
     one_launch = base.ranks is new.ranks and base.ranks[0].start.resumed_at is None
     result = diff(peaks[0], peaks[1], base.peak, new.peak, same_code=one_launch)
+    result["new_findings"] = _new_findings(base, new)
     for name, own, size in (("base", base, peaks[0]), ("new", new, peaks[1])):
         if _unfinished(own):
             result["notes"].append(f"The {name} run's status is {own.status.replace('_', ' ')}.")
@@ -82,6 +84,14 @@ def diff_runs(base: Summary, new: Summary) -> dict[str, Any]:
     if not (_unfinished(base) or _unfinished(new)):
         result["notes"] += [*_unlike("base", base, new), *_unlike("new", new, base)]
     return result
+
+
+def _new_findings(base: Summary, new: Summary) -> list[dict[str, Any]]:
+    """By kind. They name what the lists cannot: what untraced steps leaked has no line there."""
+    if base.one_step or new.one_step:
+        return []
+    known = {finding.kind for finding in base.findings}
+    return [dataclasses.asdict(own) for own in new.findings if own.kind not in known]
 
 
 def _unfinished(own: Summary) -> bool:

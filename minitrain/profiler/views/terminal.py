@@ -79,6 +79,9 @@ def print_diff(changes: dict[str, Any], base: str, new: str) -> None:
     if before and after:
         verdict += f": {_change(after - before)} ({after / before - 1:+.1%})"
     out.line(verdict, "bold")
+    for finding in changes["new_findings"]:
+        out.line()
+        out.line(f"Only in the new run: {finding['message']}", "yellow")
     for group in ("categories", "modules", "sources"):
         rows = [
             (row["name"], format_size(row["base"]), format_size(row["new"]), _change(row["change"]))

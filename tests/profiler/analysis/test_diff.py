@@ -223,3 +223,30 @@ def test_a_module_that_came_or_went_changes_by_all_its_bytes(capsys):
         "(no module)": (MIB, MIB),
     }
     assert "New: Cut short." in changes["notes"]
+
+
+def test_a_diff_gives_the_findings_that_only_the_new_run_has(capsys):
+    def train(name, keep):
+        model = torch.nn.Linear(8, 1024)
+
+        def step(model):
+            keep((output := model(torch.ones(256, 8))).detach())
+            return output.sum()
+
+        loop(model, torch.optim.SGD(model.parameters()), step, 30, log_dir=name)
+
+    train("clean", len)
+    train("leaks", (kept := []).append)
+    kept.clear()
+
+    def new_findings(*names):
+        capsys.readouterr()
+        main(["diff", *names, "--json"])
+        return [
+            (f["kind"], f["bytes"]) for f in json.loads(capsys.readouterr().out)["new_findings"]
+        ]
+
+    assert new_findings("clean", "leaks") == [("leak", 256 * 1024 * 4)]
+    assert new_findings("leaks", "clean") == new_findings("leaks", "leaks") == []
+    main(["diff", "clean", "leaks"])
+    assert "Only in the new run: Leak: 1.0 MiB" in capsys.readouterr().out

@@ -361,6 +361,12 @@ class TestOddRuns:
         expect(served.panel).to_contain_text("New: the step stopped early")
         expect(served.panel).not_to_contain_text("Base: the step stopped early")
 
+    def test_comparing_runs_gives_a_finding_that_only_the_new_one_has(self, served):
+        served.open("Compare", new_run="long", base_run="roomy")
+        expect(served.panel).to_contain_text("Only in the new run: Spike")
+        served.pick(new_run="roomy", base_run="long")
+        expect(served.panel).not_to_contain_text("Spike")
+
     def test_a_row_of_several_modules_is_found_as_the_terminal_prints_it(self, served):
         served.open("Tensors", run="numbered")
         for pasted, sizes in (("net.{1,3} (2)", [3, 1]), ("net.{1,...}", [1])):

@@ -69,7 +69,8 @@ export function compareView(page, settings) {
     const changes = await Promise.all(sides.map((own) => own.settle()))
       .then(async ([base, next]) => {
         const found = await source.compare(base, next);
-        return { ...found, notes: [base.warning, next.warning, ...found.notes] };
+        const fresh = (found.new_findings ?? []).map((f) => `Only in the new run: ${f.message}`);
+        return { ...found, notes: [...fresh, base.warning, next.warning, ...found.notes] };
       })
       .catch((error) => ({ error }));
     if (request !== requests) return;
