@@ -42,10 +42,14 @@ class TraceStarter:
 
     def at_step(self, mode: str | None) -> None:
         self._told = mode is not None
-        # In the middle of a plain loop's evaluation, the next step's calls have to tell.
-        between_evaluations = self.test_steps in (0, self._previous_test_steps)
-        if mode or (between_evaluations and not self._skips_rollout()):
-            self.if_planned(mode or "train")
+        if mode:
+            self.if_planned(mode)
+        elif self.test_steps not in (0, self._previous_test_steps):
+            # The evaluation most likely goes on, and what it gathers may be made before the
+            # model's call. A train step's trace waits for its calls to tell.
+            self.if_planned("test")
+        elif not self._skips_rollout():
+            self.if_planned("train")
 
     def at_call(self, training: bool) -> None:
         """A plain loop's step that begins in eval mode may yet turn out to train."""

@@ -111,6 +111,28 @@ def test_an_evaluation_that_gathers_its_outputs_is_a_buildup(use):
     assert "By test step 29" in finding["message"] and "the list gathered" in finding["message"]
 
 
+def validate(model, profiler, gathered, keeps_labels):
+    losses = []
+    for _ in range(30):
+        batch, labels = torch.ones(512, 64), torch.zeros(512, 64)
+        output = model(batch / 255)  # a temporary of the output's size
+        losses.append((output - labels).sum())
+        gathered.append(labels if keeps_labels else output)
+        del output, labels
+        profiler.step()
+
+
+@pytest.mark.parametrize("line", ["torch.zeros", "model(batch"])
+def test_an_evaluations_trace_has_what_is_made_before_the_models_call(line):
+    gc.collect()
+    model, gathered = mlp().eval(), []
+    with MemProfiler(model) as profiler, torch.no_grad():
+        validate(model, profiler, gathered, keeps_labels=line == "torch.zeros")
+    (finding,) = report(profiler)["findings"]
+    assert finding["bytes"] == 512 * ROW + 4 and "the list gathered" in finding["message"]
+    assert finding["source"].endswith(line_of(validate, line))
+
+
 @pytest.mark.parametrize(("rows", "found"), [(1, []), (512, ["leak"])])
 def test_an_interrupted_evaluation_leaks_only_if_it_has_gathered_much(rows, found):
     gc.collect()
