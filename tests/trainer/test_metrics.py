@@ -51,6 +51,18 @@ def test_a_label_that_is_no_class_is_not_scored(void):
     assert echo(Dice()).evaluate(data, [AccuracyHook()])["accuracy"] == 2 / 3
 
 
+@pytest.mark.parametrize(("shape", "dim"), [((4,), 1), ((1, 2, 2), 1), ((2, 2), 2)])
+def test_labels_may_keep_the_dimension_of_classes(shape, dim):
+    guesses, labels = torch.tensor([0, 1, 1, 0]).view(shape), torch.tensor([0, 1, 1, 1]).view(shape)
+    data = [(torch.eye(2)[guesses].movedim(-1, dim), labels.unsqueeze(dim))]
+    assert echo().evaluate(data, [AccuracyHook()])["accuracy"] == 3 / 4
+
+
+def test_labels_that_fit_no_accuracy_are_refused_with_their_shape():
+    with pytest.raises(ValueError, match=r"scores of \[4, 3\] for labels of \[4, 1\]"):
+        echo().evaluate([(torch.ones(4, 3), torch.rand(4, 1))], [AccuracyHook()])
+
+
 def test_the_class_that_a_segmentation_model_ignores_is_not_scored():
     sizes = {"hidden_sizes": [8, 8, 10, 16], "depths": [1] * 4, "semantic_loss_ignore_index": 0}
     config = transformers.SegformerConfig(num_labels=3, **sizes)

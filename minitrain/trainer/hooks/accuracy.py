@@ -21,6 +21,19 @@ if TYPE_CHECKING:
 _NEEDS = "a score for each class, and class numbers as labels"
 
 
+def _shapes(scores: Tensor, label: Tensor) -> str:
+    return f"scores of {[*scores.shape]} for labels of {[*label.shape]}"
+
+
+def _dim_kept_in(label: Tensor, scores: Tensor) -> int | None:
+    """The dimension of classes, if the labels have it too: a column, or a mask's one channel."""
+    if label.dim() != scores.dim() or label.is_floating_point():
+        return None
+    differ = [dim for dim in range(1, label.dim()) if label.shape[dim] != scores.shape[dim]]
+    fits = differ in ([1], [label.dim() - 1]) and label.shape[differ[0]] == 1
+    return differ[0] if fits else None
+
+
 @HOOKS.register_module
 class AccuracyHook(BaseHook):
     """`accuracy`: the share of the epoch's labels, on all ranks, whose class scored highest.
@@ -67,20 +80,19 @@ class AccuracyHook(BaseHook):
         scores = output.get("logits") if isinstance(output, dict) else output
         scores = getattr(scores, "logits", scores)
         mode, criterion = trainer.states["mode"], trainer.engine.criterion
-        if not (isinstance(scores, Tensor) and isinstance(label, Tensor)) or (
-            scores.dim() != label.dim() + 1 and scores.shape != label.shape
-        ):
+        if not (isinstance(scores, Tensor) and isinstance(label, Tensor)):
             raise UsageError(f"AccuracyHook needs {_NEEDS}.")
+        if (kept := _dim_kept_in(label, scores)) is not None:
+            label, self._seen_dim = label.squeeze(kept), kept
+        if scores.dim() != label.dim() + 1 and scores.shape != label.shape:
+            raise UsageError(f"AccuracyHook needs {_NEEDS}, and got {_shapes(scores, label)}.")
         soft = scores.shape == label.shape  # as from mixup, which evaluations go without
         # Of a single score, there is no telling whether it is a logit or a probability.
         if soft or scores.shape[dim := self._dim_of_classes(scores, label, criterion)] == 1:
             return warnings.warn(f"No {mode} accuracy: it needs {_NEEDS}.", stacklevel=1)
         guess, shift = scores.argmax(dim), self._shifted_labels
         if guess.shape != label.shape:  # as when a model scores a smaller image
-            text = (
-                f"No {mode} accuracy: scores of {[*scores.shape]} for labels of {[*label.shape]}."
-            )
-            return warnings.warn(text, stacklevel=1)
+            return warnings.warn(f"No {mode} accuracy: {_shapes(scores, label)}.", stacklevel=1)
         model = unwrap(trainer.engine.model)
         if shift is None and criterion is None:
             # A user's wrapper may pass on a causal model's own output.
