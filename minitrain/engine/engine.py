@@ -271,9 +271,12 @@ class Engine:
 
     def _update(self) -> None:
         self.skipped_update, scaled = False, self.scaler.is_enabled()
-        if (scaled or self.gradient_clipping) and self._ran_backward and not self._checked:
+        if self._ran_backward and not self._checked:
             self._checked = True
-            update_checks.warn_unless_optimized(self.model, weights_of(self.optimizer), scaled)
+            if scaled or self.gradient_clipping:
+                update_checks.warn_unless_optimized(self.model, weights_of(self.optimizer), scaled)
+            elif type(self.schedule) is NonPipelineSchedule:
+                update_checks.warn_of_another_model(self.model, self.optimizer)
         if scaled and any(p.grad is not None for p in weights_of(self.optimizer)):
             self.scaler.unscale_(self.optimizer)
             self.skipped_update = update_checks.overflowed(self.scaler)

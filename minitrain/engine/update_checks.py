@@ -5,6 +5,8 @@ import warnings
 from torch import Tensor, nn
 from torch.amp import GradScaler
 
+from minitrain.engine.optimizers import weights_of
+
 _LEAST_SCALE = 2.0**-100  # on the way to 0 its inverse overflows, and unscaling would give NaN
 
 
@@ -31,6 +33,17 @@ def warn_unless_optimized(model: nn.Module, optimized: list[Tensor], scaled: boo
         _warn(f"{start} does not have {name}. Give it that weight, or freeze it.")
     elif all(weight.grad is None for weight in own):
         _warn(f"{start} has none after backward. Update the weights in optimizer_step.")
+
+
+def warn_of_another_model(model: nn.Module, optimizer: object) -> None:
+    """After a backward. A wrapper may copy the gradients to weights of its own in its step."""
+    own = weights_of(optimizer) if type(optimizer).__module__.startswith("torch.") else []
+    idle = own and all(weight.grad is None for weight in own)
+    if idle and set(own).isdisjoint(model.parameters()):
+        _warn(
+            "The optimizer has none of the model's weights, and no gradients, so nothing trains. "
+            "If you made the model again, make the optimizer again too."
+        )
 
 
 def warn_of_late_backward(still_scaled: bool, clips: bool) -> None:

@@ -270,6 +270,14 @@ def test_gradients_that_the_engine_does_not_reach_get_a_warning(options, treated
     assert warning.startswith(f"{start}has none after backward")
 
 
+def test_an_optimizer_of_an_earlier_model_gets_one_warning():
+    (warning,) = warnings_of_a_step(mlp(4), sgd(mlp(4)))
+    assert warning.startswith("The optimizer has none of the model's weights")
+    model, prompt = mlp(4), nn.Linear(4, 4)  # it is trained through the model, from outside it
+    model.register_forward_pre_hook(lambda _, inputs: prompt(*inputs))
+    assert not warnings_of_a_step(model, sgd(prompt))
+
+
 def test_a_second_backward_that_clipping_misses_gets_a_warning():
     class Again(NonPipelineSchedule):
         def optimizer_step(self, engine):
