@@ -36,13 +36,16 @@ def warn_unless_optimized(model: nn.Module, optimized: list[Tensor], scaled: boo
 
 
 def warn_of_another_model(model: nn.Module, optimizer: object) -> None:
-    """After a backward. A wrapper may copy the gradients to weights of its own in its step."""
-    own = weights_of(optimizer) if type(optimizer).__module__.startswith("torch.") else []
-    idle = own and all(weight.grad is None for weight in own)
-    if idle and set(own).isdisjoint(model.parameters()):
+    """After a backward. A wrapper or a step hook may yet copy its gradients to master weights."""
+    hooked = getattr(optimizer, "_optimizer_step_pre_hooks", None)
+    if hooked or not type(optimizer).__module__.startswith("torch."):
+        return
+    idle = all(weight.grad is None for weight in weights_of(optimizer))
+    waiting = any(weight.grad is not None for weight in model.parameters())  # or backward stepped
+    if idle and waiting and set(weights_of(optimizer)).isdisjoint(model.parameters()):
         _warn(
-            "The optimizer has none of the model's weights, and no gradients, so nothing trains. "
-            "If you made the model again, make the optimizer again too."
+            "The optimizer has none of the model's weights, and no gradients, so it trains "
+            "nothing. If you made the model again, make the optimizer again too."
         )
 
 

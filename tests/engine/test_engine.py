@@ -278,6 +278,15 @@ def test_an_optimizer_of_an_earlier_model_gets_one_warning():
     assert not warnings_of_a_step(model, sgd(prompt))
 
 
+def test_a_model_that_hooks_train_gets_no_warning_of_its_optimizer():
+    model, of_masters = mlp(4), sgd(mlp(4))
+    of_masters.register_step_pre_hook(lambda *_: None)  # it would copy the gradients
+    assert not warnings_of_a_step(model, of_masters)
+    for weight in model.parameters():  # as after a step inside backward
+        weight.register_post_accumulate_grad_hook(lambda own: setattr(own, "grad", None))
+    assert not warnings_of_a_step(model, sgd(mlp(4)))
+
+
 def test_a_second_backward_that_clipping_misses_gets_a_warning():
     class Again(NonPipelineSchedule):
         def optimizer_step(self, engine):
