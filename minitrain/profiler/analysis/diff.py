@@ -86,10 +86,10 @@ def diff_runs(base: Summary, new: Summary) -> dict[str, Any]:
     return result
 
 
-def _new_findings(base: Summary, new: Summary) -> list[dict[str, Any]]:
+def _new_findings(base: Summary, new: Summary) -> list[dict[str, Any]] | None:
     """By kind. They name what the lists cannot: what untraced steps leaked has no line there."""
-    if base.one_step or new.one_step:
-        return []
+    if base.one_step or new.one_step or base.peak is None or base.peak_bytes is None:
+        return None  # without a trace or counters, the base run may have had them unseen
     known = {finding.kind for finding in base.findings}
     return [dataclasses.asdict(own) for own in new.findings if own.kind not in known]
 

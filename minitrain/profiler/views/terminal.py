@@ -79,7 +79,7 @@ def print_diff(changes: dict[str, Any], base: str, new: str) -> None:
     if before and after:
         verdict += f": {_change(after - before)} ({after / before - 1:+.1%})"
     out.line(verdict, "bold")
-    for finding in changes["new_findings"]:
+    for finding in changes["new_findings"] or ():
         out.line()
         out.line(f"Only in the new run: {finding['message']}", "yellow")
     for group in ("categories", "modules", "sources"):

@@ -226,14 +226,14 @@ def test_a_module_that_came_or_went_changes_by_all_its_bytes(capsys):
 
 
 def test_a_diff_gives_the_findings_that_only_the_new_run_has(capsys):
-    def train(name, keep):
+    def train(name, keep, **options):
         model = torch.nn.Linear(8, 1024)
 
         def step(model):
             keep((output := model(torch.ones(256, 8))).detach())
             return output.sum()
 
-        loop(model, torch.optim.SGD(model.parameters()), step, 30, log_dir=name)
+        loop(model, torch.optim.SGD(model.parameters()), step, 30, log_dir=name, **options)
 
     train("clean", len)
     train("leaks", (kept := []).append)
@@ -250,3 +250,6 @@ def test_a_diff_gives_the_findings_that_only_the_new_run_has(capsys):
     assert new_findings("leaks", "clean") == new_findings("leaks", "leaks") == []
     main(["diff", "clean", "leaks"])
     assert "Only in the new run: Leak: 1.0 MiB" in capsys.readouterr().out
+    train("untraced", len, trace=[])
+    main(["diff", "untraced", "leaks", "--json"])
+    assert json.loads(capsys.readouterr().out)["new_findings"] is None
