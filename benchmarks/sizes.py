@@ -9,7 +9,7 @@ from benchmarks.race import plain, race
 from benchmarks.workloads import Build, Workload, gpt2, resnet
 
 SMALL, MEDIUM, LARGE = "small GPT-2", "ResNet", "large GPT-2"
-SHORTER = "shorter step"  # costs are nearly fixed, so this shows what a quicker one pays
+SHORTER = "small GPT-2, batch 1"  # costs are nearly fixed, so this shows what a shorter step pays
 # The longest that a plain step may take, in seconds.
 ON_CPU = {
     SHORTER: (gpt2(2, 64, 4, 32), 0.0),
@@ -46,5 +46,5 @@ def on(device: str, *names: str) -> Iterator[tuple[str, str, Callable[[], Worklo
             batch = _largest_batch(build, seconds)
         else:
             build, batch = ON_GPU[name]
-        label = f"{SMALL if name == SHORTER else name}, batch {batch}"
+        label = name if name == SHORTER else f"{name}, batch {batch}"
         yield name, label, functools.partial(build, device, batch)
