@@ -281,7 +281,8 @@ class Recording:
         graph = self.phases.wasted_graph(seen, error is not None)
         live = reading and reading.live_bytes
         no_graph = failure is not None and phase == "forward" and seen.has_no_graph()
-        end = End(status, seen.phases, live, failure, now, graph, unused, no_graph, process)
+        batch = seen.batches.get(failure.mode) if failure else None
+        end = End(status, seen.phases, live, failure, now, graph, unused, no_graph, process, batch)
         self._writer.close(end)
         return failure
 

@@ -6,8 +6,9 @@ import statistics
 from collections import Counter
 from collections.abc import Iterator
 
-from minitrain.profiler.analysis.finding import OWN_PHASES, Finding, at, notable
+from minitrain.profiler.analysis.finding import OWN_PHASES, Finding, at, notable, step_name
 from minitrain.profiler.analysis.peak import Peak, phase_at
+from minitrain.profiler.analysis.stretches import steps_since_resume
 from minitrain.profiler.run.records import Block, Rank, Step, bytes_by, peak_phase
 from minitrain.sizes import format_size
 
@@ -18,6 +19,8 @@ _LONGER = 1.15  # a batch that is less far above the usual cannot make a spike, 
 
 
 def find_spike(rank: Rank, peaks: list[Peak]) -> list[Finding]:
+    if fatal := _fatal_batch(rank):
+        return [fatal]
     train = [step for step in rank.steps if step.mode == "train" and step.peak_bytes]
     found = list(_spike_among([step for step in train if not step.warmup], rank, peaks))
     if found and rank.start.resumed_at:  # with other settings, perhaps
@@ -27,6 +30,31 @@ def find_spike(rank: Rank, peaks: list[Peak]) -> list[Finding]:
             steady[-2:] = [[*itertools.chain(*steady[-2:])]]
         found = [finding for steps in steady for finding in _spike_among(steps, rank, peaks)]
     return sorted(found, key=lambda finding: finding.bytes or 0)[-1:]
+
+
+def _fatal_batch(rank: Rank) -> Finding | None:
+    """A step that ran out of memory has no peak to compare, but its batch may stand out."""
+    failure, batch = rank.failure, rank.end and rank.end.batch
+    if not (batch and failure and failure.out_of_memory) or failure.phase in ("optimizer", "other"):
+        return None
+    failed = Step(failure.step, failure.mode, {}, batch_bytes=batch[0], batch_shape=batch[1])
+    steps = [s for s in steps_since_resume(rank) if s.mode == failure.mode and s.batch_shape]
+    if len(steps) < _LEAST_STEPS or any(_times(failed, step) <= 1 for step in steps):
+        return None
+    typical = sorted(steps, key=lambda step: step.batch_bytes or 0)[len(steps) // 2]
+    if _times(failed, typical) < _SPIKE or not (cap := _cap(failed, typical, failure.phase)):
+        return None
+    name = step_name(failure.step, failure.mode)
+    return Finding(
+        "spike", None, None, f"Spike: {name} did not fit. {_shapes(failed, typical)}{cap}"
+    )
+
+
+def _times(step: Step, other: Step) -> float:
+    """How many times larger its batch is, in bytes or along any one dimension."""
+    sides = zip(step.batch_shape or [], other.batch_shape or [], strict=False)
+    pairs = [(step.batch_bytes or 0, other.batch_bytes or 0), *sides]
+    return max(size / max(1, usual) for size, usual in pairs)
 
 
 def _spike_among(steps: list[Step], rank: Rank, peaks: list[Peak]) -> Iterator[Finding]:
@@ -89,11 +117,11 @@ def _line_behind(spike: Peak, usual: Peak | None) -> tuple[str | None, int]:
 def _cap(worst: Step, typical: Step, phase: str | None) -> str | None:
     """What to do about the batch, if that is the cause."""
     shape, usual = worst.batch_shape or [], typical.batch_shape or []
-    longer = any(size > _LONGER * other for size, other in zip(shape, usual, strict=False))
+    longer = [size > _LONGER * other for size, other in zip(shape, usual, strict=False)]
     larger = (worst.batch_bytes or 0) / (typical.batch_bytes or 1)
-    if not longer or (phase not in OWN_PHASES and larger < _SPIKE):  # a region may hold it all
+    if not any(longer) or (phase not in OWN_PHASES and larger < _SPIKE):  # a region may hold it all
         return None
-    if shape[1:] == usual[1:]:
+    if not any(longer[1:]):
         return "Cap its size."
     return "Cap the length, or batch by tokens." if larger > _LONGER else "Cap the length."
 

@@ -8,7 +8,7 @@ from minitrain.profiler.run.records import Phases
 class OpenStep:
     def __init__(self, index: int = 0) -> None:
         self.phases: Phases = {}
-        self.batches: dict[str, tuple[int, list[int] | None]] = {}  # the largest, by mode
+        self.batches: dict[str, tuple[int, list[int]]] = {}  # the largest, by mode
         self.collected_bytes = 0
         self.trained = self.evaluated = False
         self.began_in_eval = False  # the whole model, and not only a frozen part

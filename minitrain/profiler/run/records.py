@@ -168,10 +168,11 @@ class End:
     unused_gradients: tuple[str | None, int] | None = None
     no_graph: bool | None = None  # it failed in a forward, with nothing kept for a backward
     process_bytes: int | None = None  # the most since the last finished step
+    batch: tuple[int, list[int]] | None = None  # bytes and shape, in a step that failed
 
 
 # A released reader refuses a new key inside "end".
-BESIDE_END = ("eval_graph", "unused_gradients", "no_graph", "process_bytes")
+BESIDE_END = ("eval_graph", "unused_gradients", "no_graph", "process_bytes", "batch")
 
 
 @dataclass(frozen=True, slots=True)

@@ -497,6 +497,7 @@ def test_one_long_batch_is_a_spike_and_gets_traced(device):
     [
         ([8, 512], "forward", "[8, 512], against [32, 32]. Cap the length, or batch by tokens."),
         ([256, 32], "forward", "[256, 32], against [32, 32]. Cap its size."),
+        ([256, 24], "forward", "[256, 24], against [32, 32]. Cap its size."),
         ([2, 512], "forward", "[2, 512], against [32, 32]. Cap the length."),
         ([33, 32], "forward", "[33, 32], against [32, 32]. Rerun with"),
         ([40, 32], "plot", "[40, 32], against [32, 32]. Rerun with"),
@@ -512,6 +513,33 @@ def test_a_spike_blames_the_batch_only_if_it_can_be_the_cause(shape, phase, word
     steps = [step(n, 9 * MIB, shape) if n == 4 else step(n, MIB, [32, 32]) for n in range(9)]
     (finding,) = find_all(Rank(0, Start("cpu", 1, "", 0, 0), "finished", steps), [])
     assert finding.bytes == 8 * MIB and words in finding.message
+
+
+@pytest.mark.parametrize(
+    ("earlier", "last", "found"),
+    [
+        ([32] * 5, 400, True),
+        ([32] * 5, 40, False),
+        ([32, 400, 32, 32], 400, False),
+        ([32], 400, False),
+    ],
+)
+def test_a_batch_that_did_not_fit_is_a_spike_if_it_is_far_longer_than_any_that_did(
+    earlier, last, found
+):
+    model = mlp()
+    with pytest.raises(torch.OutOfMemoryError), MemProfiler(model, limit="1GiB") as profiler:
+        for number, length in enumerate([*earlier, last]):
+            output = model(torch.ones(8, length, 64))
+            torch.empty(2**30 * (number == len(earlier)))
+            output.sum().backward()
+            profiler.step()
+    message = (
+        "Spike: step 5 did not fit. Its batch has shape [8, 400, 64], against [8, 32, 64]. "
+        "Cap the length, or batch by tokens."
+    )
+    spikes = [own["message"] for own in report(profiler)["findings"] if own["kind"] == "spike"]
+    assert spikes == [message] * found
 
 
 @pytest.mark.parametrize(
