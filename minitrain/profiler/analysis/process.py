@@ -35,6 +35,18 @@ def growth_before_death(steps: Sequence[Step], tensors_inside: bool) -> ProcessG
     return None
 
 
+def growth_in_evaluation(steps: Sequence[Step], tensors_inside: bool) -> ProcessGrowth | None:
+    """It may all be given back at the end, so it must be a notable part of the process."""
+    found = process_growth(steps, tensors_inside)
+    if found is None or found.in_workers:  # each evaluation's new workers take their memory
+        return None
+    grown = found.rate * len(steps)
+    # Tensors that are gathered leave holes in the heap, and have a finding of their own.
+    gathered = tensors_inside * ((steps[-1].end_bytes or 0) - (steps[0].end_bytes or 0))
+    large = notable(grown, steps[-1].process_bytes or 0)
+    return found if large and not notable(gathered, grown) else None
+
+
 def process_growth(
     steps: Sequence[Step], tensors_inside: bool, last: int | None = None
 ) -> ProcessGrowth | None:

@@ -23,10 +23,15 @@ def steady_steps(rank: Rank, mode: str) -> list[Step]:
     return list(itertools.takewhile(lambda step: not step.warmup, own))[::-1]
 
 
+def last_evaluation(rank: Rank) -> list[Step]:
+    """Its steady steps."""
+    tests = steady_steps(rank, "test")
+    return [step for step in tests if step.after_steps == tests[-1].after_steps]
+
+
 def last_stretch(rank: Rank) -> list[Step]:
     """The steady steps of training, or of the evaluation that the run was in at its end."""
-    tests = steady_steps(rank, "test") if rank.steps and rank.steps[-1].mode == "test" else []
-    tests = [step for step in tests if step.after_steps == rank.steps[-1].after_steps]
+    tests = last_evaluation(rank) if rank.steps and rank.steps[-1].mode == "test" else []
     return tests if len(tests) > 1 else steady_steps(rank, "train")
 
 
