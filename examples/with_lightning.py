@@ -17,7 +17,8 @@ class ProfileMemory(lightning.Callback):
         self.profiler.enable()
 
     def on_train_batch_end(self, *args, **kwargs):
-        self.profiler.step()
+        if self.profiler is not None:  # validate() may run before any fit
+            self.profiler.step()
 
     on_validation_batch_end = on_train_batch_end
 
