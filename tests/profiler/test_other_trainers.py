@@ -166,6 +166,15 @@ def test_an_evaluation_that_gathers_logits_is_told_of_the_trainers_own_setting()
     assert any("preprocess_logits_for_metrics" in message for message in messages)
 
 
+def test_running_out_of_memory_while_logits_are_joined_names_that_setting_first(capsys):
+    trainer = make_trainer(lambda _: {}, use_cpu=True, per_device_eval_batch_size=16)
+    last = profiled("evaluate", trainer)["steps"][-1]["peak_bytes"]
+    with pytest.raises(torch.OutOfMemoryError):
+        profiled("evaluate", trainer, limit=last - MIB)
+    printed = " ".join("".join(capsys.readouterr()).split())
+    assert "trainer_pt_utils.py" in printed and "smaller batches cannot help" in printed
+
+
 def test_lightning_knows_the_limits_error_for_running_out_of_memory():
     from lightning.pytorch.utilities.memory import is_oom_error
 
@@ -185,3 +194,9 @@ def test_a_metric_that_is_never_reset_is_told_so():
 
     (finding,) = loop(model, torch.optim.SGD(model.parameters()), loss_of, steps=12)["findings"]
     assert "MulticlassAUROC.preds" in finding["message"] and "reset()" in finding["message"]
+
+
+def test_lightnings_callback_lets_a_validation_run_before_any_fit():
+    trainer = lightning.Trainer(accelerator="cpu", callbacks=[ProfileMemory()], logger=False)
+    (metrics,) = trainer.validate(Classifier(), loader(4), verbose=False)
+    assert metrics["test_loss"] > 0

@@ -25,6 +25,11 @@ _UNDER_FSDP = {  # what it adds to the activations, by phase
     "backward": "Under FSDP, these include whole gradients and the buffers that reduce them, which "
     "no batch size changes: keep each sharded item small, and sync every micro-batch.",
 }
+_GATHERS = "transformers/trainer_pt_utils.py"
+_GATHERED = (
+    "If Hugging Face's Trainer is joining the outputs for compute_metrics there, smaller batches "
+    "cannot help: reduce them with preprocess_logits_for_metrics."
+)
 
 
 def _fixes(failure: Failure, rank: Rank, savings: set[str]) -> dict[str, str]:
@@ -82,6 +87,7 @@ def _fixes(failure: Failure, rank: Rank, savings: set[str]) -> dict[str, str]:
             smaller = f"evaluate in smaller batches{words['test_batch']}"
         fixes |= dict.fromkeys(("request", "inputs"), smaller)
         fixes["activations"] = f"{smaller}, or gather fewer outputs"
+        fixes["retained"] = f"gather fewer outputs, or {fixes['retained']}"
     return fixes
 
 
@@ -115,5 +121,6 @@ def failure_advice(failure: Failure, rank: Rank) -> str | None:
     if not failure.step and sizes.get("temporaries") and not sizes.get("optimizer_state"):
         fused += " But these may be state that it has yet to store, such as SGD's first momentum."
     unfused = failure.phase == "optimizer" and "fused" not in savings
-    parts = fused * unfused, fix, under_fsdp, trace * unnamed
+    gathers = failure.mode == "test" and (failure.source or "").startswith(_GATHERS)
+    parts = _GATHERED * gathers, fused * unfused, fix, under_fsdp, trace * unnamed
     return " ".join(filter(None, parts)) or None
