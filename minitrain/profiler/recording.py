@@ -281,7 +281,9 @@ class Recording:
         graph = self.phases.wasted_graph(seen, error is not None)
         live = reading and reading.live_bytes
         no_graph = failure is not None and phase == "forward" and seen.has_no_graph()
-        batch = seen.batches.get(failure.mode) if failure else None
+        # A loop may train in eval mode. In any other, such a call's batch is a validation's.
+        called_as = failure.mode if failure and self.phases.has_trained else "test"
+        batch = seen.batches.get(called_as) if failure else None
         end = End(status, seen.phases, live, failure, now, graph, unused, no_graph, process, batch)
         self._writer.close(end)
         return failure

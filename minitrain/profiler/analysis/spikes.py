@@ -19,8 +19,6 @@ _LONGER = 1.15  # a batch that is less far above the usual cannot make a spike, 
 
 
 def find_spike(rank: Rank, peaks: list[Peak]) -> list[Finding]:
-    if fatal := _fatal_batch(rank):
-        return [fatal]
     train = [step for step in rank.steps if step.mode == "train" and step.peak_bytes]
     found = list(_spike_among([step for step in train if not step.warmup], rank, peaks))
     if found and rank.start.resumed_at:  # with other settings, perhaps
@@ -29,32 +27,26 @@ def find_spike(rank: Rank, peaks: list[Peak]) -> list[Finding]:
         if len(steady[-1]) < _LEAST_STEPS:  # too few to be judged by themselves
             steady[-2:] = [[*itertools.chain(*steady[-2:])]]
         found = [finding for steps in steady for finding in _spike_among(steps, rank, peaks)]
-    return sorted(found, key=lambda finding: finding.bytes or 0)[-1:]
+    return [*_fatal_batch(rank), *sorted(found, key=lambda finding: finding.bytes or 0)[-1:]]
 
 
-def _fatal_batch(rank: Rank) -> Finding | None:
+def _fatal_batch(rank: Rank) -> Iterator[Finding]:
     """A step that ran out of memory has no peak to compare, but its batch may stand out."""
     failure, batch = rank.failure, rank.end and rank.end.batch
     if not (batch and failure and failure.out_of_memory) or failure.phase in ("optimizer", "other"):
-        return None
-    failed = Step(failure.step, failure.mode, {}, batch_bytes=batch[0], batch_shape=batch[1])
+        return
     steps = [s for s in steps_since_resume(rank) if s.mode == failure.mode and s.batch_shape]
-    if len(steps) < _LEAST_STEPS or any(_times(failed, step) <= 1 for step in steps):
-        return None
-    typical = sorted(steps, key=lambda step: step.batch_bytes or 0)[len(steps) // 2]
-    if _times(failed, typical) < _SPIKE or not (cap := _cap(failed, typical, failure.phase)):
-        return None
-    name = step_name(failure.step, failure.mode)
-    return Finding(
-        "spike", None, None, f"Spike: {name} did not fit. {_shapes(failed, typical)}{cap}"
-    )
-
-
-def _times(step: Step, other: Step) -> float:
-    """How many times larger its batch is, in bytes or along any one dimension."""
-    sides = zip(step.batch_shape or [], other.batch_shape or [], strict=False)
-    pairs = [(step.batch_bytes or 0, other.batch_bytes or 0), *sides]
-    return max(size / max(1, usual) for size, usual in pairs)
+    steps.sort(key=lambda step: step.batch_bytes or 0)
+    size, shape = batch
+    if len(steps) < _LEAST_STEPS or size <= (steps[-1].batch_bytes or 0):
+        return
+    typical = steps[len(steps) // 2]
+    failed = Step(failure.step, failure.mode, {}, batch_bytes=size, batch_shape=shape)
+    if size >= _SPIKE * (typical.batch_bytes or 0) and (
+        cap := _cap(failed, typical, failure.phase)
+    ):
+        verdict = f"Spike: {step_name(failure.step, failure.mode)} did not fit."
+        yield Finding("spike", None, None, f"{verdict} {_shapes(failed, typical)}{cap}")
 
 
 def _spike_among(steps: list[Step], rank: Rank, peaks: list[Peak]) -> Iterator[Finding]:
@@ -122,7 +114,8 @@ def _cap(worst: Step, typical: Step, phase: str | None) -> str | None:
     if not any(longer) or (phase not in OWN_PHASES and larger < _SPIKE):  # a region may hold it all
         return None
     if not any(longer[1:]):
-        return "Cap its size."
+        # Where the others have shrunk, the first may count samples or be the length.
+        return "Cap its size." if shape[1:] == usual[1:] else "Cap its first dimension."
     return "Cap the length, or batch by tokens." if larger > _LONGER else "Cap the length."
 
 

@@ -497,7 +497,7 @@ def test_one_long_batch_is_a_spike_and_gets_traced(device):
     [
         ([8, 512], "forward", "[8, 512], against [32, 32]. Cap the length, or batch by tokens."),
         ([256, 32], "forward", "[256, 32], against [32, 32]. Cap its size."),
-        ([256, 24], "forward", "[256, 24], against [32, 32]. Cap its size."),
+        ([256, 24], "forward", "[256, 24], against [32, 32]. Cap its first dimension."),
         ([2, 512], "forward", "[2, 512], against [32, 32]. Cap the length."),
         ([33, 32], "forward", "[33, 32], against [32, 32]. Rerun with"),
         ([40, 32], "plot", "[40, 32], against [32, 32]. Rerun with"),
@@ -515,22 +515,24 @@ def test_a_spike_blames_the_batch_only_if_it_can_be_the_cause(shape, phase, word
     assert finding.bytes == 8 * MIB and words in finding.message
 
 
+@pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize(
     ("earlier", "last", "found"),
     [
-        ([32] * 5, 400, True),
-        ([32] * 5, 40, False),
-        ([32, 400, 32, 32], 400, False),
-        ([32], 400, False),
+        ([32] * 5, (8, 400), True),
+        ([32] * 5, (8, 40), False),
+        ([32] * 5, (1, 200), False),
+        ([32, 400, 32, 32], (8, 400), False),
+        ([32], (8, 400), False),
     ],
 )
-def test_a_batch_that_did_not_fit_is_a_spike_if_it_is_far_longer_than_any_that_did(
-    earlier, last, found
+def test_a_batch_that_did_not_fit_is_a_spike_if_it_is_far_larger_than_any_that_did(
+    earlier, last, found, training
 ):
-    model = mlp()
+    model = mlp().train(training)
     with pytest.raises(torch.OutOfMemoryError), MemProfiler(model, limit="1GiB") as profiler:
-        for number, length in enumerate([*earlier, last]):
-            output = model(torch.ones(8, length, 64))
+        for number, shape in enumerate([*((8, length) for length in earlier), last]):
+            output = model(torch.ones(*shape, 64))
             torch.empty(2**30 * (number == len(earlier)))
             output.sum().backward()
             profiler.step()
