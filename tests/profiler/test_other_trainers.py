@@ -166,13 +166,14 @@ def test_an_evaluation_that_gathers_logits_is_told_of_the_trainers_own_setting()
     assert any("preprocess_logits_for_metrics" in message for message in messages)
 
 
-def test_running_out_of_memory_while_logits_are_joined_names_that_setting_first(capsys):
+def test_running_out_of_memory_while_logits_are_joined_names_that_setting(capsys):
     trainer = make_trainer(lambda _: {}, use_cpu=True, per_device_eval_batch_size=16)
     last = profiled("evaluate", trainer)["steps"][-1]["peak_bytes"]
     with pytest.raises(torch.OutOfMemoryError):
         profiled("evaluate", trainer, limit=last - MIB)
     printed = " ".join("".join(capsys.readouterr()).split())
     assert "trainer_pt_utils.py" in printed and "smaller batches cannot help" in printed
+    assert "evaluate in smaller batches" not in printed
 
 
 def test_lightning_knows_the_limits_error_for_running_out_of_memory():

@@ -25,10 +25,9 @@ _UNDER_FSDP = {  # what it adds to the activations, by phase
     "backward": "Under FSDP, these include whole gradients and the buffers that reduce them, which "
     "no batch size changes: keep each sharded item small, and sync every micro-batch.",
 }
-_GATHERS = "transformers/trainer_pt_utils.py"
 _GATHERED = (
     "If Hugging Face's Trainer is joining the outputs for compute_metrics there, smaller batches "
-    "cannot help: reduce them with preprocess_logits_for_metrics."
+    "cannot help: reduce them with preprocess_logits_for_metrics. Otherwise, try smaller ones."
 )
 
 
@@ -95,6 +94,8 @@ def failure_advice(failure: Failure, rank: Rank) -> str | None:
     sizes = failure.categories
     if not any(sizes.values()):
         return None
+    if failure.mode == "test" and "trainer_pt_utils.py" in (failure.source or ""):
+        return _GATHERED
     largest = max(sizes, key=sizes.__getitem__)
     savings = savings_of(rank, failure)
     fixes = _fixes(failure, rank, savings)
@@ -121,6 +122,5 @@ def failure_advice(failure: Failure, rank: Rank) -> str | None:
     if not failure.step and sizes.get("temporaries") and not sizes.get("optimizer_state"):
         fused += " But these may be state that it has yet to store, such as SGD's first momentum."
     unfused = failure.phase == "optimizer" and "fused" not in savings
-    gathers = failure.mode == "test" and (failure.source or "").startswith(_GATHERS)
-    parts = _GATHERED * gathers, fused * unfused, fix, under_fsdp, trace * unnamed
+    parts = fused * unfused, fix, under_fsdp, trace * unnamed
     return " ".join(filter(None, parts)) or None
