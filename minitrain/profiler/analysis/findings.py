@@ -9,8 +9,10 @@ from minitrain.profiler.analysis.buildup import find_buildup
 from minitrain.profiler.analysis.finding import Finding, at, notable
 from minitrain.profiler.analysis.leaks import find_growth
 from minitrain.profiler.analysis.peak import Peak, highest_peak, module_label, phase_at
+from minitrain.profiler.analysis.process import process_buildup
 from minitrain.profiler.analysis.run_peak import run_peak
 from minitrain.profiler.analysis.spikes import find_spike
+from minitrain.profiler.analysis.stretches import last_evaluation
 from minitrain.profiler.analysis.upcasts import find_upcasts
 from minitrain.profiler.run.records import Block, Rank
 from minitrain.sizes import format_size
@@ -25,6 +27,8 @@ def find_all(rank: Rank, peaks: list[Peak]) -> list[Finding]:
     in_cycles = any(finding.kind == "reference_cycle" for finding in growth)
     leaks = {finding.source for finding in growth if finding.kind == "leak"}
     buildups = [] if in_cycles else [f for f in find_buildup(rank) if f.source not in leaks]
+    if not (growth or buildups):  # tensors that pile up leave holes in the heap too
+        buildups = [*process_buildup(last_evaluation(rank), rank.start.device)]
     return [
         *growth,
         *buildups,

@@ -12,7 +12,6 @@ from minitrain.profiler.analysis.leak_finding import leak
 from minitrain.profiler.analysis.process import (
     ProcessGrowth,
     growth_before_death,
-    growth_in_evaluation,
     process_finding,
     process_growth,
     sum_advice,
@@ -20,7 +19,6 @@ from minitrain.profiler.analysis.process import (
 from minitrain.profiler.analysis.restarts import before_restart, over_pauses
 from minitrain.profiler.analysis.series import TensorGrowth
 from minitrain.profiler.analysis.stretches import (
-    last_evaluation,
     last_stretch,
     steady_steps,
     traces_since_restart,
@@ -80,9 +78,9 @@ def _remarks(rank: Rank, train: list[Step], culprits: list[Kept]) -> Iterator[st
 def _of_process(rank: Rank, train: list[Step]) -> ProcessGrowth | None:
     inside = rank.start.device == "cpu"
     found = process_growth(train or last_stretch(rank), inside)
-    if not found and rank.status not in ("running", "finished"):
-        found = growth_before_death(last_stretch(rank), inside)
-    return found or growth_in_evaluation(last_evaluation(rank), inside)
+    if found or rank.status in ("running", "finished"):
+        return found
+    return growth_before_death(last_stretch(rank), inside)
 
 
 def _confirmed(rank: Rank, steps: list[Step], mode: str) -> tuple[TensorGrowth | None, list[Kept]]:

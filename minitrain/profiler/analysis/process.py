@@ -2,7 +2,7 @@
 
 import itertools
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from minitrain.profiler.analysis.finding import Finding, at, notable, step_name
@@ -33,18 +33,6 @@ def growth_before_death(steps: Sequence[Step], tensors_inside: bool) -> ProcessG
             return found
         count //= 2
     return None
-
-
-def growth_in_evaluation(steps: Sequence[Step], tensors_inside: bool) -> ProcessGrowth | None:
-    """It may all be given back at the end, so it must be a notable part of the process."""
-    found = process_growth(steps, tensors_inside)
-    if found is None or found.in_workers:  # each evaluation's new workers take their memory
-        return None
-    grown = found.rate * len(steps)
-    # Tensors that are gathered leave holes in the heap, and have a finding of their own.
-    gathered = tensors_inside * ((steps[-1].end_bytes or 0) - (steps[0].end_bytes or 0))
-    large = notable(grown, steps[-1].process_bytes or 0)
-    return found if large and not notable(gathered, grown) else None
 
 
 def process_growth(
@@ -113,6 +101,19 @@ def process_finding(growth: ProcessGrowth, total: str | None, device: str) -> Fi
         "tracemalloc or memray will name the line."
     )
     return Finding("process_growth", round(rate), total, message)
+
+
+def process_buildup(evaluation: Sequence[Step], device: str) -> Iterator[Finding]:
+    """It may all be given back at the end, so it must be a notable part of the process."""
+    growth = process_growth(evaluation, device == "cpu")
+    if growth is None or growth.in_workers:  # each evaluation's new workers take their memory
+        return
+    last = evaluation[-1]
+    size = round(growth.rate * (last.step - growth.first.step))
+    if notable(size, last.process_bytes or 0):
+        evidence = process_finding(growth, None, device).message
+        message = f"Build-up: {format_size(size)} or more in the last evaluation. {evidence}"
+        yield Finding("buildup", size, None, message)
 
 
 def sum_advice(source: str | None) -> str:

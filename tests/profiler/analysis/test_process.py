@@ -126,18 +126,12 @@ def test_what_the_process_took_after_the_last_step_is_in_its_peak():
     assert grown > filled.nbytes / 4  # some of it may be pages that the heap had
 
 
-@pytest.mark.parametrize(
-    ("rate", "tensors", "workers", "found"),
-    [(4, 0, 0, True), (0.5, 0, 0, False), (4, 2, 0, False), (4, 0, 4, False)],
-)
-def test_an_evaluation_that_grows_notably_is_found_amid_training(rate, tensors, workers, found):
-    def test(n):
-        size, process = MIB + tensors * n * MIB, int((400 + rate * n) * MIB)
-        return Step(
-            n, "test", {}, size, size, process, 1, after_steps=20, worker_bytes=workers * n * MIB
-        )
-
-    steps = [step(n, 400) for n in range(40)]
-    steps[20:20] = map(test, range(60))
-    findings = [own for own in run(steps, "finished").findings if own.kind == "process_growth"]
-    assert [own.bytes for own in findings] == [4 * MIB] * found
+@pytest.mark.parametrize(("rate", "workers", "found"), [(8, 0, True), (1, 0, False), (8, 8, False)])
+def test_an_evaluation_amid_training_that_grows_notably_is_a_buildup(rate, workers, found):
+    steps = [step(n, 800) for n in range(40)]
+    steps[20:20] = (
+        step(n, 800 + rate * n, "test", after_steps=20, worker_bytes=workers * n * MIB)
+        for n in range(60)
+    )
+    findings = [(own.kind, own.bytes) for own in run(steps, "finished").findings]
+    assert findings == [("buildup", (59 - 15) * 8 * MIB)] * found  # over its last three quarters
