@@ -74,6 +74,7 @@ class Engine:
         self._loss_scale = 1.0
         self._ran_backward = False
         self._checked = False  # for gradients that the optimizer lacks, which is done once
+        self._has_updated = False  # after a backward; clipping may be turned on only later
         self._interrupted = False  # the latest step did not get to free its gradients
 
         if isinstance(criterion, nn.Module):
@@ -271,12 +272,13 @@ class Engine:
 
     def _update(self) -> None:
         self.skipped_update, scaled = False, self.scaler.is_enabled()
-        if self._ran_backward and not self._checked:
+        first = self._ran_backward and not self._has_updated
+        self._has_updated |= first
+        if (scaled or self.gradient_clipping) and self._ran_backward and not self._checked:
             self._checked = True
-            if scaled or self.gradient_clipping:
-                update_checks.warn_unless_optimized(self.model, weights_of(self.optimizer), scaled)
-            elif type(self.schedule) is NonPipelineSchedule:
-                update_checks.warn_of_another_model(self.model, self.optimizer)
+            update_checks.warn_unless_optimized(self.model, weights_of(self.optimizer), scaled)
+        elif first and type(self.schedule) is NonPipelineSchedule:
+            update_checks.warn_of_another_model(self.model, self.optimizer)
         if scaled and any(p.grad is not None for p in weights_of(self.optimizer)):
             self.scaler.unscale_(self.optimizer)
             self.skipped_update = update_checks.overflowed(self.scaler)

@@ -270,6 +270,15 @@ def test_gradients_that_the_engine_does_not_reach_get_a_warning(options, treated
     assert warning.startswith(f"{start}has none after backward")
 
 
+def test_clipping_that_is_turned_on_later_is_checked_then():
+    model, batch = mlp(4, layers=2), (torch.ones(2, 4), torch.zeros(2, 4))
+    engine = Engine(model, sgd(model[0]), nn.MSELoss())
+    engine.step(batch)
+    engine.gradient_clipping = 1.0
+    with pytest.warns(UserWarning, match="does not have 2.weight"):
+        engine.step(batch)
+
+
 def test_an_optimizer_of_an_earlier_model_gets_one_warning():
     (warning,) = warnings_of_a_step(mlp(4), sgd(mlp(4)))
     assert warning.startswith("The optimizer has none of the model's weights")
