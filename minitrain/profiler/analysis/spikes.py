@@ -36,15 +36,13 @@ def _fatal_batch(rank: Rank) -> Iterator[Finding]:
     if not (batch and failure and failure.out_of_memory) or failure.phase in ("optimizer", "other"):
         return
     steps = [s for s in steps_since_resume(rank) if s.mode == failure.mode and s.batch_shape]
-    steps.sort(key=lambda step: step.batch_bytes or 0)
     size, shape = batch
-    if len(steps) < _LEAST_STEPS or size <= (steps[-1].batch_bytes or 0):
+    if len(steps) < _LEAST_STEPS or any(size <= (step.batch_bytes or 0) for step in steps):
         return
-    typical = steps[len(steps) // 2]
+    typical = _of_median_batch(steps)
     failed = Step(failure.step, failure.mode, {}, batch_bytes=size, batch_shape=shape)
-    if size >= _SPIKE * (typical.batch_bytes or 0) and (
-        cap := _cap(failed, typical, failure.phase)
-    ):
+    cap = _cap(failed, typical, failure.phase)
+    if cap and size >= _SPIKE * (typical.batch_bytes or 0):
         verdict = f"Spike: {step_name(failure.step, failure.mode)} did not fit."
         yield Finding("spike", None, None, f"{verdict} {_shapes(failed, typical)}{cap}")
 
@@ -63,7 +61,7 @@ def _spike_among(steps: list[Step], rank: Rank, peaks: list[Peak]) -> Iterator[F
         return
     alike = [s.step for s, rise in zip(steps, rises, strict=True) if rise > (top + usual) / 2]
     calm = [step for step, rise in zip(steps, rises, strict=True) if rise <= usual]
-    typical = sorted(calm, key=lambda step: step.batch_bytes or 0)[len(calm) // 2]
+    typical = _of_median_batch(calm)
     cap = _cap(worst, typical, phase)
     several = len(alike) >= _LEAST_STEPS
     to_the_end = several and len(alike) >= _LEVEL * sum(step.step >= alike[0] for step in steps)
@@ -80,6 +78,10 @@ def _spike_among(steps: list[Step], rank: Rank, peaks: list[Peak]) -> Iterator[F
         f"{_shapes(worst, typical)}{cap or _next_move(worst, phase, traced, source, most)}"
     )
     yield Finding("spike", excess, source, message)
+
+
+def _of_median_batch(steps: list[Step]) -> Step:
+    return sorted(steps, key=lambda step: step.batch_bytes or 0)[len(steps) // 2]
 
 
 def _rises(steps: list[Step], sizes: list[int], rank: Rank) -> list[int]:
