@@ -356,6 +356,25 @@ def test_a_compiled_function_around_the_model_gets_a_note_whose_advice_works(reg
     assert (trace["categories"]["activations"] >= 3 * inputs.nbytes) == region
 
 
+class Wrapper(nn.Sequential):
+    def forward(self, inputs):  # torch.compile never starts at one of torch's own frames
+        return self[0](inputs)
+
+
+def test_a_step_that_compiles_has_the_module_figures_of_the_next():
+    torch.compiler.reset()
+    model, inputs, peaks = Wrapper(mlp(64, 4)), torch.ones(1024, 64), []
+    model.compile(backend="aot_eager")
+    with MemProfiler(model, trace=[0, 1]) as profiler:
+        for _ in range(2):
+            model(inputs).sum().backward()
+            model.zero_grad()
+            profiler.step()
+            peaks.append(profiler.ophook.state_dict()[""]["forward_peak_bytes"])
+    assert peaks[1] >= 4 * inputs.nbytes
+    assert peaks[0] == pytest.approx(peaks[1], rel=0.05)
+
+
 def test_inductors_files_are_not_the_users_in_any_cache(tmp_path, monkeypatch):
     from torch._inductor.codecache import write
 

@@ -18,6 +18,7 @@ from minitrain.profiler.capture.tracing.other_profilers import OwnProfile
 
 _ROOT = "minitrain trace"
 _NODE = "autograd::engine::evaluate_function: "
+_COMPILING = "(dynamo_timed)"
 # About half of all events. They neither allocate nor show a shape that a real op would not.
 _VIEWS = frozenset(
     f"aten::{name}"
@@ -111,7 +112,10 @@ class KinetoRecorder:
                     continue
                 if number >= 0:
                     events.ops.append(op)
-                if kind == RecordScope.FUNCTION and "::" in name:
+                if name.endswith(_COMPILING):  # its forward and backward are of fake tensors
+                    op.name = "compiling"
+                    self._inside_op(event.children, events, op, None, False)
+                elif kind == RecordScope.FUNCTION and "::" in name:
                     events.uses.append((start, 0, 0, op, fields))
                     self._inside_op(event.children, events, op, _cast(name, fields), False)
                 else:
