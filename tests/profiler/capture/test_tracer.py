@@ -353,7 +353,49 @@ def test_a_compiled_function_around_the_model_gets_a_note_whose_advice_works(reg
             profiler.step()
     trace = report(profiler)["trace"]
     assert any('region("forward")' in note for note in trace["notes"]) != region
-    assert (trace["categories"]["activations"] >= 3 * inputs.nbytes) == region
+    assert trace["categories"]["activations"] >= 3 * inputs.nbytes
+    assert ("forward" in report(profiler)["steps"][1]["phases"]) == region
+
+
+def test_a_compiled_function_that_runs_out_of_memory_has_activations():
+    torch.compiler.reset()
+    gc.collect()
+    model, inputs = mlp(64, 8), torch.ones(MIB // 4, 64)
+    loss_of = torch.compile(lambda: model(inputs).sum(), backend="aot_eager")
+    profiler = MemProfiler(model, limit=6 * inputs.nbytes)
+    with pytest.raises(torch.OutOfMemoryError), profiler:
+        loss_of()
+    assert report(profiler)["failure"]["categories"]["activations"] >= 3 * inputs.nbytes
+
+
+def test_a_forward_region_around_a_whole_step_ends_at_its_backward():
+    model, inputs, peaks = mlp(64, 4), torch.ones(1024, 64), []
+    optimizer = sgd(model)
+    with MemProfiler(model, optimizer, trace=[]) as profiler:
+        for region in (contextlib.nullcontext(), profiler.region("forward")):
+            with region:
+                model(inputs).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            profiler.step()
+    for step in report(profiler)["steps"]:
+        peaks.append([step["phases"][name] for name in ("forward", "backward", "optimizer")])
+    assert peaks[0] == peaks[1]
+
+
+def test_an_evaluation_inside_a_compiled_function_is_known_by_its_mode():
+    torch.compiler.reset()
+    model, inputs = mlp(), torch.ones(4, 64)
+    loss_of = torch.compile(lambda: model(inputs).sum(), backend="aot_eager")
+    with MemProfiler(model, sgd(model)) as profiler:
+        for training in (True, True, False, False, True):
+            with torch.set_grad_enabled(model.train(training).training):
+                loss = loss_of()
+            if training:
+                loss.backward()
+            profiler.step()
+    modes = [step["mode"] for step in report(profiler)["steps"]]
+    assert modes == ["train", "train", "test", "test", "train"]
 
 
 class Wrapper(nn.Sequential):

@@ -1,5 +1,6 @@
 """What a recorder hands to the tracer: ops, and the allocations inside them."""
 
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -19,7 +20,21 @@ class Op:
     number: int = -1  # of the autograd node that it would make next, or that it runs
     is_node: bool = False
     node: "Op | None" = None  # the backward node around it
-    gathers: bool = False  # part of FSDP's all-gather
+
+
+class Periods:
+    """Stretches of time, which may overlap."""
+
+    def __init__(self) -> None:
+        self._starts: list[int] = []
+        self._ends: list[int] = []
+
+    def add(self, op: Op) -> None:
+        insort(self._starts, op.start)
+        insort(self._ends, op.end)
+
+    def __contains__(self, when: int) -> bool:
+        return bisect_right(self._starts, when) > bisect_left(self._ends, when)
 
 
 @dataclass(slots=True)
@@ -31,6 +46,8 @@ class Events:
     ops: list[Op] = field(default_factory=list)  # those that make autograd nodes, and the nodes
     mapped: dict[int, int] = field(default_factory=dict)  # by address, when a file was mapped
     compiled: bool = False
+    compiled_forwards: Periods = field(default_factory=Periods)  # those that build a graph
+    gathers: Periods = field(default_factory=Periods)  # FSDP's, in which gloo allocates in no op
     tree: list[Any] = field(default_factory=list)  # torch's own, which refers weakly to tensors
     read_uses: Callable[[Op, Any], Iterable[Use]] = lambda _op, uses: uses
 

@@ -86,7 +86,6 @@ class KinetoRecorder:
     def _outside_ops(self, tree: list[Any], events: Events, scope: Op | None) -> None:
         """Walk through labels and backward nodes, down to the ops that the user called."""
         node = scope and (scope if scope.is_node else scope.node)
-        gathers = scope is not None and scope.gathers
         for event in tree:
             name, fields = event.name, event.extra_fields
             if name in _VIEWS and _only_views(event):
@@ -98,7 +97,7 @@ class KinetoRecorder:
                 self._outside_ops(event.children, events, scope)
             elif type(fields) is _ExtraFields_TorchOp:
                 start, number = event.start_time_ns, fields.sequence_number
-                op = Op(name, start, event.end_time_ns, number, False, node, gathers)
+                op = Op(name, start, event.end_time_ns, number, False, node)
                 if name.startswith(_NODE):
                     op.name, op.is_node = name[len(_NODE) :], True
                     events.ops.append(op)
@@ -119,10 +118,7 @@ class KinetoRecorder:
                     events.uses.append((start, 0, 0, op, fields))
                     self._inside_op(event.children, events, op, _cast(name, fields), False)
                 else:
-                    events.compiled |= name.startswith("Torch-Compiled Region")
-                    if name.startswith("## Call CompiledFxGraph"):  # and a long hash
-                        op.name = "compiled graph"
-                    op.gathers |= name.startswith("FSDP::all_gather")
+                    _note_scope(op, events)
                     self._outside_ops(event.children, events, op)
 
     def _inside_op(
@@ -174,6 +170,17 @@ def _end_open_scopes() -> None:
     for scope in instances_of(record_function):
         if getattr(scope, "record", None) is not None:
             record_function.__exit__(scope, None, None, None)  # a second time does nothing
+
+
+def _note_scope(scope: Op, events: Events) -> None:
+    if scope.name.startswith("Torch-Compiled Region"):
+        events.compiled = True
+    elif scope.name == "CompiledFunction":
+        events.compiled_forwards.add(scope)
+    elif scope.name.startswith("## Call CompiledFxGraph"):  # and a long hash
+        scope.name = "compiled graph"
+    elif scope.name.startswith("FSDP::all_gather"):
+        events.gathers.add(scope)
 
 
 def _only_views(event: Any) -> bool:

@@ -56,6 +56,7 @@ class Replay:
         """`phases` has times, each with a phase, and what it would be outside any region."""
         self._trains_from = trains_from
         self._places, self._padding, self._mapped = places, padding, events.mapped
+        self._gathers, self._compiled_forwards = events.gathers, events.compiled_forwards
         self._phases, self._phase_times = phases, [when for when, _, _ in phases]
         self.times: list[int] = []  # of moments 1, 2, ...
         self._live = {a: _Draft(0, block.bytes, inherited=block) for a, block in before.items()}
@@ -206,7 +207,7 @@ class Replay:
 
     def _category(self, draft: _Draft, place: Place) -> str:
         op = draft.op
-        if op is not None and op.gathers:
+        if draft.born in self._gathers:
             return "fsdp_gathered"
         if draft.end is None and draft.shape is None and self._is_workspace(draft):
             return "unattributed"
@@ -214,7 +215,7 @@ class Replay:
         if place.kind == "recompute":
             return "activations" if outlives_op else "temporaries"
         trains = draft.born >= self._trains_from and self._phase(draft.born)[0] == "forward"
-        in_forward = place.module is not None or trains
+        in_forward = place.module is not None or trains or draft.born in self._compiled_forwards
         # Another network may run before this one, and a `create_graph` pass anywhere.
         in_graph = op is not None and (op in self._places.differentiated or op.node is not None)
         if place.kind == "forward" and (in_forward or in_graph):

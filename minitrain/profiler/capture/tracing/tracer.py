@@ -252,8 +252,8 @@ class Tracer:
             )
         if ran_compiled and "forward" not in phases and {"data", "backward"} <= phases:
             yield (
-                "A compiled function hides the model's calls, so there is no forward phase, and "
-                'activations count as temporaries. Call it under profiler.region("forward").'
+                "A compiled function hides the model's calls, so its forward counts as data. Call "
+                'it under profiler.region("forward").'
             )
 
     def _let_go(self, events: Events, live: dict[int, int]) -> None:
