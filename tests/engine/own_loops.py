@@ -116,6 +116,33 @@ def out_of_memory_after_unfreezing():
         trainer.fit([[torch.ones(2, 128)] * 2] * 9)
 
 
+class AsksTooMuch(nn.Linear):
+    size = 0
+
+    def forward(self, inputs):
+        torch.empty(self.size, device=DEVICE)
+        return super().forward(inputs)
+
+
+def out_of_memory_while_gathered(name, evaluates):
+    """A MiB is kept from step 0 on, and step 2 fails with the root and its block gathered."""
+    own = nn.Sequential(nn.Linear(512, 512), AsksTooMuch(512, 512)).to(DEVICE)
+    fully_shard(own[1])
+    optimizer, batch = torch.optim.SGD(fully_shard(own).parameters()), torch.ones(1, 512).to(DEVICE)
+    profiler, kept = MemProfiler(own, optimizer, log_dir=name, limit="1GiB", trace=[]), []
+    with contextlib.suppress(torch.OutOfMemoryError), profiler:
+        for step in range(3):
+            kept.append(torch.ones(2**18 * (step == 0), device=DEVICE))
+            own[1].size = 2**30 * (step == 2)
+            with torch.set_grad_enabled(not (evaluates and step == 1)):
+                loss = own(batch).sum()
+            if loss.requires_grad:
+                loss.backward()
+            optimizer.zero_grad()
+            distributed.barrier()  # gloo's threads free their buffers in their own time
+            profiler.step()
+
+
 def with_new_heads():
     """Each rank draws its own, and a freed head's address may go to the next."""
     own = model()
@@ -295,6 +322,9 @@ def main():
     layer_by_layer()
     gc.collect()
     out_of_memory_after_unfreezing()
+    for name, evaluates in (("gathered", False), ("still-gathered", True)):
+        gc.collect()
+        out_of_memory_while_gathered(name, evaluates)
     results["replaced"], results["toggled"] = with_new_heads(), with_toggles()
     past_the_engine()
     results["evaluated"], results["penalized"] = after_evaluations(), with_a_penalty_and_no_label()

@@ -12,9 +12,10 @@ from torch.distributed.fsdp import FSDPModule
 
 from minitrain.cli import main
 from minitrain.profiler.run.folder import claim
+from minitrain.profiler.run.reader import read_run
 from minitrain.trainer import load_weights
 from tests.engine import own_loops
-from tests.helpers import ROOT, kinds, report, same_weights, torchrun, train_steps, write
+from tests.helpers import MIB, ROOT, kinds, report, same_weights, torchrun, train_steps, write
 from tests.isolation import isolated
 from tests.trainer.parts import CONFIG, Net, Normed, Points, ledger
 
@@ -260,6 +261,22 @@ def test_only_the_newest_wrappers_buckets_stay(runs):
 def test_an_untraced_failure_names_the_buckets_of_the_newest_wrapper(runs):
     failure = report(runs / "too-much", rank=0)["failure"]
     assert failure["categories"]["ddp_buckets"] == 2 * (128 * 128 + 128) * 4
+
+
+@pytest.mark.parametrize("name", ["gathered", "still-gathered"])
+def test_an_untraced_failure_under_fsdp_has_all_that_is_retained(runs, name):
+    result, layer = report(runs / name, rank=0), (512 * 512 + 512) * 4
+    failure, weights_at_start = result["failure"], layer * (1 + (name == "still-gathered"))
+    assert failure["categories"]["fsdp_gathered"] == 2 * layer
+    others = result["steps"][-1]["end_bytes"] - weights_at_start
+    assert MIB <= failure["categories"]["retained"] <= others
+    shards = [own["module"] for own in failure["tensors"] if own["category"] == "parameters"]
+    assert sorted(shards) == ["0", "0", "1", "1"]
+
+
+def test_fsdps_gathering_is_not_among_an_evaluations_activations(runs):
+    (trace,) = (own for own in read_run(runs / "fsdp-plain")[0].traces if own.mode == "test")
+    assert all(block.op for block in trace.blocks if block.category == "activations")
 
 
 def test_buckets_that_grow_as_layers_are_unfrozen_are_no_leak(runs):

@@ -82,6 +82,7 @@ class Census:
         self.optimized = set(map(id, weights_of(optimizer)))  # by any optimizer, even a past one
         if optimizer is not None:
             self._optimizers[id(optimizer)] = optimizer
+        self._shards: dict[int, str | None] = {}  # the module of each, by id
         self._look_at_model()
         self._storages: dict[int, tuple[weakref.ref[Any], Block]] = {}
         self._ownerless: dict[tuple[int, int], Block] = {}  # by address and size
@@ -97,7 +98,11 @@ class Census:
 
     def _look_at_model(self) -> None:
         self.names = weakref.WeakKeyDictionary(module_names(self.model))
-        self._weights = {id(parameter) for parameter, _ in self.parameters()}
+        parameters = list(self.parameters())
+        self._weights = {id(parameter) for parameter, _ in parameters}
+        # Not those of tensor parallelism, beside which a plain weight is no gathered copy.
+        under_fsdp = any(map(is_sharded, self.names))
+        self._shards = {id(p): name for p, name in parameters if under_fsdp and is_shard(p)}
 
     def follows(self, optimizer: torch.optim.Optimizer) -> bool:
         """Whether it trains these weights, as a second one or a replacement does."""
@@ -157,7 +162,17 @@ class Census:
                 if parameter is not None and id(parameter) not in seen:
                     seen.add(id(parameter))
                     yield parameter, name
-        yield from ((p, None) for p in weights_of(self.optimizer) if id(p) not in seen)
+        # A shard is out of its module while FSDP has put the whole weight there.
+        others = (p for p in weights_of(self.optimizer) if id(p) not in seen)
+        yield from ((p, self._shards.get(id(p))) for p in others)
+
+    def _is_gathered(self, parameter: Tensor) -> bool:
+        return bool(self._shards) and not is_shard(parameter)
+
+    def gathered_bytes(self) -> int:
+        """Of the whole weights that FSDP has in the model now."""
+        weights = self.parameters() if self._shards else ()
+        return sum(_storage_bytes(own) for own, _ in weights if self._is_gathered(own))
 
     def gradients(self, of: Iterable[tuple[Tensor, str | None]] | None = None) -> dict[int, Label]:
         return self.label(
@@ -173,10 +188,8 @@ class Census:
 
     def _persistent(self) -> Iterator[tuple[Tensor, str, str | None]]:
         parameters = list(self.parameters())
-        sharded = any(is_shard(parameter) for parameter, _ in parameters)
-        sharded = sharded and any(map(is_sharded, self.names))  # by FSDP, and not tensor parallel
         for parameter, module in parameters:
-            gathered = sharded and not is_shard(parameter)
+            gathered = self._is_gathered(parameter)
             yield parameter, "fsdp_gathered" if gathered else "parameters", module
         for owner, name in self.names.items():
             yield from ((b, "buffers", name) for b in owner._buffers.values() if b is not None)

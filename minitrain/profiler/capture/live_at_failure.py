@@ -27,6 +27,7 @@ class _StepStart(NamedTuple):
     live_bytes: int
     with_gradients: set[int]  # ids, since torch cannot swap a tensor that has a weak reference
     states: int  # how many entries the optimizer had
+    gathered_bytes: int  # FSDP's root stays gathered after an evaluation
 
 
 def _sizes(blocks: list[Block]) -> Counter[str]:
@@ -73,7 +74,8 @@ class LiveAtFailure:
         if reading is not None and (start is None or start.live_bytes != reading.live_bytes):
             graded = {id(w) for w, _ in self._census.parameters() if gradient_of(w) is not None}
             states = sum(map(len, self._census.optimizer_states()))
-            self._step_start = _StepStart(reading.live_bytes, graded, states)
+            gathered = self._census.gathered_bytes()
+            self._step_start = _StepStart(reading.live_bytes, graded, states, gathered)
 
     def added_to(
         self,
@@ -138,6 +140,7 @@ class LiveAtFailure:
             updating = "optimizer" in seen.phases  # `autograd.grad` is not seen as a backward
             later = sizes["gradients"] * (updating or seen.began_backward)
             later += sizes["optimizer_state"] * (updating or seen.after_backward is not None)
+            later += self._newly_gathered(sizes)
             given = inputs if seen.loaded_bytes else min(inputs, seen.first_batch)
             retained = min(retained, seen.live_at_call - (sizes.total() - later) - given)
         for category, size in (("retained", retained), ("inputs", inputs), (made, None)):
@@ -157,4 +160,8 @@ class LiveAtFailure:
         had = self._census.label((tensor, "", None) for tensor in tensors_in([tensors, states]))
         then = sum(size for address, size in self._census.meter.blocks().items() if address in had)
         fixed = sizes.total() - sizes["gradients"] - sizes["optimizer_state"]
-        return start.live_bytes - fixed - then
+        return start.live_bytes - (fixed - self._newly_gathered(sizes)) - then
+
+    def _newly_gathered(self, sizes: Counter[str]) -> int:
+        before = self._step_start.gathered_bytes if self._step_start else 0
+        return sizes["fsdp_gathered"] - before

@@ -23,7 +23,7 @@ _UNDER_FSDP = {  # what it adds to the activations, by phase
     "forward": "Under FSDP, these include the buffers of gathered weights, which no batch size "
     "changes: keep each sharded item small.",
     "backward": "Under FSDP, these include whole gradients and the buffers that reduce them, which "
-    "no batch size changes: keep each sharded item small, and sync every micro-batch.",
+    "no batch size changes: keep each sharded item small{sync}.",
 }
 _GATHERED = (
     "If Hugging Face's Trainer is joining the outputs for compute_metrics there, smaller batches "
@@ -117,7 +117,8 @@ def failure_advice(failure: Failure, rank: Rank) -> str | None:
     trace = f"A trace of the step names every tensor: profiler.trace=[{failure.step}]."
     sharded = largest == "activations" and "fsdp" in savings
     sharded &= failure.phase == "backward" or not traced  # a trace tells gathered weights apart
-    under_fsdp = _UNDER_FSDP.get(failure.phase, "") * sharded
+    sync = "" if rank.start.has_engine else ", and sync every micro-batch"  # an engine does
+    under_fsdp = _UNDER_FSDP.get(failure.phase, "").format(sync=sync) * sharded
     fused = "If the optimizer has fused=True, that saves its temporaries."
     if not failure.step and sizes.get("temporaries") and not sizes.get("optimizer_state"):
         fused += " But these may be state that it has yet to store, such as SGD's first momentum."

@@ -832,6 +832,13 @@ def test_an_untraced_forward_under_fsdp_is_told_of_gathered_weights():
     assert "gathered weights" in failure_advice(failure, rank)
 
 
+@pytest.mark.parametrize("has_engine", [False, True])
+def test_only_a_loop_of_the_users_is_told_to_sync_each_micro_batch(has_engine):
+    start = Start("cpu", 2, "", 0, 0, savings=["fsdp"], has_engine=has_engine)
+    failure = Failure(1, "train", "backward", "", True, categories={"activations": 5})
+    assert ("sync" in failure_advice(failure, Rank(0, start, "out_of_memory", []))) != has_engine
+
+
 def test_an_error_that_was_caught_in_a_region_gives_no_phase_to_a_later_one():
     model, error = nn.Linear(4, 4), ValueError()  # one object, as if two had the same id
     with pytest.raises(ValueError), MemProfiler(model) as profiler:
