@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from minitrain.estimate.errors import MEASURE, NeedsValues
-from minitrain.estimate.measure import Outcome, measure
+from minitrain.estimate.measure import Outcome, evaluation_peaks, measure
 from minitrain.estimate.notes import notes_on
 from minitrain.estimate.predict import Predictor
 from minitrain.estimate.search import Fit, FitSearch
 from minitrain.estimate.what_if import WhatIf, what_if
-from minitrain.profiler.analysis.peak import Peak
+from minitrain.profiler.analysis.peak import Peak, highest_peak
 from minitrain.profiler.analysis.summary import Summary
 from minitrain.profiler.run.records import Failure
 
@@ -35,6 +35,10 @@ class Answer:
     @property
     def ran_out(self) -> bool:
         return self.measured and self.measured_bytes is None
+
+    @property
+    def in_evaluation(self) -> bool:
+        return self.peak is not None and self.peak.trace.mode == "test"
 
 
 def answer_for(
@@ -77,7 +81,15 @@ def answer_for(
     outcome = run(*shape) if measured else None
     if isinstance(outcome, Summary):
         answer.measured_bytes, answer.peak = outcome.peak_bytes, outcome.peak or answer.peak
+        if _peaks_in_evaluation(outcome):
+            resized = [*overrides, *predictor.resized(*shape)]
+            answer.peak = highest_peak(outcome.peaks + evaluation_peaks(path, resized))
     else:
         answer.failure = outcome
     answer.notes += notes_on(predictor, answer)
     return answer
+
+
+def _peaks_in_evaluation(run: Summary) -> bool:
+    highest = {step.mode for step in run.rank.steps if step.peak_bytes == run.peak_bytes}
+    return highest == {"test"}

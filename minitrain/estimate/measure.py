@@ -20,6 +20,7 @@ from minitrain.engine import Engine
 from minitrain.errors import UsageError
 from minitrain.estimate.sample import Largest, find_largest
 from minitrain.job import Job
+from minitrain.profiler.analysis.peak import Peak
 from minitrain.profiler.analysis.summary import Summary, summarize
 from minitrain.profiler.capture.out_of_memory import is_out_of_memory
 from minitrain.profiler.run.reader import read_run
@@ -28,6 +29,7 @@ from minitrain.profiler.run.records import Failure
 WORST_STEPS = 3
 FIRST_STEPS = 8  # RAdam takes more memory from its sixth on
 _LOW_SCALE = 2.0**-16
+_IN_ORDER = ("data.shuffle=false", "trainer.epochs=null")  # or batches would miss the longest
 Outcome = Summary | Failure | None  # the last two are out of memory, with or without a report
 
 
@@ -88,9 +90,7 @@ def measure(path: str, overrides: Sequence[str], limit: int | None) -> Outcome:
     if sys.platform == "win32":
         raise UsageError("--measure does not run on Windows. Use WSL.")
     overrides = [*overrides, *[f"profiler.limit={limit}"] * (limit is not None)]
-    # Shuffled, some batches would miss the longest samples.
-    own = ["data.shuffle=false", "trainer.epochs=null"]
-    worst, failure = _try(_WorstCase, path, [*overrides, *own], WORST_STEPS)
+    worst, failure = _try(_WorstCase, path, [*overrides, *_IN_ORDER], WORST_STEPS)
     if failure is not None:
         raise failure
     if not isinstance(worst, Summary):
@@ -109,8 +109,15 @@ def measure(path: str, overrides: Sequence[str], limit: int | None) -> Outcome:
     return max(worst, first, key=lambda run: run.peak_bytes or 0)
 
 
+def evaluation_peaks(path: str, overrides: Sequence[str]) -> list[Peak]:
+    """It takes a run of its own, since a list of traces names only train steps."""
+    run, _ = _try(_WorstCase, path, [*overrides, *_IN_ORDER], WORST_STEPS, auto=True)
+    peaks = run.peaks if isinstance(run, Summary) else []
+    return [peak for peak in peaks if peak.trace.mode == "test"]
+
+
 def _try(
-    job: type[Job], path: str, overrides: list[str], steps: int
+    job: type[Job], path: str, overrides: list[str], steps: int, auto: bool = False
 ) -> tuple[Outcome, BaseException | None]:
     """What was recorded, and any error other than running out of memory."""
     context = multiprocessing.get_context("forkserver")
@@ -119,7 +126,8 @@ def _try(
         run, log = Path(scratch, "run"), Path(scratch, "output")
         own = [f"log_dir={json.dumps(str(run), ensure_ascii=False)}", f"trainer.max_steps={steps}"]
         # Only the first step's trace can tell cuBLAS's workspaces from what the user keeps.
-        own += ["profiler.enabled=true", f"profiler.trace={[*range(WORST_STEPS), steps - 1]}"]
+        traces = "auto" if auto else [*range(WORST_STEPS), steps - 1]
+        own += ["profiler.enabled=true", f"profiler.trace={traces}"]
         process = context.Process(target=_run, args=(job, path, [*overrides, *own], log))
         process.start()
         process.join()

@@ -32,6 +32,10 @@ def notes_on(predictor: Predictor, answer: Answer) -> list[str]:
             "Measured on the largest samples, and on the run's own first steps. Where memory "
             "depends on a batch's values or on chance, a later step can take more."
         )
+        if answer.in_evaluation and answer.estimated_bytes is not None:
+            notes.append(
+                "The evaluation sets the peak. The estimate and its what-ifs are of training alone."
+            )
         estimated = answer.estimated_bytes or 0
         if notable(estimated - (answer.measured_bytes or 0), estimated):
             notes.append(

@@ -55,7 +55,8 @@ def print_answer(answer: Answer) -> None:
         out.line(f"It does not fit{limit}.", "bold red")
     if answer.peak is not None:
         which = "estimated " * answer.ran_out
-        out.peak(answer.peak, f"What the {which}peak is made of, in {answer.peak.phase}")
+        phase = answer.peak.phase + " of the evaluation" * answer.in_evaluation
+        out.peak(answer.peak, f"What the {which}peak is made of, in {phase}")
     if answer.what_if and answer.config_bytes:
         out.heading(f"What if (the config as it is: {format_size(answer.config_bytes)})")
     for row in answer.what_if:

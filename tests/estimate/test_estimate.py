@@ -1105,6 +1105,22 @@ class FrozenAtFirst(BaseHook):
         trainer.engine.model[0].requires_grad_(trainer.states["step"] > 100)
 
 
+class LargerInEvaluation(nn.Linear):
+    def forward(self, inputs):
+        if not self.training:
+            torch.empty(8 * MIB, dtype=torch.uint8)
+        return super().forward(inputs)
+
+
+def test_a_measured_peak_in_the_evaluation_is_the_one_explained(capsys):
+    own = [f"model={{type: {HERE}.LargerInEvaluation, args: [8, 2]}}", "device=cpu"]
+    own += ["data.test=tests.helpers.blobs", "--measure", "--no-what-if"]
+    found = estimate(capsys, write("c.yaml", TOY), *own)
+    assert found["trace"]["tensors"][0]["bytes"] == 8 * MIB
+    assert found["trace"]["peak_bytes"] == pytest.approx(found["peak_bytes"], rel=0.01)
+    assert any("of training alone" in note for note in found["notes"])
+
+
 def test_a_measured_peak_far_below_the_estimate_has_a_note(capsys):
     layers = "[{type: Linear, args: [8, 65536]}, {type: Linear, args: [65536, 2]}]"
     own = [f"model={{type: Sequential, args: {layers}}}", "data.batch_size=1", "device=cpu"]
