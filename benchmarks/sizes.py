@@ -12,7 +12,7 @@ SMALL, MEDIUM, LARGE = "small GPT-2", "ResNet", "large GPT-2"
 SHORTER = "small GPT-2, batch 1"  # costs are nearly fixed, so this shows what a shorter step pays
 # The longest that a plain step may take, in seconds.
 ON_CPU = {
-    SHORTER: (gpt2(2, 64, 4, 32), 0.0),
+    SHORTER: (gpt2(2, 64, 4, 32), None),
     SMALL: (gpt2(2, 64, 4, 32), 0.010),
     MEDIUM: (resnet(32, 64), 0.080),
     LARGE: (gpt2(4, 256, 4, 128), 0.350),
@@ -43,7 +43,7 @@ def on(device: str, *names: str) -> Iterator[tuple[str, str, Callable[[], Worklo
     for name in filter(chosen.__contains__, names or ON_CPU):
         if device == "cpu":
             build, seconds = ON_CPU[name]
-            batch = _largest_batch(build, seconds)
+            batch = 1 if seconds is None else _largest_batch(build, seconds)
         else:
             build, batch = ON_GPU[name]
         label = name if name == SHORTER else f"{name}, batch {batch}"
