@@ -9,6 +9,7 @@ from minitrain.estimate.predict import Predictor
 from minitrain.estimate.sample import SCANNED
 from minitrain.profiler.analysis.finding import notable
 from minitrain.profiler.analysis.peak import Peak
+from minitrain.sizes import format_size
 
 if TYPE_CHECKING:
     from minitrain.estimate.answer import Answer
@@ -36,8 +37,13 @@ def notes_on(predictor: Predictor, answer: Answer) -> list[str]:
             notes.append(
                 "The evaluation sets the peak. The estimate and its what-ifs are of training alone."
             )
-        estimated = answer.estimated_bytes or 0
-        if notable(estimated - (answer.measured_bytes or 0), estimated):
+        estimated, measured = answer.estimated_bytes or 0, answer.measured_bytes or 0
+        if answer.peak and notable(measured - answer.peak.bytes, measured):
+            notes.append(
+                f"The breakdown is of a lower peak, {format_size(answer.peak.bytes)}. A hook or "
+                "an untraced step went higher: a run's own report says where."
+            )
+        if notable(estimated - measured, estimated):
             notes.append(
                 "The real steps took less than the estimate. If a hook freezes weights only at "
                 "first, go by the estimate."

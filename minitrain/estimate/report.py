@@ -84,7 +84,8 @@ def _print_fit(out: Printer, answer: Answer, fit: Fit) -> None:
         out.line(text, "bold")
     else:
         setting = f" with engine.gradient_accumulation={fit.accumulation}" * (fit.accumulation > 1)
-        needs = _needs(answer.peak) if answer.peak else ""
+        in_test = answer.failure is not None and answer.failure.mode == "test"
+        needs = _needs(answer.peak) if answer.peak and not in_test else ""
         fewest = "one sample" if answer.batch_size == 1 else "its smallest batch, of 2,"
         out.line(f"Not even {fewest} fits in {limit}{setting}.{needs}", "bold red")
     if fit.split is not None:

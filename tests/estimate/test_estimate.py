@@ -1121,6 +1121,26 @@ def test_a_measured_peak_in_the_evaluation_is_the_one_explained(capsys):
     assert any("of training alone" in note for note in found["notes"])
 
 
+def test_a_fit_that_the_evaluation_fails_does_not_blame_training(capsys):
+    own = [f"model={{type: {HERE}.LargerInEvaluation, args: [8, 2]}}", "data.batch_size=1"]
+    own += ["data.test=tests.helpers.blobs", "device=cpu", "--measure", "--no-what-if"]
+    assert main(["estimate", write("c.yaml", TOY), *own, "--fit", "4MiB"]) == 0
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "Not even one sample" in printed and "test step 0" in printed
+    assert "Whatever the batch" not in printed
+
+
+class LargeAtTheEnd(BaseHook):
+    def after_train(self, trainer):
+        torch.empty(8 * MIB, dtype=torch.uint8)
+
+
+def test_a_measured_peak_that_no_trace_has_gets_a_note(capsys):
+    found = toy_peak(capsys, f"trainer.hooks=[{HERE}.LargeAtTheEnd]", "device=cpu", "--measure")
+    assert found["peak_bytes"] > 8 * MIB > found["trace"]["peak_bytes"]
+    assert any("of a lower peak" in note for note in found["notes"])
+
+
 def test_a_measured_peak_far_below_the_estimate_has_a_note(capsys):
     layers = "[{type: Linear, args: [8, 65536]}, {type: Linear, args: [65536, 2]}]"
     own = [f"model={{type: Sequential, args: {layers}}}", "data.batch_size=1", "device=cpu"]

@@ -65,13 +65,13 @@ class PhaseLog:
         self.phase = self.activity = "data"
         self.failed_in: tuple[int, str] | None = None  # id of an exception, and where it began
         self.has_trained = self._has_used_graph = False
-        self._trained_unseen = False  # in train mode, but a compiled function hid the calls
+        self._trained_unseen = False  # the latest backward with no call before it was in train mode
         self._optimizing = 0  # the id of the outermost optimizer that is running
         self._depth = 0  # of calls to the modules that are observed
         self._parts: list[Callable[[], None]] = []  # each stops observing one
         self._parts_final = False
         self._eval_calls = 0  # with gradients on, since the latest backward
-        self._regions: list[str | None] = []  # None for one that no longer names the phase
+        self._regions: list[str] = []
         self._region_node = 0  # the next node's number, when the latest one began
         self._ended: Phases = {}  # of the step before this one
         self._meter.read()  # the first peak starts here
@@ -108,11 +108,12 @@ class PhaseLog:
         if not step.evaluated:
             # A validation may never call the model, but an averaged copy, or `model.encode`.
             training = _is_any_training(self._census.model)
-            self._trained_unseen |= training and step.trained
+            if step.trained:
+                self._trained_unseen = training
             sets_modes = self.has_trained or self._trained_unseen
             step.evaluated = not training and (sets_modes or not torch.is_grad_enabled())
         self.step, self.activity, self._optimizing = OpenStep(step.graphs.index + 1), "data", 0
-        self.phase = self._phase_of("data")
+        self.phase = self._regions[-1] if self._regions else "data"
         return step, reading
 
     def is_in_a_pass(self) -> bool:
@@ -147,13 +148,11 @@ class PhaseLog:
             sizes = earlier[0], sizes[1]
         phases[phase] = sizes
 
-    def _phase_of(self, activity: str) -> str:
-        region = self._regions[-1] if self._regions else None
-        return activity if region is None else region
-
     def _switch(self, activity: str) -> None:
         self.activity = activity
-        phase = self._phase_of(activity) if self._regions else activity
+        phase = self._regions[-1] if self._regions else activity
+        if phase == "forward" and activity in ("backward", "optimizer"):
+            phase = activity  # that region is around a compiled function of a whole step
         if phase != self.phase:
             self._end_phase(self._meter.lap())
             self.phase = phase
@@ -164,7 +163,11 @@ class PhaseLog:
     def enter_region(self, name: str) -> None:
         self._regions.append(name)
         self._region_node = autograd.next_node_number()
-        self._switch(self.activity)
+        # It stands for a call of the model, which a compiled function may hide.
+        calls = name == "forward" and self.activity != "backward"
+        if calls and not self.step.trained:
+            self.on_call(_is_any_training(self._census.model))
+        self._switch("forward" if calls else self.activity)
 
     @guarded
     def leave_region(self, error: BaseException | None) -> None:
@@ -274,8 +277,6 @@ class PhaseLog:
             self._observe_parts()
         self.step.trained = self.step.began_backward = True
         self._eval_calls = 0
-        if self.phase == "forward" and self._regions:  # around a compiled function of a whole step
-            self._regions[-1] = None
         if self.tracer is not None:
             self.tracer.note_weights()
         self._switch("backward")

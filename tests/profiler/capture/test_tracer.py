@@ -368,34 +368,64 @@ def test_a_compiled_function_that_runs_out_of_memory_has_activations():
     assert report(profiler)["failure"]["categories"]["activations"] >= 3 * inputs.nbytes
 
 
-def test_a_forward_region_around_a_whole_step_ends_at_its_backward():
-    model, inputs, peaks = mlp(64, 4), torch.ones(1024, 64), []
-    optimizer = sgd(model)
-    with MemProfiler(model, optimizer, trace=[]) as profiler:
-        for region in (contextlib.nullcontext(), profiler.region("forward")):
-            with region:
-                model(inputs).sum().backward()
-                optimizer.step()
-                optimizer.zero_grad()
-            profiler.step()
-    for step in report(profiler)["steps"]:
-        peaks.append([step["phases"][name] for name in ("forward", "backward", "optimizer")])
-    assert peaks[0] == peaks[1]
-
-
-def test_an_evaluation_inside_a_compiled_function_is_known_by_its_mode():
+def hidden_call(model):
     torch.compiler.reset()
-    model, inputs = mlp(), torch.ones(4, 64)
-    loss_of = torch.compile(lambda: model(inputs).sum(), backend="aot_eager")
+    return torch.compile(lambda inputs: model(inputs).sum(), backend="aot_eager")
+
+
+@pytest.mark.parametrize("closure", [False, True])
+def test_a_forward_region_has_each_forward_and_leaves_the_other_phases(closure):
+    model, batches = mlp(64, 4), [torch.ones(8, 64), torch.ones(1024, 64)]
+    optimizer, loss_of = sgd(model), hidden_call(model)
+
+    def passes(call):
+        for inputs in batches:
+            call(inputs).backward()
+
+    def in_region(inputs):
+        with profiler.region("forward"):
+            return loss_of(inputs)
+
+    with MemProfiler(model, optimizer, trace=[]) as profiler:
+        for _ in range(2):
+            if closure:
+                optimizer.step(lambda: passes(in_region))
+            else:
+                with profiler.region("forward"):
+                    passes(loss_of)
+                    optimizer.step()
+            optimizer.zero_grad()
+            profiler.step()
+    phases = report(profiler)["steps"][1]["phases"]
+    large = {name for name, own in phases.items() if own["peak_bytes"] > 4 * batches[1].nbytes}
+    assert large == {"forward", "backward"} and "optimizer" in phases
+
+
+def test_an_evaluation_inside_a_compiled_function_is_known_by_its_mode_and_traced():
+    model = mlp()
+    loss_of = hidden_call(model)
     with MemProfiler(model, sgd(model)) as profiler:
-        for training in (True, True, False, False, True):
-            with torch.set_grad_enabled(model.train(training).training):
-                loss = loss_of()
+        for training in (True, True, True, False, True):
+            with torch.set_grad_enabled(model.train(training).training), profiler.region("forward"):
+                loss = loss_of(torch.ones(4 if training else 4096, 64))
             if training:
                 loss.backward()
             profiler.step()
-    modes = [step["mode"] for step in report(profiler)["steps"]]
-    assert modes == ["train", "train", "test", "test", "train"]
+    result = report(profiler)
+    assert [step["mode"] for step in result["steps"]] == [*["train"] * 3, "test", "train"]
+    assert result["trace"]["peak_bytes"] == result["peak_bytes"] > 4096 * 64 * 4
+
+
+def test_a_compiled_function_that_has_gone_on_training_in_eval_mode_fails_in_a_train_step():
+    model = mlp()
+    loss_of, profiler = hidden_call(model), MemProfiler(model, sgd(model), trace=[])
+    with pytest.raises(RuntimeError), profiler:
+        for step in range(3):
+            model.train(step == 0)
+            loss_of(torch.ones(4, 64 + (step == 2))).backward()
+            profiler.step()
+    failure = report(profiler)["failure"]
+    assert (failure["mode"], failure["step"]) == ("train", 2)
 
 
 class Wrapper(nn.Sequential):
