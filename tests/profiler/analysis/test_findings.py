@@ -141,7 +141,8 @@ def test_a_loss_appended_in_a_plain_loop(detach, varying):
 )
 def test_a_few_kept_scalars_neither_hide_a_leak_nor_take_its_blame(beside):
     finding = only(fit(lambda hook: (concatenates(hook), beside(hook)), steps=14), "leak")
-    assert "held by Planted.all" in finding["message"] and 1024 <= finding["bytes"] <= 1028
+    # A scalar a step may be kept, or the collector may free those of the warm-up.
+    assert "held by Planted.all" in finding["message"] and abs(finding["bytes"] - 1024) <= 4
     assert finding["source"].endswith(line_of(concatenates, "torch.cat"))
 
 
