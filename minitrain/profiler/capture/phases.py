@@ -73,6 +73,7 @@ class PhaseLog:
         self._eval_calls = 0  # with gradients on, since the latest backward
         self._regions: list[str] = []
         self._region_node = 0  # the next node's number, when the latest one began
+        self._region_began_in = "data"  # the activity then
         self._ended: Phases = {}  # of the step before this one
         self._meter.read()  # the first peak starts here
         self._collections = CollectionLog(self._meter.live_bytes)
@@ -152,7 +153,8 @@ class PhaseLog:
         self.activity = activity
         phase = self._regions[-1] if self._regions else activity
         if phase == "forward" and activity in ("backward", "optimizer"):
-            phase = activity  # that region is around a compiled function of a whole step
+            # That region may be around a compiled function of a whole step, or inside a closure.
+            phase = phase if activity == self._region_began_in else activity
         if phase != self.phase:
             self._end_phase(self._meter.lap())
             self.phase = phase
@@ -162,12 +164,11 @@ class PhaseLog:
     @guarded
     def enter_region(self, name: str) -> None:
         self._regions.append(name)
-        self._region_node = autograd.next_node_number()
-        # It stands for a call of the model, which a compiled function may hide.
-        calls = name == "forward" and self.activity != "backward"
-        if calls and not self.step.trained:
-            self.on_call(_is_any_training(self._census.model))
-        self._switch("forward" if calls else self.activity)
+        self._region_node, self._region_began_in = autograd.next_node_number(), self.activity
+        evaluates = name == "forward" and not (self.step.trained or torch.is_grad_enabled())
+        if evaluates and not _is_any_training(self._census.model):
+            self.on_call(False)  # a compiled function may hide the call itself
+        self._switch(self.activity)
 
     @guarded
     def leave_region(self, error: BaseException | None) -> None:

@@ -398,7 +398,18 @@ def test_a_forward_region_has_each_forward_and_leaves_the_other_phases(closure):
             profiler.step()
     phases = report(profiler)["steps"][1]["phases"]
     large = {name for name, own in phases.items() if own["peak_bytes"] > 4 * batches[1].nbytes}
-    assert large == {"forward", "backward"} and "optimizer" in phases
+    assert large >= {"forward", "backward"} and "optimizer" in phases
+    assert closure or len(large) == 2  # between its region and backward, a closure keeps its graph
+
+
+def test_a_forward_region_around_an_evaluation_starts_no_more_traces():
+    model = mlp().eval()
+    with MemProfiler(model, sgd(model)) as profiler:
+        for _ in range(8):
+            with profiler.region("forward"), torch.no_grad():
+                model(torch.ones(4, 64))
+            profiler.step()
+    assert len(read_run(profiler.log_dir)[0].traces) == 1
 
 
 def test_an_evaluation_inside_a_compiled_function_is_known_by_its_mode_and_traced():
