@@ -28,6 +28,8 @@ def _outside_steps(rank: Rank, size: int) -> str:
     """Where a peak was that no finished step has."""
     failure = rank.failure
     last = f"of {step_name(failure.step, failure.mode)}" if failure else "after the last step"
+    if failure and (own := rank.end_phases.get(failure.phase)) and own[0] == size:
+        return f"{failure.phase} {last}"  # leaving a region, the error went back to an earlier one
     ends = [(rank.end_phases, last)]
     ends += [(phases, "before the profiler was paused") for phases in rank.earlier_ends]
     found = ((peak_phase(phases, size), when) for phases, when in ends)

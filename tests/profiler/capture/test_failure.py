@@ -849,6 +849,14 @@ def test_an_error_that_was_caught_in_a_region_gives_no_phase_to_a_later_one():
     assert report(profiler)["failure"]["phase"] == "forward"
 
 
+def test_the_peak_is_in_the_region_that_ran_out_and_not_in_the_phase_around_it(capsys):
+    profiler, kept = MemProfiler(nn.Linear(4, 4), limit="1GiB", trace=[]), []
+    with pytest.raises(torch.OutOfMemoryError), profiler, profiler.region("load"):
+        kept.extend(torch.empty(size) for size in (MIB, 2**30))
+    profiler.show()
+    assert re.search(r"Peak \S+ MiB in load of step 0", capsys.readouterr().out)
+
+
 def test_an_error_keeps_its_region_through_a_last_call_of_the_model():
     with pytest.raises(ValueError), MemProfiler(model := nn.Linear(4, 4)) as profiler:
         try:
