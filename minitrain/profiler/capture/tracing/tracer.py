@@ -243,7 +243,8 @@ class Tracer:
             where = " outside CUDA graphs" * (self._meter.device.type == "cuda")
             yield (
                 f"Compiled: {', '.join(compiled[:3]) or 'part of the step'}. Totals are "
-                f"exact{where}, but module and line detail is coarser inside compiled code."
+                f"exact{where}, but module and line detail is coarser inside compiled code. There, "
+                "no upcast is found, and what is recomputed counts as temporaries."
             )
         if self._ran_elsewhere:
             yield (
