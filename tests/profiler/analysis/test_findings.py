@@ -132,17 +132,17 @@ def test_a_loss_appended_in_a_plain_loop(detach, varying):
 
 
 @pytest.mark.parametrize(
-    "beside",
+    ("beside", "least"),
     [
-        lambda hook: hook.seen.append(torch.ones(1)),
-        lambda hook: hook.recent.append(torch.ones(1)),
-        lambda hook: Knot(True, size=1),
+        (lambda hook: hook.seen.append(torch.ones(1)), 1024),
+        (lambda hook: hook.recent.append(torch.ones(1)), 1024),
+        # A late collection frees the warm-up's too: under 2 bytes for each steady step.
+        (lambda hook: Knot(True, size=1), 1022),
     ],
 )
-def test_a_few_kept_scalars_neither_hide_a_leak_nor_take_its_blame(beside):
+def test_a_few_kept_scalars_neither_hide_a_leak_nor_take_its_blame(beside, least):
     finding = only(fit(lambda hook: (concatenates(hook), beside(hook)), steps=14), "leak")
-    # A scalar a step may be kept, or the collector may free those of the warm-up.
-    assert "held by Planted.all" in finding["message"] and abs(finding["bytes"] - 1024) <= 4
+    assert "held by Planted.all" in finding["message"] and least <= finding["bytes"] <= 1028
     assert finding["source"].endswith(line_of(concatenates, "torch.cat"))
 
 
