@@ -340,15 +340,19 @@ def test_a_compiled_model_stays_compiled_with_exact_totals(form):
     assert "coarser" in result["trace"]["notes"][0]
 
 
+def hidden_call(model):
+    torch.compiler.reset()
+    return torch.compile(lambda inputs: model(inputs).sum(), backend="aot_eager")
+
+
 @pytest.mark.parametrize("region", [False, True])
 def test_a_compiled_function_around_the_model_gets_a_note_whose_advice_works(region):
-    torch.compiler.reset()
     model, inputs = mlp(64, 4), torch.ones(1024, 64)
-    loss_of = torch.compile(lambda: model(inputs).sum(), backend="aot_eager")
+    loss_of = hidden_call(model)
     with MemProfiler(model, sgd(model), trace=[1]) as profiler:
         for _ in range(2):
             with profiler.region("forward") if region else contextlib.nullcontext():
-                loss = loss_of()
+                loss = loss_of(inputs)
             loss.backward()
             profiler.step()
     trace = report(profiler)["trace"]
@@ -358,19 +362,13 @@ def test_a_compiled_function_around_the_model_gets_a_note_whose_advice_works(reg
 
 
 def test_a_compiled_function_that_runs_out_of_memory_has_activations():
-    torch.compiler.reset()
-    gc.collect()
     model, inputs = mlp(64, 8), torch.ones(MIB // 4, 64)
-    loss_of = torch.compile(lambda: model(inputs).sum(), backend="aot_eager")
+    loss_of = hidden_call(model)
+    gc.collect()
     profiler = MemProfiler(model, limit=6 * inputs.nbytes)
     with pytest.raises(torch.OutOfMemoryError), profiler:
-        loss_of()
+        loss_of(inputs)
     assert report(profiler)["failure"]["categories"]["activations"] >= 3 * inputs.nbytes
-
-
-def hidden_call(model):
-    torch.compiler.reset()
-    return torch.compile(lambda inputs: model(inputs).sum(), backend="aot_eager")
 
 
 @pytest.mark.parametrize("closure", [False, True])
