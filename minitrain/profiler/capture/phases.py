@@ -152,9 +152,10 @@ class PhaseLog:
     def _switch(self, activity: str) -> None:
         self.activity = activity
         phase = self._regions[-1] if self._regions else activity
-        if phase == "forward" and activity in ("backward", "optimizer"):
-            # That region may be around a compiled function of a whole step, or inside a closure.
-            phase = phase if activity == self._region_began_in else activity
+        # A region of that name may be around a compiled whole step, or inside a closure.
+        began_inside = activity != self._region_began_in
+        if phase == "forward" and began_inside and activity in ("backward", "optimizer"):
+            phase = activity
         if phase != self.phase:
             self._end_phase(self._meter.lap())
             self.phase = phase
