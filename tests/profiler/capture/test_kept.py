@@ -132,6 +132,25 @@ def fills_a_closure(script):
     vars(script).setdefault("log", log)(torch.ones(64, 64))
 
 
+def fills_a_table(script):
+    table = vars(script).setdefault("table", {"loss in train": {"all": []}})
+    table["loss in train"]["all"].append(torch.ones(64, 64))
+
+
+class Slotted:
+    __slots__ = "__seen"
+
+    def __init__(self):
+        self.__seen = []
+
+    def log(self, value):
+        self.__seen.append(value)
+
+
+def fills_a_slot(script):
+    vars(script).setdefault("slotted", Slotted()).log(torch.ones(64, 64))
+
+
 def replaces_a_buffer(script):
     if not script.step:
         script.model.register_buffer("count", torch.ones(1))
@@ -166,6 +185,8 @@ def keeps_beside_a_buffer(script):
         (fills_a_cache, "held by the dict @lru_cache in mask()."),
         (fills_a_default_argument, "held by the list seen in log()."),
         (fills_a_closure, "held by the list seen in log()."),
+        (fills_a_table, "held by the list Script.table['loss in train']['all']."),
+        (fills_a_slot, "held by the list Slotted._Slotted__seen."),
         (grows_a_buffer, "held by Sequential.bank."),
         (keeps_beside_a_buffer, "held by the list Script.kept."),
     ],

@@ -45,8 +45,8 @@ def name_of(referrers: Referrers, key: int, depth: int = 0) -> str | None:
         return in_function
     for parent, suffix in inside if depth < DEPTH else ():
         if outer := name_of(referrers, parent, depth + 1):
-            variable, space, function = outer.partition(" in ")
-            return f"{variable}{suffix}{space}{function}"
+            end = outer.rfind(" in ") if outer.endswith("()") else len(outer)
+            return outer[:end] + suffix + outer[end:]
     return in_generator  # last, as most only read what they were given
 
 
@@ -96,7 +96,8 @@ def _index(value: Any, collection: Any) -> str:
 
 def _attribute(owner: Any, value: Any) -> str | None:
     names = HOOK_TABLES if issubclass(type(owner), Tensor) else ()
-    names += tuple(name for kind in type(owner).__mro__ for name in vars(kind).get("__slots__", ()))
+    members = (vars(kind).items() for kind in type(owner).__mro__ if "__slots__" in vars(kind))
+    names += tuple(n for own in members for n, m in own if type(m) is types.MemberDescriptorType)
     slots = {name: getattr(owner, name, None) for name in names}
     name = _key_of(value, {**getattr(owner, "__dict__", {}), **slots})
     return None if name == "..." else str(name)
