@@ -97,7 +97,7 @@ class FailureReporter:
         in_pass: bool,
     ) -> Failure:
         """`traced` is of the step that failed. `in_pass`: it failed in a forward or a backward."""
-        text = traceback.format_exception_only(error)[0].strip().partition("\n")[0][:500]
+        text = _first_line(error)
         module, line = self._from_traceback(error)
         failure = replace(where, error=text, module=module, source=line)
         if not is_out_of_memory(error):
@@ -146,3 +146,9 @@ class FailureReporter:
                 if isinstance(owner, nn.Module):
                     module = self._census.names.get(owner, module)
         return module, line
+
+
+def _first_line(error: BaseException) -> str:
+    """A SyntaxError's place comes before its type, and a message may begin with a blank line."""
+    typed = next(own for own in traceback.format_exception_only(error) if not own.startswith(" "))
+    return re.sub(r":\s+", ": ", typed, count=1).strip().partition("\n")[0][:500]

@@ -718,6 +718,20 @@ def test_a_graph_that_outlives_another_backward_may_still_be_checkpointed(capsys
     assert "checkpoint activations" in " ".join(capsys.readouterr().err.split())
 
 
+@pytest.mark.parametrize(
+    ("error", "text"),
+    [
+        (SyntaxError("never closed", ("own.py", 1, 5, "x = (")), "SyntaxError: never closed"),
+        (ImportError("\nIt needs a library.\nInstall it."), "ImportError: It needs a library."),
+        (KeyError(), "KeyError"),
+    ],
+)
+def test_a_failure_has_the_errors_type_and_first_words(error, text):
+    with pytest.raises(type(error)), MemProfiler(mlp(), log_dir="run"):
+        raise error
+    assert report("run")["failure"]["error"] == text
+
+
 @pytest.mark.filterwarnings("error:The profiler hit")
 def test_an_error_that_is_its_own_cause_is_recorded():
     error = ValueError("bad label")
