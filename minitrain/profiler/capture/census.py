@@ -1,6 +1,5 @@
 """Find tensors and tell what they are for, by the address of their storage. Holds none of them."""
 
-import posixpath
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from minitrain.engine.sharding import is_shard, is_sharded
 from minitrain.engine.wrappers import module_names
 from minitrain.profiler.capture.heap import instances_of
 from minitrain.profiler.capture.meters import Meter
-from minitrain.profiler.run.records import Block
+from minitrain.profiler.run.records import Block, lineage
 
 _PLAIN = (Tensor, nn.Parameter)
 OTHER_WEIGHT = "parameter of another model"  # stands for the op, which is unknown
@@ -149,8 +148,7 @@ class Census:
                     labels[address] = Label(category, module, shape, dtype_name(part.dtype))
                 elif first.shape is None and first.module and module is not None:
                     # One flat buffer for several modules belongs to their common parent.
-                    paths = [name.replace(".", "/") for name in (first.module, module)]
-                    shared = posixpath.commonpath(paths).replace("/", ".")
+                    shared = max({*lineage(first.module)} & {*lineage(module)}, key=len)
                     labels[address] = first._replace(module=shared)
         return labels
 

@@ -227,6 +227,17 @@ def test_inputs_and_what_is_kept_from_set_up_are_told_apart(device):
     assert ("retained", list(kept.shape)) in [(t["category"], t["shape"]) for t in trace["tensors"]]
 
 
+@pytest.mark.parametrize("names", [("a", "ab"), ("task/a", "task/b"), ("/a", "b")])
+def test_one_flat_buffer_of_weights_belongs_to_their_common_parent(names):
+    heads = nn.ModuleDict({name: nn.Linear(64, 64, bias=False) for name in names})
+    for head, part in zip(heads.values(), torch.ones(2, 64, 64), strict=True):
+        head.weight.data = part
+    with MemProfiler(nn.ModuleDict({"heads": heads})) as profiler:
+        profiler.step()
+    (flat,) = (t for t in report(profiler)["trace"]["tensors"] if t["category"] == "parameters")
+    assert (flat["module"], flat["bytes"]) == ("heads", 2 * 64 * 64 * 4)
+
+
 def test_a_buffer_that_takes_each_batchs_labels_is_an_input(device):
     model, labels = nn.Linear(256, 256).to(device), torch.ones(64, 256, device=device)
     with MemProfiler(model, sgd(model)) as profiler:
