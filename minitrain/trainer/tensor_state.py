@@ -25,9 +25,11 @@ def _is_dense(value: Any) -> bool:
     return isinstance(value, Tensor) and value.layout == torch.strided
 
 
-def _split(prefix: str, state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+def _split(prefix: str, state: dict[Any, Any]) -> tuple[dict[str, Any], dict[Any, Any]]:
+    """A tensor's key becomes text, so one that is a number or a tuple also stays in the rest."""
     tensors = {f"{prefix}/{name}": value for name, value in state.items() if _is_dense(value)}
-    return tensors, {name: value for name, value in state.items() if not _is_dense(value)}
+    keys = dict.fromkeys(name for name in state if type(name) in (int, tuple))
+    return tensors, keys | {name: value for name, value in state.items() if not _is_dense(value)}
 
 
 def _optimizer_kinds(optimizer: Any) -> list[str]:
@@ -107,7 +109,8 @@ def restore(engine: Engine, path: Path, rest: dict[str, Any]) -> None:
             tensors[key] = (
                 torch.empty_like(like, dtype=dtype) if alike else torch.empty(size, dtype=dtype)
             )
-            rest["optimizer"]["state"][int(index)][name] = tensors[key]
+            own = rest["optimizer"]["state"][int(index)]
+            own[next((n for n in own if str(n) == name), name)] = tensors[key]
         same_dtypes = all(state[name].dtype == entries[name].properties.dtype for name in entries)
         dcp.load(tensors, checkpoint_id=path)
         packed_state.unpack(tensors, rest["optimizer"])

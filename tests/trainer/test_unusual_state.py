@@ -114,6 +114,16 @@ class CountsInState(torch.optim.SGD):
         super().step()
 
 
+class ByDimension(torch.optim.SGD):
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            for dim in range(weight.dim()):
+                total = self.state[weight].get(dim, 1) + weight.grad.square().sum(dim, keepdim=True)
+                self.state[weight][dim] = total
+                weight.grad /= total
+        super().step()
+
+
 class Both(torch.optim.Optimizer):
     def __init__(self, weights):
         self.inner = [torch.optim.Adam(weights[:1]), torch.optim.RMSprop(weights[1:])]
@@ -184,6 +194,7 @@ def fit(run, steps, build=Plain, optimize=None, schedule=None, **options):
         {"build": Bag},
         {"optimize": Slows},
         {"optimize": CountsInState},
+        {"optimize": ByDimension},
         {"optimize": Both},
         {"optimize": Listed},
         {"schedule": WarmsUp},
