@@ -227,6 +227,25 @@ class Engine:
             if self._replicas and self._replicas.is_outdated(weights_of(self.optimizer)):
                 self._runner = unwrap(self._runner)  # frees the old buckets first
                 self._runner = self._replicas.wrap()
+        try:
+            result, total = self._run_micro_batches(group, after_batch)
+        finally:
+            self._loss_scale = 1.0
+        ranks = parallel.world_size()
+        if self.training:
+            if ranks > 1 and not group.targets:
+                self._drop_zero_gradients()
+            self._update()
+        if ranks > 1 or total is None:
+            total = torch.zeros((), device=self.device) + (0 if total is None else total.sum())
+            if ranks > 1:
+                torch.distributed.all_reduce(total)
+        return result[0], result[1], total
+
+    def _run_micro_batches(
+        self, group: Group, after_batch: Callable[[Any, Any, Tensor], None] | None
+    ) -> tuple[tuple[Any, Any, Tensor], Tensor | None]:
+        """The last one's result, and this rank's share of the step's loss."""
         total, ranks = None, parallel.world_size()
         for index, micro in enumerate(group.micro_batches, 1):
             result = None  # or the previous output would live through this forward
@@ -251,17 +270,8 @@ class Engine:
                 )
             if after_batch is not None and not micro.filler:
                 after_batch(*result)
-        self._loss_scale = 1.0
-        if self.training:
-            if ranks > 1 and not group.targets:
-                self._drop_zero_gradients()
-            self._update()
         assert result is not None
-        if ranks > 1 or total is None:
-            total = torch.zeros((), device=self.device) + (0 if total is None else total.sum())
-            if ranks > 1:
-                torch.distributed.all_reduce(total)
-        return result[0], result[1], total
+        return result, total
 
     def _drop_zero_gradients(self) -> None:
         """One process would have run no backward. Any other than 0 is from a hook's own."""

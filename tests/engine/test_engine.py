@@ -319,6 +319,15 @@ def test_a_step_that_failed_leaves_no_gradient_to_the_next():
     same_weights(model, twin, **CLOSE)
 
 
+def test_a_backward_after_a_failed_step_is_not_scaled_as_its_micro_batch_was():
+    model, batch = nn.Linear(4, 1), (torch.ones(2, 4), None)
+    engine = Engine(model, sgd(model), lambda output, _: output.sum(), gradient_accumulation=4)
+    with pytest.raises(RuntimeError, match="shapes"):
+        engine.step(iter([(torch.ones(2, 5), None)] * 4))
+    engine.backward(engine.forward(batch)[2])
+    assert model.bias.grad.item() == 2
+
+
 def test_a_model_that_the_engine_would_not_run_gets_a_warning():
     engine = Engine(model := mlp(4), sgd(model))
     with pytest.warns(UserWarning, match="goes on running the model that it was built with"):
