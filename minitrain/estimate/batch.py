@@ -124,7 +124,10 @@ def _hidden_elements(value: Any) -> int:
 
 def _tensor_grower(small: Any, larger: Any) -> Maker:
     tensors, more = tensors_in(small), tensors_in(larger)
-    opaque = len(tensors) != len(more) or _hidden_elements(small) != _hidden_elements(larger)
+    if len(tensors) == len(more):
+        tensors = list(map(_unsqueezed, tensors, more))
+    ranks = [[tensor.dim() for tensor in own] for own in (tensors, more)]
+    opaque = ranks[0] != ranks[1] or _hidden_elements(small) != _hidden_elements(larger)
     parts = []
     for tensor, longer in zip(tensors, tensors if opaque else more, strict=True):
         rises = [max(0, b - a) for a, b in zip(tensor.shape, longer.shape, strict=True)]
@@ -146,6 +149,13 @@ def _tensor_grower(small: Any, larger: Any) -> Maker:
             raise NeedsValues(refusal) from None
 
     return make
+
+
+def _unsqueezed(tensor: torch.Tensor, longer: torch.Tensor) -> torch.Tensor:
+    """A collate function's `squeeze()` takes the batch's dimension from a batch of one."""
+    shape = longer.shape
+    dims = (dim for dim in range(len(shape)) if shape[:dim] + shape[dim + 1 :] == tensor.shape)
+    return tensor if (dim := next(dims, None)) is None else tensor.unsqueeze(dim)
 
 
 def _grown(tensor: torch.Tensor, rises: list[int], array: Any, added: int) -> torch.Tensor:

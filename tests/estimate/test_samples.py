@@ -70,6 +70,14 @@ def points(samples):
     return {"costly": torch.ones(len(samples), 64, requires_grad=True)}
 
 
+def squeezed(samples):
+    return {"costly": torch.ones(len(samples), 1, 64).squeeze()}
+
+
+def squeezed_last(samples):
+    return {"costly": torch.ones(64, len(samples), dtype=torch.int8).squeeze()}
+
+
 def distinct(samples):
     return {"costly": torch.ones(len(set(samples)), 64)}
 
@@ -92,6 +100,8 @@ def estimate(data, collate, batch, capsys):
         ("numbers", "texts", 256, 256),
         ("numbers", "short_ones", 4, 4 * 64),
         ("numbers", "points", 4, 4 * 64),
+        ("numbers", "squeezed", 4, 4 * 64),
+        ("numbers", "squeezed_last", 4, 4 * 64),
     ],
 )
 def test_the_estimate_is_of_the_costliest_batch(data, collate, batch, elements, capsys):
