@@ -146,16 +146,16 @@ class Job:
             raise self.document.error(
                 ("data", split), "holds several data sets. Have it return one, by an argument."
             )
+        indexed = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
+        if not indexed and not isinstance(dataset, IterableDataset):
+            wanted = "needs __getitem__ and __len__, or must be a torch IterableDataset."
+            raise self.document.error(("data", split), wanted)
         return dataset
 
     def loader(self, split: str) -> Loader | None:
         data, dataset = self.config.data, self.dataset(split)
         if dataset is None:
             return None
-        indexed = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
-        if not indexed and not isinstance(dataset, IterableDataset):
-            wanted = "needs __getitem__ and __len__, or must be a torch IterableDataset."
-            raise self.document.error(("data", split), wanted)
         return Loader(
             dataset,
             data.batch_size,

@@ -37,6 +37,7 @@ class _FirstSteps(Job):
     """The run as it would begin, with one evaluation step."""
 
     repeats: tuple[str, ...] = ("test",)  # the splits that are replaced by their largest samples
+    _kept: tuple[Largest, ...] = ()  # since their data sets' tensors count on the CPU
 
     def engine(self, model: nn.Module, criterion: Any = None) -> Engine:
         """fp16 would skip the first updates while its scale falls, and so have no state."""
@@ -48,18 +49,17 @@ class _FirstSteps(Job):
         dataset = super().dataset(split)
         if dataset is None or split not in self.repeats:
             return dataset
-        self.kept: Largest = find_largest(dataset, self.collate(split))
+        largest = find_largest(dataset, self.collate(split))
+        self._kept += (largest,)
         size = self.config.data.batch_size
         if split == "test":
-            count = min(size, self.kept.size or size)
-            more = len(self.kept.other_mixes(size)) if count == size else 0
-            return self.kept.repeated(count + more * size, size)
+            count = min(size, largest.size or size)
+            more = len(largest.other_mixes(size)) if count == size else 0
+            return largest.repeated(count + more * size, size)
         accumulation = self.config.engine.gradient_accumulation
         group = size * accumulation
-        short = self.kept.size is not None and self.kept.size < group
-        return self.kept.repeated(
-            len(dataset) if short else group * WORST_STEPS, size, accumulation
-        )
+        short = largest.size is not None and largest.size < group
+        return largest.repeated(len(dataset) if short else group * WORST_STEPS, size, accumulation)
 
 
 class _WorstCase(_FirstSteps):

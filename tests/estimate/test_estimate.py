@@ -506,6 +506,37 @@ def test_measuring_works_in_a_temporary_folder_with_an_apostrophe(capsys, monkey
     assert found["out_of_memory"] is False and found["measured_bytes"] > 0
 
 
+class Holds(torch.utils.data.IterableDataset):
+    """Beside its table, it has one long sample that the first steps do not reach."""
+
+    def __init__(self, size, rows):
+        self.table, self.rows = torch.zeros(size, dtype=torch.uint8), rows
+
+    def __iter__(self):
+        for rows in [1] * 20 + [self.rows]:
+            yield torch.ones(rows, 8), torch.ones(rows, 2)
+
+
+def test_a_measured_streams_tensors_count_beside_a_test_set(capsys):
+    train = f"data.train={{type: {HERE}.Holds, size: {8 * MIB}, rows: {MIB // 32}}}"
+    test = f"data.test={{type: {HERE}.Holds, size: 1, rows: 1}}"
+    found = toy_peak(capsys, train, test, "data.batch_size=1", "criterion=MSELoss", "--measure")
+    assert found["measured_bytes"] > 8 * MIB + MIB  # the table, and the long sample's input
+
+
+class HasNoIndex:
+    def __len__(self):
+        return 1
+
+    def __iter__(self):
+        yield torch.ones(8), 0
+
+
+def test_an_estimate_refuses_the_data_set_that_training_refuses(capsys):
+    assert main(["estimate", write("c.yaml", TOY), f"data.train={HERE}.HasNoIndex"]) == 2
+    assert "data.train needs __getitem__ and __len__" in capsys.readouterr().err
+
+
 def test_real_steps_are_measured_though_the_estimate_fails(capsys):
     parts = [f"model.type={HERE}.OneByOne", f"data.collate_fn={HERE}.with_offsets"]
     found = toy_peak(capsys, *parts, "--measure")
