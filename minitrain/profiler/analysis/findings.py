@@ -18,6 +18,7 @@ from minitrain.profiler.run.records import Block, Rank
 from minitrain.sizes import format_size
 
 _SPARSE_OPS = ("aten::coalesce", "aten::sparse_mask")
+_PER_TENSOR = 3  # the temporaries of one weight's size that Adam has at once, without foreach
 
 
 def find_all(rank: Rank, peaks: list[Peak]) -> list[Finding]:
@@ -110,9 +111,10 @@ def _less_scratch(scratch: list[Block], is_fused: bool) -> str:
         return "They are copies of its sparse state: use SGD without momentum."
     if is_fused:
         return "It is fused already, so look for a step hook, or a second optimizer."
-    fused = "Give it fused=True, if it has that option"
-    if any("_foreach" in (block.op or "") for block in scratch):
-        return f"{fused}, or foreach=False."
+    foreach = any("_foreach" in (block.op or "") for block in scratch)
+    fused = f"Give it fused=True{' in place of foreach' * foreach}, if it has that option"
+    if foreach and sum(b.bytes for b in scratch) > _PER_TENSOR * max(b.bytes for b in scratch):
+        return f"{fused}, or else foreach=False."
     return (
         f"{fused}. If not, they follow the size of its largest weights: freeze those, or give them "
         "to an optimizer that has it."
