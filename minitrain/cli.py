@@ -136,13 +136,15 @@ def _report(args: argparse.Namespace) -> None:
 
 
 def _diff(args: argparse.Namespace) -> int:
-    from minitrain.profiler.analysis.diff import diff_runs
+    from minitrain.profiler.analysis.diff import diff_runs, need_at_failure
     from minitrain.profiler.analysis.gate import gate
     from minitrain.profiler.views.terminal import print_diff
 
     (base, base_name), (new, new_name) = _summary(args.base), _summary(args.new)
     changes = diff_runs(base, new)
-    failure = None if args.fail_above is None else gate(changes, new.status, args.fail_above)
+    failure = None
+    if args.fail_above is not None:
+        failure = gate(changes, need_at_failure(base), new.status, args.fail_above)
     if args.json:
         print(json.dumps(changes))
     else:

@@ -81,9 +81,17 @@ def diff_runs(base: Summary, new: Summary) -> dict[str, Any]:
                 f"The {name} run's breakdown is of step {own.peak.trace.step}, which peaks at "
                 f"{format_size(own.peak.bytes)}: its highest step was not traced."
             )
+    if _unfinished(base) and (need := need_at_failure(base)):
+        result["notes"].append(f"The base run needed at least {format_size(need)} to go on.")
     if not (_unfinished(base) or _unfinished(new)):
         result["notes"] += [*_unlike("base", base, new), *_unlike("new", new, base)]
     return result
+
+
+def need_at_failure(run: Summary) -> int:
+    """What was live and what was asked for when its memory ran out, or 0."""
+    sizes = ((own.live_bytes, own.requested_bytes) for own in run.failures.values())
+    return max((live + asked for live, asked in sizes if live and asked), default=0)
 
 
 def _new_findings(base: Summary, new: Summary) -> list[dict[str, Any]] | None:
