@@ -5,6 +5,7 @@ import socket
 from collections.abc import Iterator
 
 import psutil
+from torch import nn, optim
 
 from minitrain.engine import Engine, parallel, sharding
 from minitrain.engine.optimizers import defaults_of
@@ -12,6 +13,7 @@ from minitrain.profiler.capture.census import Census
 from minitrain.profiler.capture.meters import Meter
 from minitrain.profiler.run.records import Start
 
+_FEW_TRAINED = 1 / 30  # of the weights: their gradients and Adam's state then add under a tenth
 _FROZEN = (
     "Tensors from before gc.freeze() may be left out of every figure. Call it after the profiler "
     "is enabled."
@@ -26,12 +28,23 @@ def engine_savings(engine: Engine) -> list[str]:
     return ["checkpointing"] * engine._recomputes + ["half"] * (engine._dtype is not None)
 
 
+def _savings_on_state(census: Census) -> list[str]:
+    options = defaults_of(census.optimizer)
+    weights = [weight for weight, _ in census.parameters() if not nn.parameter.is_lazy(weight)]
+    trained = sum(weight.numel() for weight in weights if weight.requires_grad)
+    savings = {
+        "fsdp": sharding.is_sharded(census.model),
+        "fused": options.get("fused"),
+        "frozen": trained < _FEW_TRAINED * sum(weight.numel() for weight in weights),
+        "stateless": type(census.optimizer) is optim.SGD and not options.get("momentum"),
+    }
+    return [name for name, is_on in savings.items() if is_on]
+
+
 def start_record(
     census: Census, savings: list[str] | None, limit: int | None, resumed_at: int | None
 ) -> Start:
     """`savings` are the engine's, or None without one."""
-    fused = defaults_of(census.optimizer).get("fused")
-    on_state = ["fsdp"] * sharding.is_sharded(census.model) + ["fused"] * bool(fused)
     return Start(
         device=str(census.meter.device),
         world_size=parallel.world_size(),
@@ -41,7 +54,7 @@ def start_record(
         limit_bytes=limit,
         resumed_at=resumed_at,
         traceable=census.meter.traceable,
-        savings=[*(savings or ()), *on_state],
+        savings=[*(savings or ()), *_savings_on_state(census)],
         has_engine=savings is not None,
     )
 

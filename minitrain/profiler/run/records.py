@@ -44,7 +44,7 @@ class Start:
     limit_bytes: int | None = None
     resumed_at: int | None = None  # voids the records from this train step on
     traceable: bool = True  # False if the device's allocator reports no events
-    savings: list[str] = field(default_factory=list)  # in use: checkpointing, half, fsdp, fused
+    savings: list[str] = field(default_factory=list)  # in use, so that advice leaves them out
     has_engine: bool = True  # False in a loop that a config's settings mean nothing to
 
 

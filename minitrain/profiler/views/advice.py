@@ -25,34 +25,42 @@ _UNDER_FSDP = {  # what it adds to the activations, by phase
     "backward": "Under FSDP, these include whole gradients and the buffers that reduce them, which "
     "no batch size changes: keep each sharded item small{sync}.",
 }
+_LOSS = (
+    "If that large request is for the loss, checkpointing cannot shrink it: compute the loss in "
+    "chunks, or on fewer samples."
+)
 _GATHERED = (
     "If Hugging Face's Trainer is joining the outputs for compute_metrics there, smaller batches "
     "cannot help: reduce them with preprocess_logits_for_metrics. Otherwise, try smaller ones."
 )
 
 
-def _fixes(failure: Failure, rank: Rank, savings: set[str]) -> dict[str, str]:
-    """By category, without the savings that the run has already."""
-    words = {
+def _words(rank: Rank, savings: set[str]) -> dict[str, str]:
+    """For each change, or none for one that the run has already."""
+    return {
         name: "" if name in savings else in_config if rank.start.has_engine else in_loop
         for name, (in_config, in_loop) in _CHANGES.items()
     }
+
+
+def _fixes(failure: Failure, rank: Rank, savings: set[str]) -> dict[str, str]:
+    """By category."""
+    words = _words(rank, savings)
     less_kept = "".join(f"{words[name]}, " for name in ("checkpointing", "half") if words[name])
     smaller = f"{words['batch']}, or use smaller samples"
     if not words["batch"]:
         smaller = "use smaller samples, or pack fewer into a row"
     spread = f"or spread it over more devices{words['fsdp']}"
     sizes = failure.categories
-    stateless = failure.step and not sizes.get("optimizer_state")
+    stateless = (failure.step or "stateless" in savings) and not sizes.get("optimizer_state")
     state = f"freeze layers, {'take an optimizer with less state, ' * (not stateless)}{spread}"
     blocks = [trace.blocks for trace in rank.traces if trace.mode == "train"] or [[]]
     gradients = sum(block.bytes for block in blocks[-1] if block.category == "gradients")
     trained = max(gradients, sizes.get("gradients", 0)) + sizes.get("optimizer_state", 0)
     weights = f"{state}; frozen weights can be quantized"
     # The first step may not have made its gradients yet.
-    if (failure.step or failure.mode == "test") and not notable(
-        trained, sizes.get("parameters", 0)
-    ):
+    known = failure.step or failure.mode == "test" or "frozen" in savings
+    if known and not notable(trained, sizes.get("parameters", 0)):
         weights = f"keep frozen weights in fewer bits, as bf16 or quantized, {spread}"
     elif sizes.get("parameters", 0) > (rank.start.limit_bytes or math.inf):
         weights = f"they alone are over the limit, so keep them in fewer bits, {spread}"
@@ -103,7 +111,7 @@ def failure_advice(failure: Failure, rank: Rank) -> str | None:
     requested = failure.requested_bytes or 0
     scratch = sizes.get("temporaries", 0) + requested
     in_data = failure.phase == "data"  # a teacher may run there
-    if (in_data or failure.phase not in OWN_PHASES) and scratch > sizes[largest]:
+    if failure.phase not in ("forward", "backward", "optimizer") and scratch > sizes[largest]:
         ways = fixes["temporaries"] + f"; or {fixes['inputs']}" * in_data
         fix = f"With that request, the largest part is temporaries: {ways}."
     if requested > sizes[largest]:
@@ -123,5 +131,21 @@ def failure_advice(failure: Failure, rank: Rank) -> str | None:
     if not failure.step and sizes.get("temporaries") and not sizes.get("optimizer_state"):
         fused += " But these may be state that it has yet to store, such as SGD's first momentum."
     unfused = failure.phase == "optimizer" and "fused" not in savings
-    parts = fused * unfused, fix, under_fsdp, trace * unnamed
+    more = _on_activations(failure, rank, savings, largest)
+    parts = fused * unfused, fix, more, under_fsdp, trace * unnamed
     return " ".join(filter(None, parts)) or None
+
+
+def _on_activations(failure: Failure, rank: Rank, savings: set[str], largest: str) -> str | None:
+    """What the advice for the largest part leaves out, where a train step's forward failed."""
+    size, requested = failure.categories.get("activations", 0), failure.requested_bytes or 0
+    if (failure.mode, failure.phase) != ("train", "forward") or has_no_graph(rank, failure):
+        return None
+    if largest == "activations":
+        return _LOSS if not failure.module and 4 * requested > size else None
+    if 2 * size < failure.categories[largest]:
+        return None
+    # Not bf16 or accumulation, whose copies of the weights or gradients may take more.
+    words = _words(rank, savings)
+    ways = filter(None, (words["checkpointing"], words["batch"] and "use smaller batches"))
+    return f"Activations were still growing: {', or '.join(ways) or 'use smaller samples'}."

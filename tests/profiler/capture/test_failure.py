@@ -356,9 +356,45 @@ def test_a_saving_on_state_is_not_advised_twice(saving):
     assert saving not in failure_advice(failure, saved)
 
 
-def test_a_hooks_request_counts_with_what_it_has_made():
+@pytest.mark.parametrize(
+    ("trained", "momentum", "advised"),
+    [(64, 0.9, (True, True)), (64, 0, (True, False)), (1, 0.9, (False, False))],
+)
+def test_a_first_step_is_not_told_to_freeze_or_drop_state_twice(trained, momentum, advised, capsys):
+    model = mlp(256, 64).requires_grad_(False)
+    weights = [weight.requires_grad_() for weight in [*model.parameters()][: 2 * trained]]
+    optimizer = torch.optim.SGD(weights, momentum=momentum)
+    limit = sum(weight.nbytes for weight in model.parameters()) + 4 * MIB
+    gc.collect()
+    with pytest.raises(torch.OutOfMemoryError), MemProfiler(model, optimizer, limit=limit):
+        model(torch.ones(256, 256))
+    printed = " ".join(capsys.readouterr().err.split())
+    assert "largest part is parameters" in printed
+    assert ("freeze layers" in printed, "less state" in printed) == advised
+
+
+@pytest.mark.parametrize(("activations", "advised"), [(49, False), (50, True)])
+def test_activations_that_are_half_the_largest_part_get_advice_too(activations, advised):
+    sizes = {"parameters": 100, "activations": activations}
+    advice = failure_advice(Failure(0, "train", "forward", "", True, categories=sizes), RANK)
+    assert ("activation_checkpointing" in advice) == advised
+    assert "precision" not in advice and "accumulation" not in advice
+
+
+@pytest.mark.parametrize(
+    ("module", "asked", "advised"),
+    [(None, 26, True), ("", 26, True), (None, 25, False), ("attention", 26, False)],
+)
+def test_a_large_request_outside_the_layers_may_be_the_losss(module, asked, advised):
+    sizes = {"requested_bytes": asked, "categories": {"activations": 100}}
+    advice = failure_advice(Failure(0, "train", "forward", "", True, module, **sizes), RANK)
+    assert ("loss in chunks" in advice) == advised
+
+
+@pytest.mark.parametrize("phase", ["MyHook", "other"])
+def test_a_hooks_request_counts_with_what_it_has_made(phase):
     sizes = {"requested_bytes": 4, "categories": {"optimizer_state": 5, "temporaries": 4}}
-    advice = failure_advice(Failure(0, "test", "MyHook", "", True, **sizes), RANK)
+    advice = failure_advice(Failure(0, "test", phase, "", True, **sizes), RANK)
     assert "the line that failed" in advice and "optimizer" not in advice
 
 
