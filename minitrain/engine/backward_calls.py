@@ -22,10 +22,8 @@ class _Call:
 
 
 class BackwardCalls:
-    def __init__(
-        self, opened: Callable[[nn.Module], None], closed: Callable[[nn.Module], None]
-    ) -> None:
-        self._opened, self._closed = opened, closed
+    def __init__(self, tell: Callable[[str, nn.Module], None]) -> None:
+        self._tell = tell
         self._forward: list[_Call] = []
         self._open: list[_Call] = []
         self._passes: set[int | None] = set()
@@ -74,7 +72,7 @@ class BackwardCalls:
 
     def _move_to(self, calls: tuple[_Call, ...]) -> None:
         while self._open and self._open[-1] not in calls:
-            self._closed(self._open.pop().module)
+            self._tell("post_bwd_exec", self._open.pop().module)
         for call in calls[len(self._open) :]:
             self._open.append(call)
-            self._opened(call.module)
+            self._tell("pre_bwd_exec", call.module)

@@ -54,7 +54,7 @@ class OpHookSet:
         self.hooks: tuple[BaseOpHook, ...] = ()
         self._model: Any = weakref.proxy(model)  # this set is in a cycle, and must hold no weights
         self._stops: list[Callable[[], None]] = []
-        self._backward = BackwardCalls(self._pre_backward, self._post_backward)
+        self._backward = BackwardCalls(lambda event, module: _tell(self.hooks, event, module))
         self._follows_backward = False
 
     def add(self, hook: BaseOpHook) -> None:
@@ -101,9 +101,3 @@ class OpHookSet:
 
     def close_backward(self) -> None:
         self._backward.close()
-
-    def _pre_backward(self, module: nn.Module) -> None:
-        _tell(self.hooks, "pre_bwd_exec", module)
-
-    def _post_backward(self, module: nn.Module) -> None:
-        _tell(self.hooks, "post_bwd_exec", module)

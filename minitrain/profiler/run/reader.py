@@ -76,7 +76,7 @@ def _read_rank(number: int, path: Path) -> Rank | None:
         return None
     damage: list[str] = []
     if log.damaged:
-        damage.append(f"{log.damaged} damaged line(s) of {folder.STEPS} were skipped.")
+        damage.append(f"{len(log.damaged)} damaged line(s) of {folder.STEPS} were skipped.")
     if log.incomplete or (path / folder.INCOMPLETE).exists():
         damage.append("The run is incomplete: its disk failed, and some records were lost.")
     traces = []
@@ -106,7 +106,7 @@ class _Log:
         self.steps: list[Step] = []
         self.traces: dict[str, int] = {}
         self.notes: list[tuple[int, str]] = []  # each after so many steps
-        self.damaged = 0
+        self.damaged: list[str] = []
         self.incomplete = False
 
     def read(self, content: bytes) -> None:
@@ -116,7 +116,8 @@ class _Log:
             try:
                 self.steps.append(decode_step(line))
             except (msgspec.DecodeError, UnicodeError):
-                self._read_other(line)
+                with _tolerating_damage(self.damaged if line.strip() else [], ""):
+                    self._apply(json.loads(line))
 
     def changed_limit(self) -> Iterator[str]:
         """Every view sets all the steps against the latest limit."""
@@ -129,14 +130,6 @@ class _Log:
 
     def _note(self, text: str) -> None:
         self.notes.append((len(self.steps), text))
-
-    def _read_other(self, line: bytes) -> None:
-        try:
-            self._apply(json.loads(line))
-        except NewerFormat:
-            raise
-        except _DAMAGE:
-            self.damaged += bool(line.strip())
 
     def _apply(self, record: dict[str, Any]) -> None:
         if "start" in record:

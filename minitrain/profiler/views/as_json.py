@@ -8,18 +8,12 @@ from minitrain.profiler.analysis.run_peak import run_peak
 from minitrain.profiler.analysis.summary import Summary
 from minitrain.profiler.run.records import FORMAT, Block, Failure, Step
 
+LABELS = ("category", "module", "op", "source", "shape", "dtype", "recomputed")
+
 
 def block_json(block: Block) -> dict[str, Any]:
-    return {
-        "bytes": block.bytes,
-        "category": block.category or None,
-        "module": block.module,
-        "op": block.op,
-        "source": block.source,
-        "shape": block.shape,
-        "dtype": block.dtype,
-        "recomputed": block.recomputed,
-    }
+    fields = {name: getattr(block, name) for name in ("bytes", *LABELS)}
+    return fields | {"category": block.category or None}
 
 
 def peak_json(peak: Peak) -> dict[str, Any]:

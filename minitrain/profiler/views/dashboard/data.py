@@ -17,13 +17,12 @@ from minitrain.profiler.run.reader import read_run
 from minitrain.profiler.run.records import Block, Rank, Step
 from minitrain.profiler.views import text
 from minitrain.profiler.views.advice import failure_advice
-from minitrain.profiler.views.as_json import failure_json, step_json
+from minitrain.profiler.views.as_json import LABELS, failure_json, step_json
 from minitrain.sizes import format_size
 
 _WHOLE = 2000  # steps that a chart draws with none left out
 _BUCKETS = 500  # about one for every two pixels
 _SERIES = ("peak_bytes", "end_bytes", "reserved_bytes", "process_bytes")
-_LABELS = ("category", "module", "op", "source", "shape", "dtype", "recomputed")
 
 
 class RunData:
@@ -204,7 +203,7 @@ def _columns(blocks: list[Block]) -> dict[str, Any]:
         field: [getattr(block, field) for block in blocks] for field in ("start", "end", "bytes")
     }
     labels = {}
-    for field in _LABELS:
+    for field in LABELS:
         values = [getattr(block, field) for block in blocks]
         if field == "shape":
             values = [None if shape is None else tuple(shape) for shape in values]

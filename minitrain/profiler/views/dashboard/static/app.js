@@ -6,7 +6,7 @@
 // other runs than the chosen one names them in `runs()`, and is drawn again when they change.
 
 import { compareView } from "./compare.js";
-import { code, collator, fill, h, message, picker, warnings, whyNoTrace } from "./dom.js";
+import { code, fill, h, message, picker, runOptions, warnings, whyNoTrace } from "./dom.js";
 import { traceOption } from "./format.js";
 import { modulesView } from "./modules.js";
 import { overviewView } from "./overview.js";
@@ -105,12 +105,7 @@ export function start(source) {
   async function refresh(polling, current) {
     if (polling || !page.runs.length) page.runs = await source.runs();
     choice.run ??= page.runs[0] ?? null;
-    const listed = choice.run == null ? [] : [...new Set([...page.runs, choice.run])];
-    // By name, since the order of writing changes while several runs train.
-    pickers.run.set(
-      listed.sort(collator.compare).map((run) => [run, run]),
-      choice.run,
-    );
+    pickers.run.set(choice.run == null ? [] : runOptions(page.runs, choice.run), choice.run);
     if (choice.run == null) return show("no runs", noRuns);
 
     const { run, rank, tab } = choice;

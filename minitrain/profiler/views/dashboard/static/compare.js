@@ -4,12 +4,12 @@ import {
   bytes,
   card,
   category,
-  collator,
   fill,
   h,
   hint,
   message,
   picker,
+  runOptions,
   sizeColumn,
   table,
   tile,
@@ -104,9 +104,7 @@ function side(title, choice, page, redraw) {
   async function settle() {
     const asked = choice;
     const { live } = page.source;
-    const names = [...new Set([...page.runs, asked.run])]; // it may have been deleted
-    names.sort(collator.compare);
-    run.set(live ? names.map((name) => [name, name]) : [], asked.run);
+    run.set(live ? runOptions(page.runs, asked.run) : [], asked.run);
     const overview = await page.source.overview(asked).catch((error) => {
       if (asked === choice) [rank, step].forEach((own) => own.set([]));
       throw error;

@@ -179,7 +179,11 @@ const breakable = (content) =>
     ? content.split(/(?<=[./])(?!py:)/).map((part) => [part, h("wbr")])
     : content;
 
-export const collator = new Intl.Collator("en", { numeric: true }); // h.2 comes before h.10
+const collator = new Intl.Collator("en", { numeric: true }); // h.2 comes before h.10
+
+/** By name, since the order of writing changes as runs train. The chosen one may be deleted. */
+export const runOptions = (runs, chosen) =>
+  [...new Set([...runs, chosen])].sort(collator.compare).map((run) => [run, run]);
 
 function comparison(column, descending) {
   return (first, second) => {

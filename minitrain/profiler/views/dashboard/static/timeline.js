@@ -161,15 +161,7 @@ function figure(trace, replay, moment, zoom, pixels, limit) {
     hoverinfo: "skip",
   };
   const phases = phaseMarks(trace, edges, from, to, pixels);
-  const cursor = {
-    type: "line",
-    yref: "paper",
-    x0: centres[moment],
-    x1: centres[moment],
-    y0: 0,
-    y1: 1,
-    line: { color: ink, width: 1, dash: "dot" },
-  };
+  const cursor = upright(centres[moment], { color: ink, width: 1, dash: "dot" });
   const peak = {
     x: centres[trace.peak_moment],
     y: trace.peak_bytes / scale,
@@ -223,16 +215,7 @@ function phaseMarks(trace, edges, from, to, pixels) {
         fillcolor: theme("band"),
         line: { color: theme("card"), width: 2 },
       },
-      {
-        type: "line",
-        yref: "paper",
-        x0,
-        x1: x0,
-        y0: 0,
-        y1: 1,
-        layer: "below",
-        line: { color: theme("line"), width: 1 },
-      },
+      { ...upright(x0, { color: theme("line"), width: 1 }), layer: "below" },
     );
     if (width < name.length * LETTER_PIXELS) return;
     const font = { color: theme("text") };
@@ -247,4 +230,8 @@ function phaseMarks(trace, edges, from, to, pixels) {
     });
   });
   return { shapes, labels };
+}
+
+function upright(x, line) {
+  return { type: "line", yref: "paper", x0: x, x1: x, y0: 0, y1: 1, line };
 }
