@@ -78,7 +78,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _resolve(path: str) -> Path:
-    from minitrain.profiler.run.folder import resolve_run
+    from minitrain.profiler.run.search import resolve_run
 
     run = resolve_run(path)
     if run != Path(path):

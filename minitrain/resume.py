@@ -9,7 +9,8 @@ from pathlib import Path
 from minitrain.config import Config, differences, load_config
 from minitrain.errors import UsageError
 from minitrain.printable import plain
-from minitrain.profiler.run.folder import RunFolder, rank_folders, resolve_run, run_at
+from minitrain.profiler.run.folder import RunFolder, rank_folders
+from minitrain.profiler.run.search import resolve_run, run_at
 from minitrain.profiler.run.writer import add_note
 from minitrain.trainer import Trainer, checkpoint_files
 from minitrain.trainer.checkpoint import warn_of_unused_log_dir

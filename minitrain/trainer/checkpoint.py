@@ -18,7 +18,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from minitrain.engine import parallel
 from minitrain.engine.optimizers import groups_of, with_state
-from minitrain.profiler.run.folder import RunFolder, resolve_run
+from minitrain.profiler.run.folder import RunFolder
+from minitrain.profiler.run.search import resolve_run
 from minitrain.trainer import checkpoint_files as files
 from minitrain.trainer import tensor_state
 from minitrain.trainer.changed_settings import (

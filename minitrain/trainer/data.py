@@ -1,10 +1,9 @@
 """Loaders whose order is the same on any number of ranks."""
 
 import contextlib
-import inspect
 import itertools
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy
@@ -155,33 +154,3 @@ class Loader:
         self._epoch = epoch
         if self._batches is not None:
             self._batches.epoch, self._batches.skip = epoch, samples
-
-
-def onward(batches: Iterator[Any]) -> Iterator[Any]:
-    """Safe to slice, which calls `iter`: a prefetcher's may rewind it, and return itself."""
-    return map(next, itertools.repeat(batches))
-
-
-def samplers_of(loader: Iterable[Any]) -> list[Any]:
-    """Its sampler and batch sampler, and then the ones that those draw from. Some are None."""
-    outer = [getattr(loader, name, None) for name in ("sampler", "batch_sampler")]
-    return [*outer, *(getattr(own, "sampler", None) for own in outer)]
-
-
-def tell_epoch(loader: Iterable[Any], epoch: int) -> None:
-    """Tell a config's stream, or the outermost sampler that asks: it may tell the others.
-
-    The loader's own `sampler` is left to `Position`, since hooks may first change or replace it.
-    """
-    owners = samplers_of(loader)
-    if isinstance(loader, Loader):
-        owners = [loader.shuffled_stream]
-    elif not epoch or hasattr(owners[0], "set_epoch"):  # the caller may have set the first itself
-        return
-    for owner in owners:
-        try:
-            inspect.signature(owner.set_epoch).bind(epoch)
-        except (AttributeError, TypeError):  # it has none, or one that needs more
-            continue
-        owner.set_epoch(epoch)
-        return

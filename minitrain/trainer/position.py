@@ -1,5 +1,6 @@
 """A run's position in its data, from which an interrupted epoch goes on."""
 
+import inspect
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from torch.utils.data import DataLoader
 from torch.utils.weak import WeakIdKeyDictionary
 
 from minitrain.engine import parallel
-from minitrain.trainer.data import Loader, onward, samplers_of
+from minitrain.trainer.data import Loader
 from minitrain.trainer.randomness import as_bytes, as_tensor, random_state, set_random_state
 
 _TOKENS = WeakIdKeyDictionary()
@@ -24,8 +25,38 @@ def token_of(loader: Iterable[Any]) -> object:
         return loader
 
 
+def onward(batches: Iterator[Any]) -> Iterator[Any]:
+    """Safe to slice, which calls `iter`: a prefetcher's may rewind it, and return itself."""
+    return map(next, itertools.repeat(batches))
+
+
+def _samplers_of(loader: Iterable[Any]) -> list[Any]:
+    """Its sampler and batch sampler, and then the ones that those draw from. Some are None."""
+    outer = [getattr(loader, name, None) for name in ("sampler", "batch_sampler")]
+    return [*outer, *(getattr(own, "sampler", None) for own in outer)]
+
+
+def tell_epoch(loader: Iterable[Any], epoch: int) -> None:
+    """Tell a config's stream, or the outermost sampler that asks: it may tell the others.
+
+    The loader's own `sampler` is left to `Position`, since hooks may first change or replace it.
+    """
+    owners = _samplers_of(loader)
+    if isinstance(loader, Loader):
+        owners = [loader.shuffled_stream]
+    elif not epoch or hasattr(owners[0], "set_epoch"):  # the caller may have set the first itself
+        return
+    for owner in owners:
+        try:
+            inspect.signature(owner.set_epoch).bind(epoch)
+        except (AttributeError, TypeError):  # it has none, or one that needs more
+            continue
+        owner.set_epoch(epoch)
+        return
+
+
 def _generators(loader: Iterable[Any]) -> list[torch.Generator]:
-    found = (getattr(owner, "generator", None) for owner in (loader, *samplers_of(loader)))
+    found = (getattr(owner, "generator", None) for owner in (loader, *_samplers_of(loader)))
     return list(dict.fromkeys(own for own in found if isinstance(own, torch.Generator)))
 
 

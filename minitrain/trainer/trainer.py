@@ -18,7 +18,7 @@ from minitrain.profiler.mem_profiler import claim_for_job, recording_profiler
 from minitrain.profiler.run.folder import RunFolder
 from minitrain.trainer import checkpoint
 from minitrain.trainer.changed_settings import group_setup
-from minitrain.trainer.data import length_of, onward, tell_epoch
+from minitrain.trainer.data import length_of
 from minitrain.trainer.dispatch import Dispatcher
 from minitrain.trainer.hooks import (
     AccuracyHook,
@@ -29,7 +29,7 @@ from minitrain.trainer.hooks import (
     MemTraceHook,
     ThroughputHook,
 )
-from minitrain.trainer.position import Position, token_of
+from minitrain.trainer.position import Position, onward, tell_epoch, token_of
 
 
 def _is_list_of_batches(data: Any) -> bool:

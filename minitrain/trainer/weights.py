@@ -10,7 +10,7 @@ import torch
 
 from minitrain.engine.wrappers import COMPILED
 from minitrain.errors import UsageError
-from minitrain.profiler.run.folder import resolve_run
+from minitrain.profiler.run.search import resolve_run
 from minitrain.trainer import checkpoint_files as files
 
 

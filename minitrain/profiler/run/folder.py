@@ -1,4 +1,4 @@
-"""Where a run's files lie: claiming a new folder, and finding existing ones."""
+"""Where a run's files lie, and claiming a new folder for them."""
 
 import contextlib
 import itertools
@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from minitrain.errors import UsageError, cannot_read
+from minitrain.errors import UsageError
 from minitrain.printable import as_typed
 from minitrain.profiler.run.records import FORMAT
 
@@ -82,7 +82,7 @@ def _join(folder: RunFolder, world_size: int, job: str | None) -> None:
     facts = {"format": FORMAT, "world_size": world_size} | ({"job": job} if job else {})
     marker, text = folder.path / MARKER, json.dumps(facts)
     # A cleaner of old files takes the marker first. The ranks of a job write it before the rest.
-    if (rank_folders(folder.path) or _checkpoints(folder.path)) and not marker.exists():
+    if (rank_folders(folder.path) or checkpoints_in(folder.path)) and not marker.exists():
         raise FileExistsError(folder.path)
     try:
         with marker.open("x") as file:
@@ -100,58 +100,6 @@ def rank_folders(run: Path) -> dict[int, Path]:
     return dict(sorted((int(name), path) for name, path in names.items() if name.isdecimal()))
 
 
-def _checkpoints(run: Path) -> list[Path]:
+def checkpoints_in(run: Path) -> list[Path]:
     """A file of each."""
     return list(run.glob(f"{CHECKPOINTS}/step-*/rank-0.pt"))
-
-
-def find_runs(root: Path) -> list[Path]:
-    """Every run at or below `root`, the most recently written first."""
-    runs = []
-    for parent, folders, files in os.walk(root):
-        ranked = any(name.startswith("rank-") for name in folders)
-        if ranked and (MARKER in files or rank_folders(Path(parent))):
-            runs.append(Path(parent))
-            folders[:] = [name for name in folders if name != CHECKPOINTS]
-    return sorted(runs, key=last_written, reverse=True)
-
-
-def logs_of(run: Path) -> list[Path]:
-    """A new trace adds a line to its rank's steps, so these files show every change."""
-    return [run / MARKER, *(path / STEPS for path in rank_folders(run).values())]
-
-
-def last_written(run: Path) -> float:
-    times, files = [0.0], logs_of(run)
-    if len(files) == 1:  # the profiler was off
-        files += _checkpoints(run)
-    for file in files:
-        with contextlib.suppress(OSError):  # it has been deleted
-            times.append(file.lstat().st_mtime)
-    return max(times)
-
-
-def run_at(root: Path) -> Path | None:
-    """`root` if it is a run, or else the newest run below it."""
-    try:
-        (root / MARKER).stat()
-        return root
-    except (FileNotFoundError, NotADirectoryError):
-        runs = find_runs(root)
-    except OSError as error:
-        raise cannot_read(root, error) from None
-    if root in runs or (not runs and _checkpoints(root)):
-        return root
-    return next(iter(runs), None)
-
-
-def resolve_run(path: str | os.PathLike[str]) -> Path:
-    """`run_at`, for a path that the user gave."""
-    root = Path(os.path.expanduser(path))
-    if run := run_at(root):
-        return run
-    if not root.is_dir():
-        raise UsageError(f"{root} is not a folder. Give a run's folder, or one above runs.")
-    if run := next((p for p in root.parents if (p / MARKER).exists()), None):
-        raise UsageError(f"{root} is inside a run. Give the run's own folder: {run}")
-    raise UsageError(f"{root} holds no run. Make one with: minitrain train CONFIG")

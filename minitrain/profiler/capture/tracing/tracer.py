@@ -25,13 +25,13 @@ from minitrain.profiler.capture.tracing.piled_hooks import next_hook_number, pil
 from minitrain.profiler.capture.tracing.places import Place, Places
 from minitrain.profiler.capture.tracing.replay import Replay
 from minitrain.profiler.capture.tracing.running_sum import running_sum
+from minitrain.profiler.capture.tracing.survivors import LOOSE, survivors_of
 from minitrain.profiler.run.records import Block, Trace, gc_paused
 
 MAX_ALLOCATIONS = 200_000
 MAX_LINES = 2_000_000
 MAX_SET_UP_ALLOCATIONS = 10_000  # each takes torch's profiler some 20 KiB
 _CHECK_EVERY = 64  # module calls
-_LOOSE = ("inputs", "activations", "temporaries", "retained", "buffers")  # a step may add to these
 
 
 class WholeTrace(NamedTuple):
@@ -225,8 +225,8 @@ class Tracer:
         trace = Trace(step, mode, blocks, phases, spans, [], self._notes, total, hooked)
         if whole:
             self.whole = WholeTrace(trace, replay.times, set(live))
-            survivors = self._identify_survivors(blocks, live)
-            freed = [b for b in blocks if not b.start and b.end and b.category in _LOOSE]
+            survivors = survivors_of(self._census, blocks, live)
+            freed = [b for b in blocks if not b.start and b.end and b.category in LOOSE]
             if inspect(len(survivors) - len(freed)):
                 lasting = {address: blocks[index] for address, index in live.items()}
                 kept = find_kept(
@@ -267,44 +267,3 @@ class Tracer:
             self.held_bytes = freed
             for address in live.keys() - self._meter.blocks():
                 del live[address]
-
-    def _identify_survivors(self, blocks: list[Block], live: dict[int, int]) -> dict[int, Block]:
-        lasting = {address: blocks[index] for address, index in live.items()}
-        survivors = _let_go_of(lasting, "gradients", self._census.gradients)
-        survivors |= _let_go_of(lasting, "parameters", self._census.roles)
-        for address, index in live.items():
-            block = blocks[index]
-            if block.category == "ddp_buckets":
-                self._census.remember_ownerless(address, block)
-            elif block.start and block.category in (*_LOOSE, "unattributed"):
-                survivors[address] = block
-        # A block is called a workspace only if a search of every object finds no tensor in it.
-        suspected = any(block.category == "unattributed" for block in survivors.values())
-        total = 0 if suspected else sum(blocks[index].bytes for index in live.values())
-        survivors = self._census.identify(survivors, total)
-        for address, block in list(survivors.items()):
-            if block.category == "unattributed" and block.dtype is None:
-                # It serves every layer, so it is not charged to the one that came first.
-                block = Block(block.start, None, block.bytes, block.category, op="cuBLAS workspace")
-                self._census.remember_ownerless(address, block)
-                del survivors[address]
-            elif block.category == "unattributed":  # a tensor after all: a product that was kept
-                block = survivors[address] = block._replace(category="retained")
-            blocks[live[address]] = block
-        return survivors
-
-
-def _let_go_of(
-    live: dict[int, Block], category: str, owned: Callable[[], dict[int, Label]]
-) -> dict[int, Block]:
-    """The step's gradients, or data, of weights that have let go of one which is still alive.
-
-    What they let go of may be the previous step's, so this step's stands for it.
-    """
-    alike = {address: block for address, block in live.items() if block.category == category}
-    made = {address: block for address, block in alike.items() if block.start}
-    dropped = alike.keys() - owned().keys() if made else ()
-    # Data that came and went within the step, as an average that is swapped in, is only itself.
-    old = (alike[a] for a in dropped if category == "gradients" or a not in made)
-    owners = {(block.module, block.bytes) for block in old}
-    return {a: b for a, b in made.items() if a in dropped or (b.module, b.bytes) in owners}

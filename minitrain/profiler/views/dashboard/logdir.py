@@ -12,7 +12,7 @@ from minitrain.errors import UsageError
 from minitrain.printable import plain
 from minitrain.profiler.analysis.diff import diff_runs
 from minitrain.profiler.analysis.summary import analysing
-from minitrain.profiler.run.folder import find_runs, last_written, logs_of
+from minitrain.profiler.run.search import find_runs, last_written, logs_of
 from minitrain.profiler.views.dashboard.data import RunData
 
 _RUNS_KEPT = 3  # the one on show, and both sides of a comparison
