@@ -26,10 +26,14 @@ def _is_dense(value: Any) -> bool:
 
 
 def _split(prefix: str, state: dict[Any, Any]) -> tuple[dict[str, Any], dict[Any, Any]]:
-    """A tensor's key becomes text, so one that is a number or a tuple also stays in the rest."""
+    """A tensor's key becomes text, so one of another type also stays in the rest."""
     tensors = {f"{prefix}/{name}": value for name, value in state.items() if _is_dense(value)}
-    keys = dict.fromkeys(name for name in state if type(name) in (int, tuple))
+    keys = {name: None for name in state if not isinstance(name, str) and is_plain({name: None})}
     return tensors, keys | {name: value for name, value in state.items() if not _is_dense(value)}
+
+
+def _key_in(state: dict[Any, Any], text: str) -> Any:
+    return next((name for name in state if str(name) == text), text)
 
 
 def _optimizer_kinds(optimizer: Any) -> list[str]:
@@ -110,7 +114,7 @@ def restore(engine: Engine, path: Path, rest: dict[str, Any]) -> None:
                 torch.empty_like(like, dtype=dtype) if alike else torch.empty(size, dtype=dtype)
             )
             own = rest["optimizer"]["state"][int(index)]
-            own[next((n for n in own if str(n) == name), name)] = tensors[key]
+            own[_key_in(own, name)] = tensors[key]
         same_dtypes = all(state[name].dtype == entries[name].properties.dtype for name in entries)
         dcp.load(tensors, checkpoint_id=path)
         packed_state.unpack(tensors, rest["optimizer"])
@@ -133,8 +137,9 @@ def _undo_casts(optimizer: Any, loaded: dict[str, Tensor]) -> None:
     weights, states = weights_of(optimizer), getattr(optimizer, "state", {})
     for key, saved in loaded.items():
         if key.startswith("optimizer/"):
-            _, index, name = key.split("/", 2)
+            _, index, text = key.split("/", 2)
             state = states.get(weights[int(index)], {})
+            name = _key_in(state, text)
             if isinstance(own := state.get(name), Tensor) and own.itemsize < saved.itemsize:
                 state[name] = saved.to(own.device)
 

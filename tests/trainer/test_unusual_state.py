@@ -216,6 +216,15 @@ def test_a_buffer_that_has_no_place_is_refused(build):
         fit("run", 2, build, resume="run")
 
 
+def test_a_key_of_an_optimizers_state_that_is_not_plain_does_not_stop_the_save():
+    class Odd(torch.optim.SGD):
+        def step(self):
+            self.state[self.param_groups[0]["params"][0]][Projector, 0] = torch.ones(2)
+
+    model = fit("run", 1, optimize=Odd)
+    same_weights(load_weights("run"), model)
+
+
 def test_an_optimizers_own_entry_that_is_not_plain_is_left_out_with_a_warning():
     class Logs(torch.optim.SGD):
         def state_dict(self):
