@@ -8,7 +8,7 @@ import psutil
 from torch import nn, optim
 
 from minitrain.engine import Engine, parallel, sharding
-from minitrain.engine.optimizers import defaults_of
+from minitrain.engine.optimizers import defaults_of, groups_of
 from minitrain.profiler.capture.census import Census
 from minitrain.profiler.capture.meters import Meter
 from minitrain.profiler.run.records import Start
@@ -29,14 +29,15 @@ def engine_savings(engine: Engine) -> list[str]:
 
 
 def _savings_on_state(census: Census) -> list[str]:
-    options = defaults_of(census.optimizer)
-    weights = [weight for weight, _ in census.parameters() if not nn.parameter.is_lazy(weight)]
+    optimizer, weights = census.optimizer, [weight for weight, _ in census.parameters()]
+    weights = [] if any(map(nn.parameter.is_lazy, weights)) else weights  # no size is known yet
+    momentum = any(group.get("momentum") for group in groups_of(optimizer))
     trained = sum(weight.numel() for weight in weights if weight.requires_grad)
     savings = {
         "fsdp": sharding.is_sharded(census.model),
-        "fused": options.get("fused"),
+        "fused": defaults_of(optimizer).get("fused"),
         "frozen": trained < _FEW_TRAINED * sum(weight.numel() for weight in weights),
-        "stateless": type(census.optimizer) is optim.SGD and not options.get("momentum"),
+        "stateless": type(optimizer) is optim.SGD and not momentum,
     }
     return [name for name, is_on in savings.items() if is_on]
 

@@ -113,7 +113,8 @@ def _less_scratch(scratch: list[Block], is_fused: bool) -> str:
         return "It is fused already, so look for a step hook, or a second optimizer."
     foreach = any("_foreach" in (block.op or "") for block in scratch)
     fused = f"Give it fused=True{' in place of foreach' * foreach}, if it has that option"
-    if foreach and sum(b.bytes for b in scratch) > _PER_TENSOR * max(b.bytes for b in scratch):
+    few = sum(b.bytes for b in scratch) <= _PER_TENSOR * max(b.bytes for b in scratch)
+    if foreach and not (few and mostly({"aten::_foreach_sqrt"})):
         return f"{fused}, or else foreach=False."
     return (
         f"{fused}. If not, they follow the size of its largest weights: freeze those, or give them "

@@ -15,12 +15,13 @@ _UNFINISHED = {"out_of_memory": "ran out of memory", "failed": "failed", "cut_of
 def gate(changes: dict[str, Any], base_need: int, new_status: str, threshold: str) -> str | None:
     """Why the new run fails, or None if it passes. A base that ran out had a need past its peak."""
     base, new = changes["peak_bytes"]["base"], changes["peak_bytes"]["new"]
+    base = base and max(base, base_need)
     allowed = _allowed_growth(threshold, base or 0)
     if new_status in _UNFINISHED:  # its peak stopped short of what it needed
         return f"FAILED: the new run {_UNFINISHED[new_status]}."
     if base is None or new is None:
         raise UsageError("--fail-above needs a peak in both runs, and one has none.")
-    if new - max(base, base_need) <= allowed:
+    if new - base <= allowed:
         return None
     unit = " bytes" * threshold.strip().isdecimal()
     text = f"FAILED: the peak grew by {format_size(new - base)}, more than {threshold}{unit}."

@@ -77,13 +77,13 @@ def test_the_gate_fails_a_run_that_stopped_short(status):
     assert main(["diff", "base", "new", "--fail-above", "50%"]) == 1
 
 
-@pytest.mark.parametrize(("peak", "code"), [(30 * MIB, 0), (30 * MIB + 1, 1)])
+@pytest.mark.parametrize(("peak", "code"), [(33 * MIB, 0), (33 * MIB + 1, 1)])
 def test_the_gate_goes_by_what_a_base_that_ran_out_had_asked_for(peak, code, capsys):
     sizes = {"live_bytes": 20 * MIB, "requested_bytes": 10 * MIB}
     failure = Failure(1, "train", "forward", "Error", True, **sizes)
     runs.write("base", end=End("out_of_memory", {"forward": (20 * MIB, 0)}, failure=failure))
     untraced("new", peak)
-    assert main(["diff", "base", "new", "--fail-above", "0"]) == code
+    assert main(["diff", "base", "new", "--fail-above", "10%"]) == code
     assert "needed at least 30.0 MiB" in capsys.readouterr().out
 
 

@@ -1106,18 +1106,20 @@ def test_a_spike_names_the_line_that_usual_steps_lack():
     assert spike["kind"] == "spike" and spike["source"].endswith(line_of(loss_of, "extra = "))
 
 
-@pytest.mark.parametrize("layers", [2, 8])
-def test_a_per_tensor_optimizer_is_advised_only_where_it_lowers_the_peak(layers):
+@pytest.mark.parametrize(
+    ("kind", "layers", "saves"), [("AdamW", 2, False), ("AdamW", 8, True), ("SGD", 2, True)]
+)
+def test_a_per_tensor_optimizer_is_advised_only_where_it_lowers_the_peak(kind, layers, saves):
     def run(foreach):
         model = mlp(256, layers)
-        optimizer = torch.optim.AdamW(model.parameters(), foreach=foreach)
+        optimizer = getattr(torch.optim, kind)(model.parameters(), weight_decay=1, foreach=foreach)
         return loop(model, optimizer, lambda model: model(torch.ones(256)).sum())
 
     before, after = run(foreach=True), run(foreach=False)
     advice = before["findings"][0]["message"]
     lowers = after["peak_bytes"] < 0.99 * before["peak_bytes"]  # by more than a bias or two
     assert "in place of foreach" in advice
-    assert ("foreach=False" in advice) == lowers == (layers == 8)
+    assert ("foreach=False" in advice) == lowers == saves
 
 
 def test_a_fused_optimizer_is_not_told_to_be():

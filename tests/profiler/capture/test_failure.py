@@ -363,7 +363,7 @@ def test_a_saving_on_state_is_not_advised_twice(saving):
 def test_a_first_step_is_not_told_to_freeze_or_drop_state_twice(trained, momentum, advised, capsys):
     model = mlp(256, 64).requires_grad_(False)
     weights = [weight.requires_grad_() for weight in [*model.parameters()][: 2 * trained]]
-    optimizer = torch.optim.SGD(weights, momentum=momentum)
+    optimizer = torch.optim.SGD([{"params": weights, "momentum": momentum}])
     limit = sum(weight.nbytes for weight in model.parameters()) + 4 * MIB
     gc.collect()
     with pytest.raises(torch.OutOfMemoryError), MemProfiler(model, optimizer, limit=limit):
@@ -371,6 +371,14 @@ def test_a_first_step_is_not_told_to_freeze_or_drop_state_twice(trained, momentu
     printed = " ".join(capsys.readouterr().err.split())
     assert "largest part is parameters" in printed
     assert ("freeze layers" in printed, "less state" in printed) == advised
+
+
+def test_a_lazy_head_on_a_frozen_body_is_not_taken_for_frozen(capsys):
+    model = nn.Sequential(nn.Linear(4, 1024).requires_grad_(False), nn.LazyLinear(4096))
+    gc.collect()
+    with pytest.raises(torch.OutOfMemoryError), MemProfiler(model, limit=24 * MIB):
+        model(torch.ones(4)).sum().backward()
+    assert "freeze layers" in " ".join(capsys.readouterr().err.split())
 
 
 @pytest.mark.parametrize(("activations", "advised"), [(49, False), (50, True)])
