@@ -4,7 +4,12 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from minitrain.profiler.analysis.finding import NOTABLE_BYTES, Finding, notable, step_name
+from minitrain.profiler.analysis.finding import (
+    NOTABLE_BYTES,
+    Finding,
+    notable,
+    step_name,
+)
 from minitrain.profiler.analysis.growth import tensor_growths
 from minitrain.profiler.analysis.leak_finding import leak
 from minitrain.profiler.analysis.run_peak import run_peak
@@ -38,9 +43,10 @@ def _buildup(rank: Rank, steps: list[Step], mode: str) -> Iterator[Finding]:
     # What a hook does with it all at an epoch's end belongs to the next step, or to the run's end.
     reached = max(step.peak_bytes or 0 for step in (top, *after))
     ending = {} if after else rank.end_phases
-    for high, left in filter(None, ending.values()):
+    for name, (high, left) in ((name, sizes) for name, sizes in ending.items() if sizes):
         reached = max(reached, high)
-        if left < (top.end_bytes or 0) - released / 2:
+        ends_last = name == "data" and rank.start.has_engine  # it goes on after each hook
+        if left < (top.end_bytes or 0) - released / 2 and not ends_last:
             break
     if notable(peak - reached, peak):
         return
@@ -70,8 +76,9 @@ def _buildup(rank: Rank, steps: list[Step], mode: str) -> Iterator[Finding]:
     if growth.bytes_per_step:  # the step may end with gradients too, which the rate leaves out
         size = min(size, round(growth.bytes_per_step * length))
     total = (
-        f" By {step_name(top.step, top.mode)} that is {format_size(size)}, {size / peak:.0%} "
-        "of the peak. It is released later, so if all of it is needed, nothing is wrong."
+        f" From there to {step_name(top.step, top.mode)} it adds {format_size(size)}, "
+        f"{size / peak:.0%} of the peak. It is released later, so if all of it is needed, nothing "
+        "is wrong."
     )
     yield replace(found, kind="buildup", bytes=size, message=found.message + total)
 

@@ -6,9 +6,12 @@ import pytest
 import torch
 
 from minitrain.cli import main
+from minitrain.engine import Engine
 from minitrain.profiler import MemProfiler
 from minitrain.profiler.analysis.buildup import find_buildup
 from minitrain.profiler.run.records import Rank, Start, Step
+from minitrain.trainer import Trainer
+from minitrain.trainer.hooks import BaseHook, MemTraceHook
 from tests.helpers import MIB, kinds, line_of, mlp, report
 
 ROW = 64 * 4  # bytes
@@ -108,7 +111,7 @@ def test_an_evaluation_that_gathers_its_outputs_is_a_buildup(use):
         gathered.clear()
     (finding,) = report(profiler)["findings"]
     assert (finding["kind"], finding["bytes"]) == ("buildup", (29 - 2) * 512 * ROW)
-    assert "By test step 29" in finding["message"] and "the list gathered" in finding["message"]
+    assert "to test step 29" in finding["message"] and "the list gathered" in finding["message"]
 
 
 def validate(model, profiler, gathered, keeps_labels):
@@ -204,3 +207,23 @@ def test_an_interrupted_run_is_also_told_that_its_trace_is_far_below_the_peak(ca
         train(keep, trace=[9], log_dir="run")
     main(["show", "run"])
     assert "above the highest trace" in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_hook_that_joins_the_last_evaluations_outputs_is_a_buildup():
+    class Joins(BaseHook):
+        def before_test(self, trainer):
+            self.outputs = []
+
+        def after_test_iter(self, trainer, output, label, loss):
+            self.outputs.append(output)
+
+        def after_test(self, trainer):
+            torch.cat(self.outputs)
+            self.outputs.clear()
+
+    gc.collect()
+    model, memory, batch = mlp(), MemTraceHook(), (torch.ones(512, 64), torch.ones(512, 64))
+    engine = Engine(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss())
+    Trainer(engine, [memory, Joins()]).fit([batch] * 4, test_dataloader=[batch] * 30)
+    (finding,) = report(memory.profiler)["findings"]
+    assert (finding["kind"], finding["bytes"]) == ("buildup", (29 - 2) * 512 * ROW)
