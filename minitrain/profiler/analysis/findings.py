@@ -70,8 +70,9 @@ def _unused_gradients(rank: Rank, traced: Peak | None) -> Iterator[Finding]:
             size,
             None,
             f"Unused gradients: {format_size(size)} belong to weights that no optimizer has, such "
-            f"as those of {owner}. If nothing else updates them, freeze them with "
-            "requires_grad_(False), which saves activations too.",
+            f"as those of {owner}. If they should train, give them to the optimizer. If nothing "
+            "else updates them, freeze them with requires_grad_(False), which saves activations "
+            "too; a checkpoint after them then needs use_reentrant=False.",
         )
 
 

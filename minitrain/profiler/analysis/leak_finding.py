@@ -33,8 +33,8 @@ _IN_LIBRARIES = {  # by a word in the holder's name, or the line's package
 def _advice(culprit: Kept, kept: Sequence[Kept]) -> str:
     if culprit.how == "graph" and not culprit.entries:
         return (
-            "It keeps each step's autograd graph: give it .item() or a .detach(), or update it "
-            "under torch.no_grad()."
+            "It keeps each step's autograd graph: give it .item() or a .detach(), or if nothing "
+            "trains through it, update it under torch.no_grad()."
         )
     for word, advice in _IN_LIBRARIES.items():
         if word in (culprit.holder or "") or (culprit.source or "").startswith(word):

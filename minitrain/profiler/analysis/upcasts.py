@@ -71,8 +71,7 @@ def _upcasts(peak: Peak, copies: list[Block]) -> Iterator[Finding]:
         later = [name for start, name in peak.trace.phases if start > largest.start]
         chunk = phase == "other" and later[:1] == ["backward"]  # of a loss, between two backwards
         advice = (
-            "If it is for the loss, compute that in chunks; if not, checkpoint that layer, or stay "
-            "in half precision where accuracy allows."
+            _in_forward(peak, source)
             if phase == "forward" or chunk
             else f"Cast and reduce one {'chunk' if single else 'tensor'} at a time; "
             "minitrain.engine.total_norm does for norms."
@@ -85,3 +84,11 @@ def _upcasts(peak: Peak, copies: list[Block]) -> Iterator[Finding]:
             f"{at(source) or f' by {largest.op}'}{where}; that is {size / peak.bytes:.0%} of the "
             f"peak of {step_name(peak.trace.step, peak.trace.mode)}. {advice}",
         )
+
+
+def _in_forward(peak: Peak, source: str | None) -> str:
+    way = "If it is for the loss, compute that in chunks; if not, checkpoint that layer"
+    recomputed = any(block.recomputed for block in peak.trace.blocks if block.source == source)
+    if recomputed or peak.trace.mode == "test":
+        way = "Run that part in chunks or on fewer samples"
+    return f"{way}, or stay in half precision where accuracy allows."

@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from minitrain.engine import Engine, total_norm
 from minitrain.profiler import MemProfiler
@@ -388,7 +389,23 @@ def test_an_upcast_in_an_evaluation_gives_its_share_of_that_step():
     with MemProfiler(model) as profiler, torch.no_grad():
         model(torch.ones(256, 4, dtype=torch.bfloat16)).float().softmax(1)
         profiler.step()
-    assert "of the peak of test step 0." in only(report(profiler), "upcast")["message"]
+    message = only(report(profiler), "upcast")["message"]
+    assert "of the peak of test step 0." in message
+    assert "fewer samples" in message and "checkpoint" not in message
+
+
+@pytest.mark.parametrize("recomputed", [False, True])
+def test_an_upcast_that_is_recomputed_already_is_not_told_to_checkpoint(recomputed):
+    def scores(x):
+        return x.float().softmax(1).square().sum()
+
+    def loss_of(model):
+        output = model(torch.ones(256, 4, dtype=torch.bfloat16))
+        return checkpoint(scores, output, use_reentrant=False) if recomputed else scores(output)
+
+    model = nn.Linear(4, 4096).bfloat16()
+    found = only(loop(model, torch.optim.SGD(model.parameters()), loss_of), "upcast")
+    assert ("checkpoint" in found["message"]) != recomputed
 
 
 @pytest.mark.parametrize(
@@ -584,6 +601,18 @@ def test_evaluation_with_gradients_on(with_grad):
     line = line_of(evaluates, ".eval()")
     found = [(f["kind"], f["bytes"], f["source"].endswith(line)) for f in findings]
     assert found == [("eval_with_grad", 2 * 256 * 64 * 4, True)] * with_grad
+
+
+@pytest.mark.parametrize(("skipped", "found"), [([5], []), ([5, 6, 7], ["eval_with_grad"])])
+def test_one_skipped_backward_in_eval_mode_is_no_evaluation(skipped, found):
+    model = mlp().eval()
+    with MemProfiler(model) as profiler:
+        for step in range(10):
+            loss = model(torch.ones(64)).sum()
+            if step not in skipped:
+                loss.backward()
+            profiler.step()
+    assert kinds(report(profiler)) == found
 
 
 def test_training_in_eval_mode_is_not_evaluation():
