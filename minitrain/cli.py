@@ -45,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     show = command(_show, "print a run's memory report")
     show.add_argument("run", metavar="RUN", help=_RUN)
     show.add_argument("--step", type=int, metavar="N", help="a traced step (default: the highest)")
-    show.add_argument("--test", action="store_true", help="--step counts test steps")
+    show.add_argument("--test", action="store_true", help="a test step, and not a train step")
     show.add_argument("--rank", type=int, metavar="N", help="a rank (default: the highest peak)")
 
     report = command(_report, "write a run's memory report as one page that opens offline")

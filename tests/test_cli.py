@@ -179,3 +179,12 @@ def test_a_broken_pipe_is_quiet_only_if_it_is_the_output():
     with pytest.raises(BrokenPipeError):
         main(["train", "toy.yaml", "imports=[piping.py]"])
     os.close(theirs)
+
+
+def test_show_with_test_alone_picks_an_evaluations_trace(capsys):
+    test = "data.test={type: tests.helpers.blobs, size: 8}"
+    assert main(["train", write("c.yaml", TOY), test, "log_dir=run"]) == 0
+    for flags, mode in (([], "train"), (["--test"], "test")):
+        capsys.readouterr()
+        assert main(["show", "run", "--json", *flags]) == 0
+        assert json.loads(capsys.readouterr().out)["trace"]["mode"] == mode

@@ -532,6 +532,22 @@ def test_accuracy_can_be_told_that_the_criterion_shifts():
     assert score(scores, labels, shift=True) == 3 / 4
 
 
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [
+        ("on_train_end", "after_train"),
+        ("on_validation_batch_start", "before_test_iter"),
+        ("before_epoch", "before_train_epoch"),
+        ("after_step", "after_train_iter"),
+        ("on_batch_end", "after_train_iter"),
+    ],
+)
+def test_another_frameworks_event_gets_its_name_here(name, meant):
+    ported = type("Ported", (BaseHook,), {name: lambda self, trainer: None})
+    with pytest.warns(UserWarning, match=rf"Did you mean {meant}\?"):
+        trainer_of().fit([blobs()[:]], hooks=[ported()])
+
+
 def test_a_misnamed_event_gets_a_warning_and_a_helper_gets_none():
     class Ported(BaseHook):
         @torch.no_grad()

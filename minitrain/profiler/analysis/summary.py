@@ -154,7 +154,7 @@ def _with_growth_elsewhere(findings: list[Finding], others: list[Rank]) -> list[
 
 def _choose(peaks: list[Peak], step: int | None, mode: str, traceable: bool) -> Peak | None:
     if step is None:
-        return highest_peak(peaks)
+        return highest_peak([own for own in peaks if own.trace.mode == mode == "test"] or peaks)
     for peak in peaks:
         if (peak.trace.step, peak.trace.mode) == (step, mode):
             return peak
