@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from minitrain.profiler.analysis.finding import (
     NOTABLE_BYTES,
+    OWN_PHASES,
     Finding,
     notable,
     step_name,
@@ -45,7 +46,7 @@ def _buildup(rank: Rank, steps: list[Step], mode: str) -> Iterator[Finding]:
     ending = {} if after else rank.end_phases
     for name, (high, left) in ((name, sizes) for name, sizes in ending.items() if sizes):
         reached = max(reached, high)
-        ends_last = name == "data" and rank.start.has_engine  # it goes on after each hook
+        ends_last = name in OWN_PHASES and rank.start.has_engine  # it goes on after a hook
         if left < (top.end_bytes or 0) - released / 2 and not ends_last:
             break
     if notable(peak - reached, peak):

@@ -11,7 +11,7 @@ from minitrain.profiler import MemProfiler
 from minitrain.profiler.analysis.buildup import find_buildup
 from minitrain.profiler.run.records import Rank, Start, Step
 from minitrain.trainer import Trainer
-from minitrain.trainer.hooks import BaseHook, MemTraceHook
+from minitrain.trainer.hooks import BaseHook, LoggingHook, MemTraceHook
 from tests.helpers import MIB, kinds, line_of, mlp, report
 
 ROW = 64 * 4  # bytes
@@ -224,6 +224,7 @@ def test_a_hook_that_joins_the_last_evaluations_outputs_is_a_buildup():
     gc.collect()
     model, memory, batch = mlp(), MemTraceHook(), (torch.ones(512, 64), torch.ones(512, 64))
     engine = Engine(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss())
-    Trainer(engine, [memory, Joins()]).fit([batch] * 4, test_dataloader=[batch] * 30)
+    hooks = [memory, Joins(priority=200), LoggingHook()]
+    Trainer(engine, hooks).fit([batch] * 4, test_dataloader=[batch] * 30)
     (finding,) = report(memory.profiler)["findings"]
     assert (finding["kind"], finding["bytes"]) == ("buildup", (29 - 2) * 512 * ROW)
