@@ -57,7 +57,7 @@ def _eval_with_grad(rank: Rank) -> Iterator[Finding]:
             source,
             f"Evaluation with gradients on: the model is called{at(source)} in eval mode, and "
             f"keeps {format_size(size) if size else 'its activations'} for a backward "
-            "that never comes. Run it under torch.no_grad().",
+            "that never comes. Unless that was only skipped, run it under torch.no_grad().",
         )
 
 
@@ -115,11 +115,11 @@ def _less_scratch(scratch: list[Block], is_fused: bool) -> str:
     foreach = any("_foreach" in (block.op or "") for block in scratch)
     fused = f"Give it fused=True{' in place of foreach' * foreach}, if it has that option"
     few = sum(b.bytes for b in scratch) <= _PER_TENSOR * max(b.bytes for b in scratch)
-    if foreach and not (few and mostly({"aten::_foreach_sqrt"})):
+    if foreach and not few:
         return f"{fused}, or else foreach=False."
     return (
         f"{fused}. If not, they follow the size of its largest weights: freeze those, or give them "
-        "to an optimizer that has it."
+        f"to an optimizer that has it.{' foreach=False may save some, or take more.' * foreach}"
     )
 
 

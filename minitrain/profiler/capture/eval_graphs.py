@@ -25,7 +25,7 @@ class EvalGraphs:
         self.index = index  # of the step, among those of both modes
         # The line and bytes of each call whose nodes no backward has reached.
         self.unused: dict[range, EvalGraph] = {}
-        self.lines: list[str | None] = []  # of each, used or not
+        self.count = 0  # used or not
         self.unfinished: EvalGraph | None = None  # of the latest call, if that raised
         self.used_late: list[int] = []  # how many steps back, for each whose graphs it has used up
         self.first_node: int | None = None  # of the running call, if that builds a graph
@@ -33,15 +33,6 @@ class EvalGraphs:
 
     def largest_unused(self) -> EvalGraph | None:
         return max(self.unused.values(), key=lambda graph: graph[1] or 0) if self.unused else None
-
-    def excuse(self, trained: set[str | None]) -> set[str | None]:
-        """Forget those of lines that `trained` the step before, as when a NaN loss is skipped.
-
-        Returns the lines that have trained this one.
-        """
-        wasted = {line for line, _ in self.unused.values()}
-        self.unused = {nodes: own for nodes, own in self.unused.items() if own[0] not in trained}
-        return set(self.lines) - wasted - {None}
 
     def begin(self, inputs: Any, live: int | None) -> None:
         if not self._continues(inputs):
@@ -63,8 +54,8 @@ class EvalGraphs:
         nodes, self.first_node = range(self.first_node, autograd.next_node_number()), None
         lasts = [tensor.grad_fn for tensor in tensors_in(output) if tensor.grad_fn is not None]
         if lasts:
-            self.lines.append(calling_line())
-            self.unused[nodes] = self.lines[-1], live and live - self._live_before
+            self.unused[nodes] = calling_line(), live and live - self._live_before
+            self.count += 1
         elif nodes and output is None:
             self.unfinished = calling_line(), live and live - self._live_before
         for node in lasts:

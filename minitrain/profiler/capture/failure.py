@@ -52,7 +52,7 @@ def _position(node: int, step: OpenStep) -> tuple[int, int]:
 def never_differentiated(failure: Failure, seen: OpenStep) -> str | None:
     """An evaluation that is left in train mode gets no `eval_with_grad`."""
     calls, sizes = max(Counter(seen.callees).values(), default=0), failure.categories
-    waiting = calls >= _MANY_CALLS and "backward" not in seen.phases and not seen.graphs.lines
+    waiting = calls >= _MANY_CALLS and "backward" not in seen.phases and not seen.graphs.count
     if not waiting or max(sizes, key=sizes.__getitem__, default=None) != "activations":
         return None
     return (

@@ -71,7 +71,6 @@ class PhaseLog:
         self._parts: list[Callable[[], None]] = []  # each stops observing one
         self._parts_final = False
         self._eval_calls = 0  # with gradients on, since the latest backward
-        self._trained_lines: set[str | None] = set()  # whose latest calls in eval mode did train
         self._regions: list[str] = []
         self._region_node = 0  # the next node's number, when the latest one began
         self._region_began_in = "data"  # the activity then
@@ -106,9 +105,7 @@ class PhaseLog:
         step, reading = self.step, self._meter.read()
         self._end_phase(reading and (reading.peak_bytes, reading.live_bytes))
         step.collected_bytes, self._ended = self._collections.take(), step.phases
-        if step.graphs.lines:
-            self._has_used_graph |= len(step.graphs.lines) > len(step.graphs.unused)
-            self._trained_lines = step.graphs.excuse(self._trained_lines)
+        self._has_used_graph |= step.graphs.count > len(step.graphs.unused)
         if not step.evaluated:
             # A validation may never call the model, but an averaged copy, or `model.encode`.
             training = _is_any_training(self._census.model)
@@ -143,7 +140,7 @@ class PhaseLog:
         return (
             trains
             and not self.has_trained
-            and bool(failed.graphs.lines or failed.graphs.unfinished)
+            and bool(failed.graphs.count or failed.graphs.unfinished)
         )
 
     def _end_phase(self, sizes: tuple[int, int] | None) -> None:

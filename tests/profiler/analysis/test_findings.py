@@ -603,16 +603,18 @@ def test_evaluation_with_gradients_on(with_grad):
     assert found == [("eval_with_grad", 2 * 256 * 64 * 4, True)] * with_grad
 
 
-@pytest.mark.parametrize(("skipped", "found"), [([5], []), ([5, 6, 7], ["eval_with_grad"])])
-def test_one_skipped_backward_in_eval_mode_is_no_evaluation(skipped, found):
+def test_a_validation_that_shares_its_line_with_training_in_eval_mode_is_found():
+    def loss():
+        return model(torch.ones(64)).sum()
+
     model = mlp().eval()
     with MemProfiler(model) as profiler:
-        for step in range(10):
-            loss = model(torch.ones(64)).sum()
-            if step not in skipped:
-                loss.backward()
+        for _ in range(4):
+            loss().backward()
             profiler.step()
-    assert kinds(report(profiler)) == found
+            loss()
+            profiler.step()
+    assert "Unless that was only skipped" in only(report(profiler), "eval_with_grad")["message"]
 
 
 def test_training_in_eval_mode_is_not_evaluation():
@@ -1136,7 +1138,7 @@ def test_a_spike_names_the_line_that_usual_steps_lack():
 
 
 @pytest.mark.parametrize(
-    ("kind", "layers", "saves"), [("AdamW", 2, False), ("AdamW", 8, True), ("SGD", 2, True)]
+    ("kind", "layers", "saves"), [("AdamW", 2, False), ("Adam", 1, False), ("AdamW", 8, True)]
 )
 def test_a_per_tensor_optimizer_is_advised_only_where_it_lowers_the_peak(kind, layers, saves):
     def run(foreach):
@@ -1148,7 +1150,8 @@ def test_a_per_tensor_optimizer_is_advised_only_where_it_lowers_the_peak(kind, l
     advice = before["findings"][0]["message"]
     lowers = after["peak_bytes"] < 0.99 * before["peak_bytes"]  # by more than a bias or two
     assert "in place of foreach" in advice
-    assert ("foreach=False" in advice) == lowers == saves
+    assert ("or else foreach=False" in advice) == lowers == saves
+    assert ("or take more" in advice) != saves
 
 
 def test_a_fused_optimizer_is_not_told_to_be():
