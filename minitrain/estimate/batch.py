@@ -132,7 +132,7 @@ def _tensor_grower(small: Any, larger: Any) -> Maker:
     for tensor, longer in zip(tensors, tensors if opaque else more, strict=True):
         rises = [max(0, b - a) for a, b in zip(tensor.shape, longer.shape, strict=True)]
         # As arrays, so that they are not counted as tensors.
-        array = None if tensor.is_floating_point() else tensor.numpy().copy()
+        array = None if tensor.is_floating_point() else tensor.numpy(force=True).copy()
         like = tensor.detach().to("meta").requires_grad_(tensor.requires_grad and tensor.is_leaf)
         parts.append((like, rises, array))
     small = map_tensors(lambda tensor: tensor.to("meta"), small)

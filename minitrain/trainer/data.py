@@ -66,6 +66,7 @@ class _Fetch:
 
 def _printed(tensor: torch.Tensor) -> str:
     """Short, and rounded: nodes with other processors may differ in the last bit."""
+    tensor = tensor.cpu()  # or each rank would print its own GPU
     if tensor.layout is not torch.strided or tensor.is_nested:
         return str(tensor)
     # Only the corners of a large one are printed, and those of an image may be blank.

@@ -444,9 +444,9 @@ def test_only_the_first_trace_holds_what_a_loss_maps_over_its_rows():
     assert traced["trace"]["notes"][-1].startswith("4.0 MiB was freed")  # four results of 1 MiB
 
 
-def convolve(adjacency_of, device, **options):
+def convolve(adjacency_of, device, rows=256, **options):
     """Backward transposes the adjacency once for each layer."""
-    model, nodes = nn.Linear(4, 4).to(device), torch.ones(256, 4, device=device)
+    model, nodes = nn.Linear(4, 4).to(device), torch.ones(rows, 4, device=device)
 
     def loss_of(model):
         adjacency, x = adjacency_of(), nodes
@@ -459,8 +459,9 @@ def convolve(adjacency_of, device, **options):
 
 
 def test_a_trace_holds_no_copy_of_a_csr_tensor_that_was_there_before(device):
-    adjacency = torch.ones(256, 256, device=device).to_sparse_csr()
-    runs = [convolve(lambda: adjacency, device, trace=trace)[0] for trace in ([], [], "auto")]
+    rows = 1024  # so that it is notable beside cuBLAS's workspaces
+    adjacency = torch.ones(rows, rows, device=device).to_sparse_csr()
+    runs = [convolve(lambda: adjacency, device, rows, trace=own)[0] for own in ([], [], "auto")]
     assert runs[1] == runs[2]
 
 

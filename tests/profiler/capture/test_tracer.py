@@ -615,7 +615,7 @@ def test_a_gradient_penalty_makes_activations_and_is_no_recomputation(device):
         (b.module, b.op) for b in trace.blocks if b.category == "activations" and b.bytes == MIB
     ]
     assert kept == [("1", "aten::tanh"), ("1", "aten::tanh_backward")]
-    second = {(b.op, b.module) for b in trace.blocks if b.bytes == MIB and "Backward" in b.op}
+    second = {(b.op, b.module) for b in trace.blocks if b.bytes == MIB and "Backward" in str(b.op)}
     assert {("TanhBackwardBackward0", "1"), ("MmBackward0", "0")} <= second
 
 
