@@ -28,12 +28,17 @@ def _is_dense(value: Any) -> bool:
 def _split(prefix: str, state: dict[Any, Any]) -> tuple[dict[str, Any], dict[Any, Any]]:
     """A tensor's key becomes text, so one of another type also stays in the rest."""
     tensors = {f"{prefix}/{name}": value for name, value in state.items() if _is_dense(value)}
-    keys = {name: None for name in state if not isinstance(name, str) and is_plain({name: None})}
+    keys = {}
+    for name in (name for name in state if f"{name}" != name):
+        if is_plain({name: None}):
+            keys[name] = None
+        else:
+            warnings.warn(f"The state's key {name!r} {packed_state.WAY_OUT}", stacklevel=1)
     return tensors, keys | {name: value for name, value in state.items() if not _is_dense(value)}
 
 
 def _key_in(state: dict[Any, Any], text: str) -> Any:
-    return next((name for name in state if str(name) == text), text)
+    return next((name for name in state if f"{name}" == text), text)
 
 
 def _optimizer_kinds(optimizer: Any) -> list[str]:

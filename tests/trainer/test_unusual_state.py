@@ -1,5 +1,6 @@
 """Models, optimizers and schedulers whose state is not all dense tensors of a fixed shape."""
 
+import enum
 import math
 from functools import partial
 from pathlib import Path
@@ -221,8 +222,31 @@ def test_a_key_of_an_optimizers_state_that_is_not_plain_does_not_stop_the_save()
         def step(self):
             self.state[self.param_groups[0]["params"][0]][Projector, 0] = torch.ones(2)
 
-    model = fit("run", 1, optimize=Odd)
+    with pytest.warns(UserWarning, match="key .*Projector.* is not plain data"):
+        model = fit("run", 1, optimize=Odd)
     same_weights(load_weights("run"), model)
+
+
+class Slot(enum.IntEnum):
+    TOTAL = 1
+
+
+class NamedSlot(str, enum.Enum):
+    TOTAL = "total"
+
+
+@pytest.mark.parametrize("key", [Slot.TOTAL, NamedSlot.TOTAL])
+def test_state_under_an_enum_resumes_once_its_class_is_trusted(key):
+    class Sums(torch.optim.SGD):
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                self.state[weight][key] = self.state[weight].get(key, 0) + weight.grad
+                weight.grad.copy_(self.state[weight][key])
+            super().step()
+
+    with torch.serialization.safe_globals([type(key)]):
+        fit("parts", 3, optimize=Sums)
+        same_weights(fit("parts", 8, optimize=Sums, resume="parts"), fit("whole", 8, optimize=Sums))
 
 
 def test_an_optimizers_own_entry_that_is_not_plain_is_left_out_with_a_warning():
