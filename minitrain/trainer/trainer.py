@@ -83,6 +83,7 @@ class Trainer:
         self._last_step: int | None = None  # a stream's `len` may make `total_steps` lower
         self._first_group_setup: list[dict[str, str]] = []
         self._group: Group | None = None
+        self._sums_tests = False  # whether hooks are adding up an evaluation's metrics
         self._had_targets = True  # the latest train step
         self._memory: MemTraceHook | None = None
         self._profiler_mode = "train"
@@ -158,6 +159,12 @@ class Trainer:
         display_progress: bool = False,
     ) -> dict[str, Any]:
         """Run over the data once, without gradients, and return the test metrics."""
+        if self._sums_tests:
+            warnings.warn(
+                "This evaluation runs the same hooks as the one that it is inside, whose metrics "
+                "will be wrong. Call `evaluate` from after_test.",
+                stacklevel=2,
+            )
         hooks = list(hooks)
         given = any(isinstance(hook, AccuracyHook) for hook in (*self._own_hooks, *hooks))
         if "test" in self._scored and not given and not self._dispatcher.hooks:
@@ -217,10 +224,14 @@ class Trainer:
         with self._evaluating():
             self._set_mode("test")
             self._dispatcher.call("before_test", self)
-            self._dispatcher.call("before_test_epoch", self)
-            batches, empty = onward(iter(loader)), True
-            while self._step("test", batches):
-                empty = False
+            outer, self._sums_tests = self._sums_tests, True
+            try:
+                self._dispatcher.call("before_test_epoch", self)
+                batches, empty = onward(iter(loader)), True
+                while self._step("test", batches):
+                    empty = False
+            finally:
+                self._sums_tests = outer
             if empty:
                 warnings.warn(
                     "The test data gave no batch: it is empty, or was used up.", stacklevel=1

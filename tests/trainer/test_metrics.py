@@ -82,7 +82,7 @@ def test_mixed_labels_in_training_leave_the_accuracy_of_the_evaluation():
     assert metrics["test"]["accuracy"] == 3 / 4 and "accuracy" not in metrics["train"]
 
 
-def test_a_second_test_set_leaves_the_figures_of_the_first():
+def test_a_second_test_set_leaves_the_figures_of_the_first(recwarn):
     scores, labels = torch.eye(2), torch.tensor([0, 1])
 
     class Second(BaseHook):
@@ -97,6 +97,21 @@ def test_a_second_test_set_leaves_the_figures_of_the_first():
     result = echo(functional.cross_entropy).evaluate([(scores, labels)], [hook := Second()])
     wrong, right = (functional.cross_entropy(scores, own).item() for own in (1 - labels, labels))
     assert [*hook.losses, result["loss"]] == pytest.approx([wrong, right, right])
+    assert not recwarn
+
+
+@pytest.mark.parametrize("event", ["before_test_epoch", "after_batch", "after_test_iter"])
+def test_an_evaluation_in_the_middle_of_another_is_warned_of(event):
+    data, due = [(torch.eye(2), torch.tensor([0, 1]))], [True]
+
+    def evaluates(self, trainer, *result):
+        if due and due.pop():
+            trainer.evaluate(data)
+
+    hook = type("Inside", (BaseHook,), {event: evaluates})()
+    with pytest.warns(UserWarning, match="whose metrics will be wrong") as caught:
+        echo(functional.cross_entropy).evaluate(data, [hook])
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_the_charted_rate_is_the_one_used_under_two_schedules_and_ends_with_them():
