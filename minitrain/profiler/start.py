@@ -5,7 +5,7 @@ import socket
 from collections.abc import Iterator
 
 import psutil
-from torch import nn, optim
+from torch import optim
 
 from minitrain.engine import Engine, parallel, sharding
 from minitrain.engine.optimizers import defaults_of, groups_of
@@ -28,15 +28,22 @@ def engine_savings(engine: Engine) -> list[str]:
     return ["checkpointing"] * engine._recomputes + ["half"] * (engine._dtype is not None)
 
 
+def _is_mostly_frozen(census: Census) -> bool:
+    try:
+        sizes = [(weight.numel(), weight.requires_grad) for weight, _ in census.parameters()]
+    except Exception:  # a lazy weight has no size yet, and another subclass may raise anything
+        return False
+    trained = sum(size for size, trains in sizes if trains)
+    return trained < _FEW_TRAINED * sum(size for size, _ in sizes)
+
+
 def _savings_on_state(census: Census) -> list[str]:
-    optimizer, weights = census.optimizer, [weight for weight, _ in census.parameters()]
-    weights = [] if any(map(nn.parameter.is_lazy, weights)) else weights  # no size is known yet
+    optimizer = census.optimizer
     momentum = any(group.get("momentum") for group in groups_of(optimizer))
-    trained = sum(weight.numel() for weight in weights if weight.requires_grad)
     savings = {
         "fsdp": sharding.is_sharded(census.model),
         "fused": defaults_of(optimizer).get("fused"),
-        "frozen": trained < _FEW_TRAINED * sum(weight.numel() for weight in weights),
+        "frozen": _is_mostly_frozen(census),
         "stateless": type(optimizer) is optim.SGD and not momentum,
     }
     return [name for name, is_on in savings.items() if is_on]

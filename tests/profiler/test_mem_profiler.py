@@ -686,6 +686,22 @@ def test_a_frozen_script_module_makes_test_steps():
     assert (result["steps"][0]["mode"], result["notes"]) == ("test", [])
 
 
+def test_a_weight_that_refuses_to_tell_its_size_is_counted():
+    class Packed(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            if function is torch.Tensor.numel:
+                raise NotImplementedError
+            return super().__torch_function__(function, types, args, kwargs)
+
+    model = nn.Linear(4, 4)
+    model.packed = nn.Parameter(torch.ones(100).as_subclass(Packed), requires_grad=False)
+    with MemProfiler(model) as profiler:
+        model(torch.ones(2, 4)).sum().backward()
+        profiler.step()
+    assert report(profiler)["trace"]["categories"]["parameters"] == (16 + 4 + 100) * 4
+
+
 class Exported(nn.Module):
     def __init__(self):
         super().__init__()
