@@ -1,24 +1,32 @@
 """What a checkpoint keeps of the criterion, the schedule and the ophooks."""
 
 import warnings
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
 
 from minitrain.engine import Engine
+from minitrain.engine.hook_methods import overrides
 from minitrain.engine.optimizers import weights_of
 from minitrain.errors import UsageError
 from minitrain.trainer.plain_state import is_plain
+
+_METHODS = "state_dict", "load_state_dict"
 
 
 def _parts(engine: Engine) -> dict[str, Any]:
     parts: list[tuple[str, Any]] = [("criterion", engine.criterion), ("schedule", engine.schedule)]
     parts += [("ophook", hook) for hook in engine.ophooks]
-    return {
-        f"{role} {type(part).__name__}": part
-        for role, part in parts
-        if hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
-    }
+    found = {}
+    for role, part in parts:
+        if all(hasattr(part, method) for method in _METHODS):
+            found[name := f"{role} {type(part).__name__}"] = part
+            is_module = role != "criterion" and isinstance(part, nn.Module)
+            if is_module and all(overrides(part, nn.Module, method) for method in _METHODS):
+                own = {method: getattr(part, method) for method in _METHODS}
+                found[f"{name} itself"] = SimpleNamespace(**own)  # beside its trained weights
+    return found
 
 
 def _tensors(module: nn.Module) -> dict[str, Tensor]:

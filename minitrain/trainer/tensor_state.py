@@ -28,7 +28,7 @@ def _is_dense(value: Any) -> bool:
 def _split(prefix: str, state: dict[Any, Any]) -> tuple[dict[str, Any], dict[Any, Any]]:
     """A tensor's key becomes text, so one of another type also stays in the rest."""
     tensors = {f"{prefix}/{name}": value for name, value in state.items() if _is_dense(value)}
-    keys = {}
+    keys: dict[Any, None] = {}
     for name in (name for name in state if f"{name}" != name):
         if is_plain({name: None}):
             keys[name] = None

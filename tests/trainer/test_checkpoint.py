@@ -767,8 +767,13 @@ class Counter(BaseOpHook):
         self.updates = state["updates"]
 
 
-def test_an_ophooks_state_is_saved():
-    own = f"engine.ophooks=[{__name__}.Counter]"
+class CountingModule(Counter, torch.nn.Module):
+    pass
+
+
+@pytest.mark.parametrize("ophook", ["Counter", "CountingModule"])
+def test_an_ophooks_state_is_saved(ophook):
+    own = f"engine.ophooks=[{__name__}.{ophook}]"
     train(own, "log_dir=run", "trainer.max_steps=4")
     train(own, "--resume", "run", "trainer.max_steps=9")
     assert Path("updates").read_text() == "9"
