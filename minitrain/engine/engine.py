@@ -32,6 +32,11 @@ def device_of(model: nn.Module) -> torch.device:
     return next((p.device for _, p in model.named_parameters()), torch.device("cpu"))
 
 
+def empty_weights(model: nn.Module) -> set[str]:
+    named = unwrap(model).named_parameters()
+    return {name for name, own in named if type(own) is nn.Parameter and not own.numel()}
+
+
 class Engine:
     """Runs steps on the device that the model is on.
 
@@ -96,6 +101,7 @@ class Engine:
             self._runner = self._replicas.wrap()
         elif find_unused_parameters and sharding.is_sharded(model):
             sharding.reduce_unused_parameters(model)
+        self._empty_weights = empty_weights(model)  # before anything can release others
         self._ophooks = OpHookSet(model)
         for hook in ophooks:
             self.add_hook(hook)

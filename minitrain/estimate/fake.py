@@ -46,6 +46,10 @@ class FakeFloats(FakeTensorMode):
         self.mirrors: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.reads_values: str | None = None  # a line that goes by real ones
 
+    def __deepcopy__(self, _memo: Any) -> "FakeFloats":
+        """Or a copy of the model would pass for what an earlier estimate has left."""
+        return self
+
     def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
         """A fake tensor that lives as long as `tensor`, and shares a storage where that does."""
         if tensor not in self.stand_ins:

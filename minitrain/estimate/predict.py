@@ -28,6 +28,7 @@ from minitrain.job import Job
 from minitrain.profiler.analysis.finding import NOTABLE_BYTES, notable
 from minitrain.profiler.analysis.peak import Peak, find_peak
 from minitrain.profiler.capture.census import Census
+from minitrain.profiler.capture.patch import patch
 from minitrain.profiler.capture.phases import PhaseLog
 from minitrain.profiler.capture.source import is_users, source
 from minitrain.profiler.capture.tracing.ophook import MemTracerOpHook
@@ -43,6 +44,7 @@ class Predictor:
 
     def __init__(self, path: str, overrides: Sequence[str]) -> None:
         warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
+        warnings.filterwarnings("ignore", "Accessing the data pointer", module="torch._tensor")
         self.path, self.overrides = path, tuple(overrides)
         self.job = self._job(())
         self.compiles = load_config(path, overrides)[0].engine.compile
@@ -134,10 +136,12 @@ class Predictor:
             census, MemTracerOpHook(), lambda _: DispatchRecorder(meter), "data", "data"
         )
         phases.tracer = tracer
+        undo = patch(torch.UntypedStorage, "resize_", meter.follow_resizes)
         try:
             self._step(engine, make, sizes, phases, step)
             return find_peak(tracer.finish(step, "train", lambda _: False, comparable=True))
         finally:
+            undo()
             tracer.cancel()
             phases.close()
 

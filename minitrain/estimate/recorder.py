@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -30,16 +30,18 @@ class FakeMeter(Meter):
         super().__init__(device)
         self._mode = mode
         self._borrowed: set[int] = set()
+        self._resized: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.written: set[int] = set()  # the addresses that an op has changed in place
         plain = (t for t in instances_of(torch.Tensor) if type(t) in (torch.Tensor, nn.Parameter))
         real = (t for t in plain if t not in mode.stand_ins)
         self._real = {t.untyped_storage()._cdata for t in real if t.layout == torch.strided}
 
     def address(self, tensor: torch.Tensor) -> int:
-        key = tensor.untyped_storage()._cdata
+        storage = tensor.untyped_storage()
+        key = storage._cdata if storage.nbytes() else 0
         if isinstance(tensor, FakeTensor):
             mode = tensor.fake_mode  # torch.compile keeps some of its own
-            ours = isinstance(mode, FakeFloats) and tensor.untyped_storage() not in mode.mirrors
+            ours = isinstance(mode, FakeFloats) and storage not in mode.mirrors
             ours &= mode is self._mode or key in self._borrowed
             return key if ours and tensor.fake_device.type == self.device.type else 0
         counts = key in self._real or is_index(tensor)
@@ -49,6 +51,20 @@ class FakeMeter(Meter):
         """What an earlier estimate has left counts only if it is used, as a cached mask is."""
         if isinstance(tensor, FakeTensor) and tensor.fake_mode is not self._mode:
             self._borrowed.add(tensor.untyped_storage()._cdata)
+
+    def follow_resizes(self, resize: Callable[..., Any]) -> Callable[..., Any]:
+        """A storage's `resize_`, by which an ophook may release a weight, is no op."""
+
+        def resized(storage: torch.UntypedStorage, size: int) -> Any:
+            result = resize(storage, size)
+            if storage._cdata in self._adopted:
+                self._drop(storage._cdata)
+                self._resized.add(storage)
+            if storage in self._resized:
+                self.adopt(storage._cdata, storage)
+            return result
+
+        return resized
 
     def adopt_quietly(self, address: int, storage: torch.UntypedStorage) -> bool:
         """Adopt without logging it. False if the storage is not new."""

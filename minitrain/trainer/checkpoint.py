@@ -33,6 +33,7 @@ from minitrain.trainer.engine_parts import part_states, restore_parts
 from minitrain.trainer.plain_state import RULE, is_plain
 from minitrain.trainer.position import Position
 from minitrain.trainer.randomness import random_state
+from minitrain.trainer.released import check_whole
 
 if TYPE_CHECKING:
     from minitrain.trainer.trainer import Trainer
@@ -76,6 +77,7 @@ def save(trainer: Trainer, run: Path, keep: int) -> None:
     """Every rank must call this, between steps."""
     engine, states = trainer.engine, trainer.states
     tensors, rest = tensor_state.gather(engine)
+    check_whole(engine, tensors)
     position, hooks = trainer._position, _hooks_with_state(trainer)
     rest |= {
         "epoch": states["epoch"],

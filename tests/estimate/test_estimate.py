@@ -1,3 +1,4 @@
+import copy
 import functools
 import gc
 import itertools
@@ -206,6 +207,16 @@ class Loaded(NonPipelineSchedule):
 
 def test_a_teacher_with_real_weights_is_counted(capsys):
     assert added_by(capsys, f"engine.schedule={HERE}.Loaded") == pytest.approx(MIB, abs=1024)
+
+
+class KeepsTheFirstWeights(NonPipelineSchedule):
+    def initialize(self, engine):
+        self.first = copy.deepcopy(engine.model)
+
+
+def test_a_copy_of_the_model_is_counted(capsys, recwarn):
+    assert added_by(capsys, f"engine.schedule={HERE}.KeepsTheFirstWeights") == (16 + 2) * 4
+    assert not [own for own in recwarn if "data pointer" in str(own.message)]
 
 
 def with_a_hole():

@@ -16,7 +16,7 @@ from minitrain.profiler.capture.meters import Meter
 from minitrain.profiler.run.records import Block, lineage
 
 _PLAIN = (Tensor, nn.Parameter)
-OTHER_WEIGHT = "parameter of another model"  # stands for the op, which is unknown
+_OTHER_WEIGHT = "parameter of another model"  # stands for the op, which is unknown
 _WORTH_A_SEARCH = 0.01  # share of live bytes that pays for a walk over every Python object
 
 
@@ -84,6 +84,7 @@ class Census:
         self._shards: dict[int, str | None] = {}  # the module of each, by id
         self._look_at_model()
         self._storages: dict[int, tuple[weakref.ref[Any], Block]] = {}
+        self.other_weights: set[int] = set()  # those of them that are parameters, as a teacher's
         self._ownerless: dict[tuple[int, int], Block] = {}  # by address and size
 
     @property
@@ -229,8 +230,10 @@ class Census:
                 block = missing.pop(address)
                 label = self.label((tensor, "", None) for tensor in found[address])[address]
                 block = block._replace(shape=label.shape or block.shape, dtype=label.dtype)
-                if block.op is None and any(isinstance(t, nn.Parameter) for t in found[address]):
-                    block = block._replace(op=OTHER_WEIGHT)
+                self.other_weights.discard(address)
+                if any(isinstance(own, nn.Parameter) for own in found[address]):
+                    self.other_weights.add(address)
+                    block = block._replace(op=block.op or _OTHER_WEIGHT)
                 result[address] = block
                 self._storages[address] = weakref.ref(found[address][0].untyped_storage()), block
         self._ownerless |= {
@@ -247,6 +250,7 @@ class Census:
     def describe(self, sizes: dict[int, int], roles: dict[int, Label]) -> dict[int, Block]:
         """A block, by address, for each of the live `sizes`."""
         self._storages = {a: entry for a, entry in self._storages.items() if entry[0]() is not None}
+        self.other_weights &= self._storages.keys()
         self._ownerless = {k: b for k, b in self._ownerless.items() if sizes.get(k[0]) == k[1]}
         blocks, unknown = {}, {}
         for address, size in sizes.items():

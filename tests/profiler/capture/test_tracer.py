@@ -881,6 +881,20 @@ def test_weights_whose_data_is_replaced_twice_in_a_step_are_parameters():
     assert report(profiler)["trace"]["categories"]["parameters"] == nbytes(model.parameters())
 
 
+def test_a_teacher_whose_data_the_step_before_replaced_is_no_input():
+    model, teacher, batch = mlp(256), mlp(256).requires_grad_(False), torch.ones(4, 256)
+
+    def average(_):
+        for own, other in zip(teacher.parameters(), model.parameters(), strict=True):
+            own.data = own.data.lerp(other.data, 0.1)
+
+    def loss_of(own):
+        return (own(batch) - teacher(batch)).sum() + torch.ones(MIB).sum()
+
+    trace = loop(model, adam(model), loss_of, each=average, trace=[0, 1])["trace"]
+    assert (trace["step"], trace["categories"]["inputs"]) == (1, batch.nbytes)
+
+
 def test_weights_that_are_put_back_after_sampling_are_no_inputs():
     model, batch = mlp(256), torch.ones(4, 256)
 

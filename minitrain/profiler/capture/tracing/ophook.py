@@ -29,7 +29,7 @@ class MemTracerOpHook(BaseOpHook):
         self._names: Mapping[nn.Module, str] = {}
         self._stack: list[tuple[str | None, nn.Module | None]] = []
         self._stamps: list[Stamp] = []
-        self._on_enter: Callable[[], None] | None = None
+        self._on_enter: Callable[[nn.Module], None] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy takes the figures, but no part of a trace."""
@@ -39,7 +39,7 @@ class MemTracerOpHook(BaseOpHook):
         """By module, at the latest traced train step: bytes kept by forward, and both peaks."""
         return self.figures()
 
-    def start(self, names: Mapping[nn.Module, str], on_enter: Callable[[], None]) -> None:
+    def start(self, names: Mapping[nn.Module, str], on_enter: Callable[[nn.Module], None]) -> None:
         self._names, self._on_enter = names, on_enter
         self._stack, self._stamps = [(None, None)], [Stamp(0, None, False)]
 
@@ -52,7 +52,7 @@ class MemTracerOpHook(BaseOpHook):
         if self._on_enter is not None:
             self._stack.append((name := self._name(module), module))
             self._stamps.append(Stamp(now_ns(), name, self.recomputing))
-            self._on_enter()
+            self._on_enter(module)
 
     def post_fwd_exec(self, module: nn.Module, *args: Any) -> None:
         if self._on_enter is not None and len(self._stack) > 1:

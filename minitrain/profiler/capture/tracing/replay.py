@@ -5,14 +5,14 @@ import itertools
 import math
 import re
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
 import torch
 
-from minitrain.profiler.capture.census import OTHER_WEIGHT, Label, dtype_name
+from minitrain.profiler.capture.census import Label, dtype_name
 from minitrain.profiler.capture.tracing.events import Events, Op, Use
 from minitrain.profiler.capture.tracing.places import Place, Places
 from minitrain.profiler.run.records import Block, Span
@@ -40,6 +40,7 @@ class _Draft:
     operands: list[Use] | None = None
     feeds_forward: bool = False
     all_reduced: bool = False
+    is_weight: bool = False  # of another model
 
 
 class Replay:
@@ -47,6 +48,7 @@ class Replay:
         self,
         events: Events,
         before: dict[int, Block],
+        other_weights: Container[int],
         labels: list[tuple[int, dict[int, Label]]],
         phases: list[tuple[int, str, str]],
         places: Places,
@@ -59,7 +61,10 @@ class Replay:
         self._gathers, self._compiled_forwards = events.gathers, events.compiled_forwards
         self._phases, self._phase_times = phases, [when for when, _, _ in phases]
         self.times: list[int] = []  # of moments 1, 2, ...
-        self._live = {a: _Draft(0, block.bytes, inherited=block) for a, block in before.items()}
+        self._live = {
+            address: _Draft(0, block.bytes, inherited=block, is_weight=address in other_weights)
+            for address, block in before.items()
+        }
         self._drafts = list(self._live.values())
         self._operands: tuple[Op | None, list[Use]] = (None, [])
         timeline: list[Any] = [*events.uses, *events.memory]
@@ -180,7 +185,7 @@ class Replay:
                 recomputed=place.kind == "recompute",
             )
         elif block.category == "retained":
-            is_input = draft.feeds_forward and block.op != OTHER_WEIGHT  # such as a teacher's
+            is_input = draft.feeds_forward and not draft.is_weight
             block = block._replace(
                 end=draft.end,
                 category="inputs" if is_input else "retained",

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor, nn
 
 from minitrain.engine import autograd
 from minitrain.engine.intercept import is_compiled, never_compiled
@@ -62,6 +63,7 @@ class Tracer:
         self._ran_elsewhere = False
         self._trains_from = 0
         self._owners: dict[int, str | None] = {}  # by the id of a weight
+        self._releases_weights = False  # as an ophook that offloads them does
         self.held_bytes = 0  # what only the trace itself kept alive
         self.on_long_start: Callable[[], None] | None = None  # before any module has run
         self.in_set_up = False  # then far fewer allocations make it long
@@ -118,7 +120,7 @@ class Tracer:
         """The step has only evaluated so far."""
         self._trains_from = now_ns()
 
-    def note_inputs(self, tensors: Iterable[torch.Tensor]) -> None:
+    def note_inputs(self, tensors: Iterable[Tensor]) -> None:
         self._note(lambda: self._census.label((tensor, "inputs", None) for tensor in tensors))
 
     def note_gradients(self) -> None:
@@ -133,23 +135,36 @@ class Tracer:
 
     def note_weights(self) -> None:
         """Data that is replaced twice in one step is there at neither end of it."""
-        if self.recording and any(storage() is None for storage in self._weights.values()):
+        storages = (own() for own in self._weights.values())
+        if self.recording and any(own is None or not own.nbytes() for own in storages):
             own = self._weights = self._weights_storages()
             self._note(lambda: {a: role for a, role in self._census.roles().items() if a in own})
 
-    def _weights_storages(self) -> dict[int, weakref.ref[torch.UntypedStorage]]:
+    def note_gathered_weights(self, module: nn.Module | None = None) -> None:
+        """Those of one module, or all. If they get released, they are there only when in use."""
+        if self._releases_weights:
+            own = ((w, "parameters", name) for w, name in self._own_weights(module))
+            self._note(lambda: self._census.label(own))
+
+    def _own_weights(self, module: nn.Module | None = None) -> Iterator[tuple[Tensor, str | None]]:
         """Not those that `functional_call` has lent, which are activations."""
-        census = self._census
-        weights = (own for own, _ in census.parameters() if isinstance(own, torch.nn.Parameter))
-        parts = (part for weight in weights for part in census.adopt(weight))
-        return {address: weakref.ref(part.untyped_storage()) for address, part in parts}
+        named: Iterable[tuple[Any, str | None]] = self._census.parameters()
+        if module is not None:
+            named = ((own, self._census.names.get(module)) for own in module._parameters.values())
+        return (pair for pair in named if isinstance(pair[0], nn.Parameter))
+
+    def _weights_storages(self) -> dict[int, weakref.ref[torch.UntypedStorage]]:
+        parts = [list(self._census.adopt(weight)) for weight, _ in self._own_weights()]
+        self._releases_weights |= not all(parts)
+        return {at: weakref.ref(part.untyped_storage()) for own in parts for at, part in own}
 
     def _note(self, find: Callable[[], dict[int, Label]]) -> None:
         if self.recording:
             labels = find()
             self._labels.append((now_ns(), labels))
 
-    def _on_module(self) -> None:
+    def _on_module(self, module: nn.Module) -> None:
+        self.note_gathered_weights(module)
         self._lines.follow_this_thread()
         self._ran_elsewhere |= not self.is_ours() and autograd.running_backward() is None
         self._calls += 1
@@ -210,6 +225,7 @@ class Tracer:
         replay = Replay(
             events,
             self._before,
+            self._census.other_weights,
             self._labels,
             self._phases,
             places,
