@@ -35,6 +35,7 @@ class Watch:
         self._growing = {"train": False, "test": False}
         self._announcer = Announcer()
         self._steps: Counter[str] = Counter()
+        self._evaluated_after: int | None = None  # train steps
         self._next_look = {"train": 0, "test": 0}
 
     def wants(self, mode: str, step: int) -> bool:
@@ -74,6 +75,8 @@ class Watch:
         self._steps[step.mode] += 1
         if step.mode == "test":
             self._evaluations_due -= 1
+            self._steps["evaluations"] += step.after_steps != self._evaluated_after
+            self._evaluated_after = step.after_steps
         elif self._steps_an_update != 1:
             self._look_for_second_update(step)
         if step.warmup:

@@ -92,6 +92,7 @@ def _confirmed(rank: Rank, steps: list[Step], mode: str) -> tuple[TensorGrowth |
     traces = traces_since_restart(rank)
     traces = traces if any(trace.kept for trace in traces) else rank.traces
     counts = Counter(step.mode for step in rank.steps)
+    counts["evaluations"] = len({step.after_steps for step in rank.steps if step.mode == "test"})
     for growth in tensor_growths(steps, died=rank.status == "out_of_memory"):
         culprits = best_evidence(growth, mode, traces, counts)
         if confirms(growth, culprits) and _lasts(growth, rank, steps):

@@ -30,9 +30,10 @@ def best_evidence(
 ) -> list[Kept]:
     """The suspects of the weightiest trace, or the newest of those. `traces` is oldest first.
 
-    `counts` has the steps that have run, by mode.
+    `counts` has the steps that have run, by mode, and the number of "evaluations".
     """
-    pace = counts.total() / counts[mode] - 1 if counts else 0
+    pace = (counts["train"] + counts["test"]) / counts[mode] - 1 if counts else 0
+    alternates = bool(counts and mode == "train" and 2 * counts["evaluations"] > counts[mode])
     repeats = max(1, pace * growth.timing.interval)  # all of an evaluation's steps make one rise
     # Among batches of varying size, one trace cannot tell a new entry from one that replaces.
     level = _level(traces) if growth.bytes_per_step is None else set()
@@ -47,9 +48,11 @@ def best_evidence(
         proof = is_proof(kept)
         if kept and trace.mode == mode:
             return _Weight(any_step or shows(growth, trace.step), proof, True, True)
-        # An evaluation can only explain rises that come at an interval.
+        # An evaluation can only explain rises that come at an interval, unless each step has one.
         enough = growth.in_climbs or not _under(kept, _least(growth, repeats))
-        return _Weight(enough and proof and growth.timing.interval > 1, proof, False, bool(kept))
+        if growth.timing.interval <= 1:
+            enough = alternates and _has_the_rate(growth, pace * sum(k.bytes for k in kept))
+        return _Weight(enough and proof, proof, False, bool(kept))
 
     best = max(reversed(found), key=lambda pair: weight(*pair), default=None)
     if best is None or (growth.in_climbs and not weight(*best).timely):
@@ -80,6 +83,9 @@ def _by_trace(
         innocent = _creeping([t for t in traces if t.mode == mode], growth.timing.interval)
         # One list may take each step's loss, and now and then an output.
         innocent -= {k.holder for t in traces for k in t.kept if 2 * k.bytes >= _rise(growth)}
+        # What passes for a jump may only be the return from an epoch's short last batch.
+        own = (k for t in traces for k in t.kept if t.mode == mode and k.holder not in emptied)
+        innocent -= {k.holder for k in own if _has_the_rate(growth, k.bytes)}
     for trace in traces:
         if trace.mode == mode:
             yield trace, _suspects(growth, trace.kept, level | innocent)
@@ -137,6 +143,10 @@ def is_proof(kept: Sequence[Kept]) -> bool:
 
 def _rise(growth: TensorGrowth) -> float:
     return (growth.bytes_per_step or 0) * growth.timing.interval
+
+
+def _has_the_rate(growth: TensorGrowth, bytes_per_step: float) -> bool:
+    return math.isclose(bytes_per_step, growth.bytes_per_step or math.inf, rel_tol=0.25)
 
 
 def _least(growth: TensorGrowth, repeats: float) -> float:

@@ -366,3 +366,49 @@ def test_a_list_that_gains_at_every_step_is_named_whatever_its_entries_sizes(kin
                 kept.append(torch.ones(sizes.get(kind, 32 * KIB)))
             profiler.step()
     assert "held by the list kept" in leak_in(report(profiler))["message"]
+
+
+def resizing_loop(train_sizes, test_sizes, epochs, after):
+    """Its variables change their size with each batch. `after` is given each step's mode."""
+    model = nn.Linear(16, 100)
+    optimizer = torch.optim.SGD(model.parameters())
+    gc.collect()
+    with MemProfiler(model, optimizer) as profiler:
+        for _ in range(epochs):
+            for mode, sizes in (("train", train_sizes), ("test", test_sizes)):
+                model.train(mode == "train")
+                for size in sizes:
+                    with torch.set_grad_enabled(model.training):
+                        output = model(torch.ones(size, 16))
+                        loss = output.square().mean()
+                    if model.training:
+                        loss.backward()
+                        optimizer.step()
+                        optimizer.zero_grad()
+                    after(mode)
+                    profiler.step()
+    return report(profiler)
+
+
+@pytest.mark.parametrize("floats", [1, 20_000])
+def test_a_leak_in_the_evaluation_after_each_step_is_not_blamed_on_the_loops_output(floats):
+    history = []
+
+    def after(mode):
+        if mode == "test":
+            history.append(torch.ones(floats))
+
+    (finding,) = resizing_loop([64], [40, 50, 30], 40, after)["findings"]
+    assert finding["source"].endswith(line_of(after, "history.append"))
+    assert finding["bytes"] == 3 * floats * 4 and "history" in finding["message"]
+
+
+def test_the_return_from_a_short_last_batch_does_not_hide_a_leak_in_each_step():
+    history = []
+
+    def after(mode):
+        history.append(torch.ones(2000))
+
+    (finding,) = resizing_loop([64, 64, 32], [], 20, after)["findings"]
+    assert finding["source"].endswith(line_of(after, "history.append"))
+    assert finding["bytes"] == 2000 * 4 and "history" in finding["message"]
