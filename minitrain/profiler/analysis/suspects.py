@@ -33,7 +33,8 @@ def best_evidence(
     `counts` has the steps that have run, by mode, and the number of "evaluations".
     """
     pace = (counts["train"] + counts["test"]) / counts[mode] - 1 if counts else 0
-    alternates = bool(counts and mode == "train" and 2 * counts["evaluations"] > counts[mode])
+    alternates = counts and mode == "train" and 2 * counts["evaluations"] > counts[mode]
+    lasting = _filling_all_along(traces, "test") if alternates else set()
     repeats = max(1, pace * growth.timing.interval)  # all of an evaluation's steps make one rise
     # Among batches of varying size, one trace cannot tell a new entry from one that replaces.
     level = _level(traces) if growth.bytes_per_step is None else set()
@@ -51,7 +52,8 @@ def best_evidence(
         # An evaluation can only explain rises that come at an interval, unless each step has one.
         enough = growth.in_climbs or not _under(kept, _least(growth, repeats))
         if growth.timing.interval <= 1:
-            enough = alternates and _has_the_rate(growth, pace * sum(k.bytes for k in kept))
+            size = sum(item.bytes for item in kept if item.holder in lasting)
+            enough = _has_the_rate(growth, pace * size)
         return _Weight(enough and proof, proof, False, bool(kept))
 
     best = max(reversed(found), key=lambda pair: weight(*pair), default=None)
@@ -84,8 +86,8 @@ def _by_trace(
         # One list may take each step's loss, and now and then an output.
         innocent -= {k.holder for t in traces for k in t.kept if 2 * k.bytes >= _rise(growth)}
         # What passes for a jump may only be the return from an epoch's short last batch.
-        own = (k for t in traces for k in t.kept if t.mode == mode and k.holder not in emptied)
-        innocent -= {k.holder for k in own if _has_the_rate(growth, k.bytes)}
+        whole = {k.holder for t in traces for k in t.kept if _has_the_rate(growth, k.bytes)}
+        innocent -= whole & _filling_all_along(traces, mode)
     for trace in traces:
         if trace.mode == mode:
             yield trace, _suspects(growth, trace.kept, level | innocent)
@@ -124,6 +126,18 @@ def _emptied(traces: Sequence[Trace]) -> Holders:
     """The collections that were seen to be no longer than they had been."""
     seen = _lengths(traces).items()
     return {holder for holder, own in seen if any(b <= a for (_, a), (_, b) in pairwise(own))}
+
+
+def _filling_all_along(traces: Sequence[Trace], mode: str) -> Holders:
+    """The collections whose length has kept pace with that mode's steps, up to its newest trace."""
+    own = [trace for trace in traces if trace.mode == mode]
+    return {
+        holder
+        for holder, seen in _lengths(own).items()
+        for (start, first), (end, last) in [(seen[0], seen[-1])]
+        if end == own[-1].step > 2 * start
+        and math.isclose(first / (start + 1), last / (end + 1), rel_tol=0.25)
+    }
 
 
 def _creeping(traces: Sequence[Trace], interval: int) -> Holders:

@@ -403,6 +403,20 @@ def test_a_leak_in_the_evaluation_after_each_step_is_not_blamed_on_the_loops_out
     assert finding["bytes"] == 3 * floats * 4 and "history" in finding["message"]
 
 
+def test_what_each_evaluation_drops_is_not_blamed_for_a_leak_of_its_size():
+    outputs, state = [], {"joined": torch.ones(0)}
+
+    def after(mode):
+        if mode == "train":
+            outputs.clear()
+            state["joined"] = torch.cat([state["joined"], torch.ones(60_000)])
+        else:
+            outputs.append(torch.ones(20_000))
+
+    (finding,) = resizing_loop([64], [64] * 3, 40, after)["findings"]
+    assert finding["source"].endswith(line_of(after, "torch.cat"))
+
+
 def test_the_return_from_a_short_last_batch_does_not_hide_a_leak_in_each_step():
     history = []
 
