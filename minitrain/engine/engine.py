@@ -32,9 +32,9 @@ def device_of(model: nn.Module) -> torch.device:
     return next((p.device for _, p in model.named_parameters()), torch.device("cpu"))
 
 
-def empty_weights(model: nn.Module) -> set[str]:
+def weight_sizes(model: nn.Module) -> dict[str, int]:
     named = unwrap(model).named_parameters()
-    return {name for name, own in named if type(own) is nn.Parameter and not own.numel()}
+    return {name: own.numel() for name, own in named if type(own) is nn.Parameter}
 
 
 class Engine:
@@ -101,7 +101,7 @@ class Engine:
             self._runner = self._replicas.wrap()
         elif find_unused_parameters and sharding.is_sharded(model):
             sharding.reduce_unused_parameters(model)
-        self._empty_weights = empty_weights(model)  # before anything can release others
+        self._weight_sizes = weight_sizes(model)  # before anything can release one
         self._ophooks = OpHookSet(model)
         for hook in ophooks:
             self.add_hook(hook)

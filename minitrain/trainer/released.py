@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from minitrain.engine import Engine
-from minitrain.engine.engine import empty_weights
+from minitrain.engine.engine import weight_sizes
 from minitrain.errors import UsageError
 
-_WAY_OUT = "Keep it whole between steps, or gather it in a hook's between_steps."
+_WAY_OUT = "Gather it in a trainer hook's between_steps and after_train."
 
 
 def check_whole(engine: Engine, tensors: dict[str, Any]) -> None:
@@ -19,5 +19,6 @@ def check_whole(engine: Engine, tensors: dict[str, Any]) -> None:
         if plain and own.numel() and not own.untyped_storage().nbytes():  # torch would crash
             raise UsageError(f"Cannot save {key}, whose storage was released. {_WAY_OUT}")
     # No error, since what released it may have it in a state of its own.
-    if emptied := empty_weights(engine.model) - engine._empty_weights:
-        warnings.warn(f"The weight {min(emptied)} is saved empty. {_WAY_OUT}", stacklevel=1)
+    empty = (name for name, size in weight_sizes(engine.model).items() if not size)
+    if name := next(filter(engine._weight_sizes.get, empty), None):
+        warnings.warn(f"The weight {name} is saved empty. {_WAY_OUT}", stacklevel=1)

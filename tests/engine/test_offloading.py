@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from functools import partialmethod
 
 import pytest
 import torch
@@ -9,9 +10,10 @@ from torch import nn
 
 from minitrain.cli import main
 from minitrain.engine import BaseOpHook, Engine, NonPipelineSchedule
+from minitrain.profiler import MemProfiler
 from minitrain.trainer import Trainer, load_weights
 from minitrain.trainer.hooks import BaseHook, CheckpointHook, MemTraceHook
-from tests.helpers import TOY, mlp, nbytes, report, same_weights, write
+from tests.helpers import TOY, loop, mlp, nbytes, report, same_weights, write
 
 HERE = "tests.engine.test_offloading"
 
@@ -71,13 +73,47 @@ def test_weights_that_were_gathered_in_a_step_are_parameters(ophook, rows, swaps
         assert report("run", step=step)["trace"]["categories"]["parameters"] == size
 
 
+def test_a_gathered_child_that_is_never_called_is_parameters():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weights = nn.ParameterList([torch.ones(128, 128)])
+
+        def forward(self, x):
+            return (x @ self.weights[0]).expand(64, -1, -1).exp().mean(0)
+
+    class ByBlock(Offloads):
+        pre_fwd_exec = partialmethod(Offloads.gather, recurse=True)
+        post_fwd_exec = partialmethod(Offloads.release, recurse=True)
+
+    model = Block()
+    with MemProfiler(model, trace=[1]) as profiler, torch.no_grad():
+        engine = Engine(model, torch.optim.SGD(model.parameters()), ophooks=[ByBlock(False)])
+        for _ in range(2):
+            engine.model(torch.ones(16, 128))
+            profiler.step()
+    assert report(profiler)["trace"]["categories"]["parameters"] == 128 * 128 * 4
+
+
+def test_a_lent_teacher_is_not_taken_for_gathered_weights():
+    model, teacher, batch = mlp(128), mlp(128), torch.ones(64, 128)
+    model.anchor = nn.Parameter(torch.empty(0))
+
+    def loss_of(own):
+        target = torch.func.functional_call(own, dict(teacher.named_parameters()), batch).detach()
+        return (own(batch) - target).sum()
+
+    trace = loop(model, torch.optim.SGD(model.parameters()), loss_of)["trace"]
+    assert trace["categories"]["parameters"] == nbytes(model.parameters())
+
+
 def test_a_released_storage_is_refused_at_a_save():
     with pytest.raises(ValueError, match=r"model/0\.weight, whose storage was released"):
         fit(mlp(128), Offloads(swaps=False), [CheckpointHook()])
 
 
 def test_an_emptied_weight_is_warned_of_at_a_save():
-    with pytest.warns(UserWarning, match=r"0\.bias is saved empty"):
+    with pytest.warns(UserWarning, match=r"0\.weight is saved empty"):
         fit(mlp(128), Offloads(swaps=True), [CheckpointHook()])
 
 

@@ -311,7 +311,7 @@ class PhaseLog:
             self.step.trained = True
         if self.tracer is not None:
             self.tracer.note_gradients()  # the loop may have assigned them itself
-            self.tracer.note_gathered_weights()
+            self.tracer.note_gathered_weights(self._census.model)
         if not waits:
             self._switch("optimizer")
 

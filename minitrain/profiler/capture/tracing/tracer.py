@@ -63,7 +63,7 @@ class Tracer:
         self._ran_elsewhere = False
         self._trains_from = 0
         self._owners: dict[int, str | None] = {}  # by the id of a weight
-        self._releases_weights = False  # as an ophook that offloads them does
+        self._released: set[int] = set()  # the ids of weights that were seen with no memory
         self.held_bytes = 0  # what only the trace itself kept alive
         self.on_long_start: Callable[[], None] | None = None  # before any module has run
         self.in_set_up = False  # then far fewer allocations make it long
@@ -140,23 +140,25 @@ class Tracer:
             own = self._weights = self._weights_storages()
             self._note(lambda: {a: role for a, role in self._census.roles().items() if a in own})
 
-    def note_gathered_weights(self, module: nn.Module | None = None) -> None:
-        """Those of one module, or all. If they get released, they are there only when in use."""
-        if self._releases_weights:
-            own = ((w, "parameters", name) for w, name in self._own_weights(module))
-            self._note(lambda: self._census.label(own))
-
-    def _own_weights(self, module: nn.Module | None = None) -> Iterator[tuple[Tensor, str | None]]:
-        """Not those that `functional_call` has lent, which are activations."""
-        named: Iterable[tuple[Any, str | None]] = self._census.parameters()
-        if module is not None:
-            named = ((own, self._census.names.get(module)) for own in module._parameters.values())
-        return (pair for pair in named if isinstance(pair[0], nn.Parameter))
+    def note_gathered_weights(self, root: nn.Module) -> None:
+        """Those that an ophook releases are there only while they are in use."""
+        if self._released:
+            names = self._census.names
+            found = (
+                (weight, "parameters", names.get(module))
+                for module in root.modules()
+                for weight in module._parameters.values()
+                if weight is not None and id(weight) in self._released
+            )
+            self._note(lambda: self._census.label(found))
 
     def _weights_storages(self) -> dict[int, weakref.ref[torch.UntypedStorage]]:
-        parts = [list(self._census.adopt(weight)) for weight, _ in self._own_weights()]
-        self._releases_weights |= not all(parts)
-        return {at: weakref.ref(part.untyped_storage()) for own in parts for at, part in own}
+        """Not those that `functional_call` has lent, which are activations."""
+        census = self._census
+        weights = (own for own, _ in census.parameters() if isinstance(own, nn.Parameter))
+        parts = {id(weight): list(census.adopt(weight)) for weight in weights}
+        self._released.update(key for key, own in parts.items() if not own)
+        return {a: weakref.ref(part.untyped_storage()) for own in parts.values() for a, part in own}
 
     def _note(self, find: Callable[[], dict[int, Label]]) -> None:
         if self.recording:
