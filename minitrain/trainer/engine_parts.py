@@ -1,7 +1,6 @@
 """What a checkpoint keeps of the criterion, the schedule and the ophooks."""
 
 import warnings
-from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,6 +14,19 @@ from minitrain.trainer.plain_state import is_plain
 _METHODS = "state_dict", "load_state_dict"
 
 
+class _OwnState:
+    """What a module's own two methods save and load, beside its trained weights."""
+
+    def __init__(self, module: nn.Module, title: str) -> None:
+        self.state_dict, self._load, self._title = module.state_dict, module.load_state_dict, title
+
+    def load_state_dict(self, state: Any) -> None:
+        try:
+            self._load(state)
+        except RuntimeError as error:  # they may only pass it to torch's, which wants equal shapes
+            warnings.warn(f"The {self._title} is not restored whole: {error}", stacklevel=1)
+
+
 def _parts(engine: Engine) -> dict[str, Any]:
     parts: list[tuple[str, Any]] = [("criterion", engine.criterion), ("schedule", engine.schedule)]
     parts += [("ophook", hook) for hook in engine.ophooks]
@@ -24,8 +36,7 @@ def _parts(engine: Engine) -> dict[str, Any]:
             found[name := f"{role} {type(part).__name__}"] = part
             is_module = role != "criterion" and isinstance(part, nn.Module)
             if is_module and all(overrides(part, nn.Module, method) for method in _METHODS):
-                own = {method: getattr(part, method) for method in _METHODS}
-                found[f"{name} itself"] = SimpleNamespace(**own)  # beside its trained weights
+                found[f"{name} itself"] = _OwnState(part, name)
     return found
 
 

@@ -17,7 +17,7 @@ from minitrain.errors import UsageError
 from minitrain.trainer import plain_state
 
 PREFIX = "packed/"
-WAY_OUT = "is not plain data: to resume, give its class to torch.serialization.add_safe_globals."
+_WAY_OUT = "is not plain data: to resume, give its class to torch.serialization.add_safe_globals."
 
 
 def is_basic(value: Any) -> bool:
@@ -33,7 +33,7 @@ def pack(values: dict[tuple[int, str], Any]) -> dict[str, Tensor]:
     """From a weight's index and the state's name, to a checkpoint's keys."""
     for name, example in {name: value for (_, name), value in values.items()}.items():
         if not plain_state.is_plain(example):
-            warnings.warn(f"The optimizer's {name!r} {WAY_OUT}", stacklevel=1)
+            warnings.warn(f"The optimizer's {name!r} {_WAY_OUT}", stacklevel=1)
     tensors = {}
     for (index, name), value in values.items():
         plain_state.save(value, file := io.BytesIO())
@@ -49,5 +49,5 @@ def unpack(tensors: dict[str, Tensor], saved: Any) -> None:
             value = plain_state.load(io.BytesIO(tensors.pop(key).numpy().data))
         except pickle.UnpicklingError as error:
             cause = plain_state.cause(error)
-            raise UsageError(f"The optimizer's {name!r} {WAY_OUT} {cause}") from None
+            raise UsageError(f"The optimizer's {name!r} {_WAY_OUT} {cause}") from None
         saved["state"][int(index)][name] = value

@@ -33,7 +33,8 @@ def _split(prefix: str, state: dict[Any, Any]) -> tuple[dict[str, Any], dict[Any
         if is_plain({name: None}):
             keys[name] = None
         else:
-            warnings.warn(f"The state's key {name!r} {packed_state.WAY_OUT}", stacklevel=1)
+            text = f"The key {name!r} is not plain data, so a resume will lose the state under it."
+            warnings.warn(f"{text} Key it by text or a number.", stacklevel=1)
     return tensors, keys | {name: value for name, value in state.items() if not _is_dense(value)}
 
 

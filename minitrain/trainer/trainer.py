@@ -162,7 +162,7 @@ class Trainer:
         if self._sums_tests:
             warnings.warn(
                 "This evaluation runs the same hooks as the one that it is inside, whose metrics "
-                "will be wrong. Call `evaluate` from after_test.",
+                "may be wrong. Call `evaluate` from after_test.",
                 stacklevel=2,
             )
         hooks = list(hooks)

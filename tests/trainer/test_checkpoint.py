@@ -771,6 +771,28 @@ class CountingModule(Counter, torch.nn.Module):
     pass
 
 
+class GrowingBank(BaseOpHook, torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("bank", torch.ones(1))
+
+    def post_iter(self):
+        self.bank = torch.ones(len(self.bank) + 1)
+
+    def state_dict(self):
+        return super().state_dict()
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+
+
+def test_a_module_that_refuses_its_own_state_does_not_stop_a_resume():
+    own = f"engine.ophooks=[{__name__}.GrowingBank]"
+    train(own, "log_dir=run", "trainer.max_steps=2")
+    with pytest.warns(UserWarning, match="GrowingBank is not restored whole"):
+        train(own, "--resume", "run", "trainer.max_steps=3")
+
+
 @pytest.mark.parametrize("ophook", ["Counter", "CountingModule"])
 def test_an_ophooks_state_is_saved(ophook):
     own = f"engine.ophooks=[{__name__}.{ophook}]"

@@ -109,7 +109,7 @@ def test_an_evaluation_in_the_middle_of_another_is_warned_of(event):
             trainer.evaluate(data)
 
     hook = type("Inside", (BaseHook,), {event: evaluates})()
-    with pytest.warns(UserWarning, match="whose metrics will be wrong") as caught:
+    with pytest.warns(UserWarning, match="whose metrics may be wrong") as caught:
         echo(functional.cross_entropy).evaluate(data, [hook])
     assert [warning.filename for warning in caught] == [__file__]
 
