@@ -4,6 +4,8 @@ import bisect
 import dataclasses
 import math
 from collections import Counter
+from collections.abc import Callable, Hashable
+from operator import attrgetter
 
 from minitrain.engine.nested import tensors_in
 from minitrain.profiler.capture.census import Census
@@ -51,6 +53,10 @@ def find_kept(
     if root is not None:
         culprits.append(root)
         sure += [root] * bool(root.graph and root.graph.chained)
+    else:  # all that a chain saves may be its own end, as with tanh
+        ends = [p for p in probes if p.graph and p.graph.carries and p.graph.holding]
+        ends = [p for p in ends if p.address in survivors]
+        culprits, sure = culprits + ends, sure + ends
     kept = []
     for holder in dict.fromkeys(p.holder for p in culprits):
         own = [p for p in culprits if p.holder == holder]
@@ -65,8 +71,8 @@ def find_kept(
             first = root if root.in_cycle else root._replace(how="graph")
             blocks, saved = blocks + saved, []
             via = survivors[root.address].source if root.address in survivors else None
-        passing = not comparable or (resized and (unsure or saved))  # a batch of another size
-        joined = any(_joined(b) and (comparable or b.category != "inputs") for b in blocks)
+        passing = not comparable or resized  # a batch of another size
+        joined = any(_joined(b) and not _is_batch(b, comparable) for b in blocks)
         if passing and not certain and not joined:
             continue
         kept.append(
@@ -157,11 +163,12 @@ def _handed_on(
     probes: list[Probe], gained: dict[int, Block], freed: list[Block], earlier: dict[int, Block]
 ) -> list[Probe]:
     """Blame a collection for a variable's new value, if it took the old one in the step before."""
-    if freed and not any(block.source for block in freed):
-        return probes  # that step was not traced, so the old value is not known
-    taking, gone = {p.holder for p in probes}, set(map(line_of, freed))
-    lines = {a: line_of(block) for a, block in gained.items() if a in earlier}
-    late = {a for a, line in lines.items() if line == line_of(earlier[a]) and line not in gone}
+    # If that step was not traced, the old value is known only by its size.
+    traced = not freed or any(block.source for block in freed)
+    like: Callable[[Block], Hashable] = line_of if traced else attrgetter("bytes")
+    taking, gone = {p.holder for p in probes}, set(map(like, freed))
+    marks = {a: like(block) for a, block in gained.items() if a in earlier}
+    late = {a for a, mark in marks.items() if mark == like(earlier[a]) and mark not in gone}
     return [
         p.earlier if p.earlier and p.address in late and p.earlier.holder not in taking else p
         for p in probes
@@ -187,6 +194,11 @@ def _passing(probes: list[Probe], added: dict[int, Block]) -> set[int]:
 
 def _joined(block: Block) -> bool:
     return (block.op or "").endswith(_JOINS)
+
+
+def _is_batch(block: Block, comparable: bool) -> bool:
+    """A loader stacks its samples, while a sequence that is fed back grows by `torch.cat`."""
+    return block.category == "inputs" and (not comparable or block.op == "aten::stack")
 
 
 def _root(probes: list[Probe], saved: list[Block]) -> Probe | None:

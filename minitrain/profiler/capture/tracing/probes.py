@@ -178,6 +178,9 @@ def probe(
         starts = [(key, start) for key in own for start in (model_keys.get(key), key) if start]
         options = [(key, holder_of(start)) for key, start in starts]
         key, holder = max(options, key=lambda o: (o[1].entries or 0, o[1].cycle, bool(o[1].name)))
+        if holder.entries and not holder.bounded:  # one of a tie may be emptied, and the other not
+            tied = {o.name for _, o in options if o.name and o[1:] == holder[1:]}
+            holder = holder._replace(name=" and ".join(sorted(tied)))
         tensor = sought[key]
         graph = graphs.of(tensor)
         how = _how(tensor, graph, covered)
