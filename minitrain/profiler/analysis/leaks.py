@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
+from minitrain.profiler.analysis.climbs import RELEASE
 from minitrain.profiler.analysis.finding import OWN_PHASES, Finding, notable
 from minitrain.profiler.analysis.garbage import find_cycle, traced_cycle
 from minitrain.profiler.analysis.growth import tensor_growths
@@ -107,6 +108,10 @@ def _lasts(growth: TensorGrowth, rank: Rank, steps: list[Step]) -> bool:
     last = steps[-1]
     start = next(step for step in steps if step.step >= growth.timing.since)
     grown = (last.end_bytes or 0) - (start.end_bytes or 0)
+    before = [step.end_bytes or 0 for step in steps if step.step < start.step]
+    again = max(before, default=0) - (start.end_bytes or 0) > grown / 2
+    if again and last.step - start.step < RELEASE and not growth.in_climbs:
+        return False  # a short epoch's list, whose last batches happened to be the longest
     small = not notable(grown, last.peak_bytes or 0)
     if rank.end is None or rank.end.failure:  # before any release
         return last.mode == "train" or not small

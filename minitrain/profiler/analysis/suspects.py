@@ -38,8 +38,10 @@ def best_evidence(
     repeats = max(1, pace * growth.timing.interval)  # all of an evaluation's steps make one rise
     # Among batches of varying size, one trace cannot tell a new entry from one that replaces.
     level = _level(traces) if growth.bytes_per_step is None else set()
-    found = [*_by_trace(growth, mode, traces, level, repeats)]
-    if level and not any(kept for _, kept in found):  # placeholders fill up at one length
+    cleared = level if any_step else _emptied(traces)  # a build-up's holder does let go
+    found = [*_by_trace(growth, mode, traces, cleared, repeats)]
+    # But placeholders fill up at one length, and each epoch's list may go into a longer one.
+    if cleared and not any(kept for _, kept in found):
         found = [*_by_trace(growth, mode, traces, set(), repeats)]
     own = (kept for trace, kept in found if trace.mode == mode and shows(growth, trace.step))
     if any(kept and 2 * sum(item.bytes for item in kept) >= _rise(growth) for kept in own):
@@ -47,10 +49,11 @@ def best_evidence(
 
     def weight(trace: Trace, kept: list[Kept]) -> _Weight:
         proof = is_proof(kept)
+        least = _least(growth, 1 if trace.mode == mode else repeats)
+        enough = growth.in_climbs or not _under(kept, least)
         if kept and trace.mode == mode:
-            return _Weight(any_step or shows(growth, trace.step), proof, True, True)
+            return _Weight(any_step or (enough and shows(growth, trace.step)), proof, True, True)
         # An evaluation can only explain rises that come at an interval, unless each step has one.
-        enough = growth.in_climbs or not _under(kept, _least(growth, repeats))
         if growth.timing.interval <= 1:
             size = sum(item.bytes for item in kept if item.holder in lasting)
             enough = _has_the_rate(growth, pace * size)
