@@ -73,6 +73,20 @@ def test_weights_that_were_gathered_in_a_step_are_parameters(ophook, rows, swaps
         assert report("run", step=step)["trace"]["categories"]["parameters"] == size
 
 
+def test_weights_that_are_gathered_for_a_backward_alone_are_temporaries():
+    model = nn.Linear(128, 128, bias=False)
+    engine = Engine(model, torch.optim.SGD(model.parameters()), ophooks=[AroundEachPass(False)])
+    with MemProfiler(engine, trace=[1]) as profiler:
+        for _ in range(2):
+            model(torch.ones(1, 128)).sum().backward()
+            profiler.step()
+    trace = report(profiler)["trace"]
+    large = [own["category"] for own in trace["tensors"] if own["bytes"] == 128 * 128 * 4]
+    # The first step's gradient, the one that will be added to it, and the weight.
+    assert sorted(large) == ["gradients", "temporaries", "temporaries"]
+    assert (trace["phase"], trace["categories"]["parameters"]) == ("backward", 0)
+
+
 def test_a_gathered_child_that_is_never_called_is_parameters():
     class Block(nn.Module):
         def __init__(self):
