@@ -139,7 +139,7 @@ class Predictor:
         undo = patch(torch.UntypedStorage, "resize_", meter.follow_resizes)
         try:
             self._step(engine, make, sizes, phases, step)
-            return find_peak(tracer.finish(step, "train", lambda _: False, comparable=True))
+            return find_peak(tracer.finish(step, "train", lambda _: False, scale=1))
         finally:
             undo()
             tracer.cancel()

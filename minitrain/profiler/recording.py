@@ -191,6 +191,7 @@ class Recording:
         batch_bytes, batch_shape = seen.batch(mode)
         process_bytes = self._monitor.take_peak()
         mapped_bytes, worker_bytes = self._monitor._parts()
+        before = self.latest
         step = self.latest = Step(
             step=number,
             mode=mode,
@@ -220,7 +221,8 @@ class Recording:
         self._failures.note_step_start(reading, seen)
         try:
             if self.phases.tracer is not None:
-                self._finish_trace(step, seen, comparable=self._starter.test_steps != 1)
+                scale = None if self._starter.test_steps == 1 else _batch_scale(before, step)
+                self._finish_trace(step, seen, scale)
         finally:
             self._counts[mode] += 1
         self._scalars.add(step)
@@ -228,11 +230,11 @@ class Recording:
             rank = f"rank {parallel.rank()}: " * (parallel.world_size() > 1)
             tqdm.write(f"minitrain: {rank}{plain(news)}", file=sys.stderr)
 
-    def _finish_trace(self, step: Step, seen: OpenStep, comparable: bool) -> None:
-        """A failed step, or an evaluation's first, does not end as it began."""
+    def _finish_trace(self, step: Step, seen: OpenStep, scale: float | None) -> None:
+        """A failed step, or an evaluation's first, has no `scale`: it does not end as it began."""
         later = step.mode == "train" and step.step > self._first["train"]
         cut_short = self.phases.tracer is not None and not self.phases.tracer.recording
-        trace, nodes = self._traces.finish(step, later, comparable)
+        trace, nodes = self._traces.finish(step, later, scale)
         if step.mode == "train" and nodes:
             self._failures.note_trace(trace, nodes, seen)
         elif cut_short:
@@ -256,7 +258,7 @@ class Recording:
                 self._traces.give_up_if_foreign()
                 began = seen.evaluated or seen.trained or is_out_of_memory(error)
                 if (tracer := self.phases.tracer) is not None and began:
-                    self._finish_trace(Step(failure.step, mode, {}), seen, comparable=False)
+                    self._finish_trace(Step(failure.step, mode, {}), seen, scale=None)
                     traced, held = tracer.whole, tracer.held_bytes
                 self._traces.cancel()
                 failure = self._failures.describe(error, failure, seen, traced, in_pass)
@@ -292,3 +294,9 @@ class Recording:
         """Take everything off torch and the interpreter, and write nothing."""
         self._traces.close()
         self.phases.close()
+
+
+def _batch_scale(before: Step | None, step: Step) -> float:
+    """A batch that was not seen is taken to have kept its size."""
+    old = before.batch_bytes if before else None
+    return step.batch_bytes / old if old and step.batch_bytes else 1

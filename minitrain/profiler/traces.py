@@ -81,14 +81,14 @@ class Traces:
             tracer.on_long_start = self._yield_to_data
 
     def finish(
-        self, step: Step, later: bool, comparable: bool
+        self, step: Step, later: bool, scale: float | None
     ) -> tuple[Trace, dict[int, tuple[str, Place]]]:
         """The trace, and its backward nodes. A `later` train step should gain no blocks."""
         tracer, meter = self._phases.tracer, self._census.meter
         assert tracer is not None
         suspicious = self._watch.suspicious()
         trace = tracer.finish(
-            step.step, step.mode, lambda more: suspicious or (later and more > 0), comparable
+            step.step, step.mode, lambda more: suspicious or (later and more > 0), scale
         )
         self._phases.tracer = None
         peak = find_peak(trace)

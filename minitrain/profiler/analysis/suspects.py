@@ -41,7 +41,9 @@ def best_evidence(
     cleared = level if any_step else _emptied(traces)  # a build-up's holder does let go
     found = [*_by_trace(growth, mode, traces, cleared, repeats)]
     # But placeholders fill up at one length, and each epoch's list may go into a longer one.
-    if cleared and not any(kept for _, kept in found):
+    newest = {trace.mode: kept for trace, kept in found if trace.kept}.items()
+    shares = (_comes_near(growth, kept, 1 if own == mode else repeats) for own, kept in newest)
+    if cleared and not any(shares):
         found = [*_by_trace(growth, mode, traces, set(), repeats)]
     own = (kept for trace, kept in found if trace.mode == mode and shows(growth, trace.step))
     if any(kept and 2 * sum(item.bytes for item in kept) >= _rise(growth) for kept in own):
@@ -166,6 +168,10 @@ def _has_the_rate(growth: TensorGrowth, bytes_per_step: float) -> bool:
     return math.isclose(bytes_per_step, growth.bytes_per_step or math.inf, rel_tol=0.25)
 
 
+def _comes_near(growth: TensorGrowth, kept: Sequence[Kept], repeats: float) -> bool:
+    return bool(kept) and 4 * repeats * sum(item.bytes for item in kept) >= _rise(growth)
+
+
 def _least(growth: TensorGrowth, repeats: float) -> float:
     """The bytes that a step must keep, if `repeats` such steps are to explain a rise."""
     return _rise(growth) / repeats / 100
@@ -181,7 +187,7 @@ def _suspects(
 ) -> list[Kept]:
     """Those of `kept` that can account for the growth, the likeliest first."""
     # A variable is in doubt wherever a collection takes a tensor of its size.
-    taken = {item.bytes for item in kept if item.holder in innocent and growth.in_climbs}
+    taken = {item.bytes for item in kept if item.holder in innocent}
     kept = [k for k in kept if k.holder not in innocent and not (k.unsure and k.bytes in taken)]
     # A list of losses must not hide a `torch.cat`, nor take the blame for it.
     rise = _rise(growth)

@@ -1,6 +1,7 @@
 """Leaks in plain loops whose own variables change size, and whose epochs keep a short list."""
 
 import gc
+import itertools
 import random
 from types import SimpleNamespace
 
@@ -116,3 +117,53 @@ def test_a_short_epochs_list_that_ends_a_little_higher_is_no_leak():
         own.listed.append(torch.ones(10_000 + 500 * (own.epoch == 4)))
 
     assert "leak" not in [own["kind"] for own in findings([64] * 8, 5, each)]
+
+
+@pytest.mark.parametrize("size", [64, None])
+@pytest.mark.parametrize("beside_losses", [False, True])
+@pytest.mark.parametrize(
+    "grow",
+    [
+        lambda state: nn.functional.pad(state, (0, 20_000)),
+        lambda state: torch.cat([state, torch.ones(20_000)]).relu(),
+    ],
+)
+def test_a_variable_that_grows_by_another_op_than_cat_is_named(grow, beside_losses, size):
+    def each(own):
+        own.state = grow(own.state)
+        own.kept += [own.loss.detach()] * beside_losses
+
+    assert ".state" in holder(findings([size] * 40, 1, each))
+
+
+def test_a_dicts_growing_entry_is_not_cleared_by_the_dicts_constant_length():
+    totals = {"outputs": torch.ones(0, 100), "count": torch.zeros(1)}
+
+    def each(own):
+        totals["outputs"] = torch.cat([totals["outputs"], own.output.detach()])
+        own.kept.append(own.loss.detach())
+
+    (finding,) = findings([64] * 60, 1, each)
+    assert finding["source"].endswith(line_of(each, "torch.cat"))
+
+
+def test_a_state_that_is_detached_every_few_steps_is_not_blamed_for_a_larger_leak():
+    cell, steps = nn.Linear(100, 100), itertools.count()
+
+    def each(own):
+        own.hidden = torch.tanh(cell(own.hidden if next(steps) % 8 else torch.zeros(8, 100)))
+        own.state = nn.functional.pad(own.state, (0, 8000))
+
+    assert ".state" in holder(findings([64] * 60, 1, each))
+
+
+def test_a_short_leak_at_the_end_is_not_excused_by_a_release_long_before():
+    steps = itertools.count()
+
+    def each(own):
+        if not 4 < (step := next(steps)) < 53:
+            own.kept.append(own.output.detach())
+        elif step == 5:
+            own.kept.clear()
+
+    assert ".kept" in holder(findings([64] * 60, 1, each))

@@ -4,7 +4,7 @@ import bisect
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from operator import attrgetter
 
 from minitrain.engine.nested import tensors_in
@@ -23,11 +23,12 @@ def find_kept(
     before: dict[int, Block],
     live: dict[int, Block],
     graphs: StepGraphs,
-    comparable: bool,
+    scale: float | None,
 ) -> list[Kept]:
     """Group `survivors` by holder, without those that only replace one of `freed`.
 
-    Unless the step's end is `comparable` with its start, any variable would seem to have gained.
+    `scale` is the batch's size as a multiple of the last step's. It is None where the step's end
+    cannot be compared with its start, and any variable would seem to have gained.
     """
     came, went = Counter(b.bytes for b in survivors.values()), Counter(b.bytes for b in freed)
     older = {a: b for a, b in live.items() if not b.start and b.category == "retained"}
@@ -49,15 +50,14 @@ def find_kept(
     culprits = [p for p in probes if p in sure or p.address in extra]
     repeated = {a for a, other in earlier.items() if older[other].bytes == survivors[a].bytes}
     culprits.sort(key=lambda p: p.address not in repeated)  # between two of one size
-    root = _root(probes, saved)
+    root, ends = _root(probes, saved), []
     if root is not None:
         culprits.append(root)
         sure += [root] * bool(root.graph and root.graph.chained)
     else:  # all that a chain saves may be its own end, as with tanh
         ends = [p for p in probes if p.graph and p.graph.carries and p.graph.holding]
-        ends = [p for p in ends if p.address in survivors]
-        culprits, sure = culprits + ends, sure + ends
-    kept = []
+        culprits += [p for p in ends if p.address in survivors]
+    kept, old_sizes = [], {*went, *(block.bytes for block in older.values())}
     for holder in dict.fromkeys(p.holder for p in culprits):
         own = [p for p in culprits if p.holder == holder]
         sample = {p.address for p in own}
@@ -71,9 +71,10 @@ def find_kept(
             first = root if root.in_cycle else root._replace(how="graph")
             blocks, saved = blocks + saved, []
             via = survivors[root.address].source if root.address in survivors else None
-        passing = not comparable or resized  # a batch of another size
-        joined = any(_joined(b) and not _is_batch(b, comparable) for b in blocks)
-        if passing and not certain and not joined:
+        scaled = scale is None or (scale != 1 and all(_like(b, old_sizes, scale) for b in blocks))
+        passing = scaled or (resized and saved and scale != 1)
+        joined = any(_joined(b) and not (scaled and _is_batch(b, scale)) for b in blocks)
+        if passing and not (certain or joined or first in ends):
             continue
         kept.append(
             _kept(
@@ -86,7 +87,7 @@ def find_kept(
                 unsure=unsure,
             )
         )
-    if saved and comparable:
+    if saved and scale is not None:
         kept.append(_kept(saved, unsure=bool(sure)))
     kept += _added_state(census, live) + _added_weights(census, before, live)
     if buckets := [b for b in live.values() if b.start and b.category == "ddp_buckets"]:
@@ -196,9 +197,14 @@ def _joined(block: Block) -> bool:
     return (block.op or "").endswith(_JOINS)
 
 
-def _is_batch(block: Block, comparable: bool) -> bool:
+def _like(block: Block, sizes: Iterable[int], scale: float) -> bool:
+    """Whether it may replace a block of one of those sizes, and only has followed the batch."""
+    return any(math.isclose(block.bytes, size * scale, rel_tol=0.02) for size in sizes)
+
+
+def _is_batch(block: Block, scale: float | None) -> bool:
     """A loader stacks its samples, while a sequence that is fed back grows by `torch.cat`."""
-    return block.category == "inputs" and (not comparable or block.op == "aten::stack")
+    return block.category == "inputs" and (scale is None or block.op == "aten::stack")
 
 
 def _root(probes: list[Probe], saved: list[Block]) -> Probe | None:

@@ -212,7 +212,7 @@ class Tracer:
         self._lines.discard()
 
     def finish(
-        self, step: int, mode: str, inspect: Callable[[int], bool], comparable: bool
+        self, step: int, mode: str, inspect: Callable[[int], bool], scale: float | None
     ) -> Trace:
         """`inspect(blocks gained)` decides whether to look for the holders of what was kept."""
         whole = self.recording
@@ -248,7 +248,7 @@ class Tracer:
             if inspect(len(survivors) - len(freed)):
                 lasting = {address: blocks[index] for address, index in live.items()}
                 kept = find_kept(
-                    self._census, survivors, freed, self._before, lasting, graphs, comparable
+                    self._census, survivors, freed, self._before, lasting, graphs, scale
                 )
                 trace.kept.extend(kept + piled_gradients(blocks))
         trace.notes.extend(self._blind_spots(events.compiled, {name for _, name in phases}))
