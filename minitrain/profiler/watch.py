@@ -91,6 +91,8 @@ class Watch:
         trend.add(step)
         if trend.flat or (step.step < self._next_look[step.mode] and not trend.released):
             return None
+        if self._announcer.standing and trend.shrank and not trend.released:
+            return None  # the loop's variables shrank with it, which is no end to the leak
         return self._look_for_growth(step)
 
     def _look_for_second_update(self, step: Step) -> None:

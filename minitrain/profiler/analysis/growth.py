@@ -19,7 +19,7 @@ class TensorTrend:
     def __init__(self) -> None:
         self._series = Series()
         self._first: Step | None = None
-        self._latest = Step(0, "", {})
+        self._before = self._latest = Step(0, "", {})
         self._jumps, self._amid_creep = Jumps(0, 0), JumpsAmidCreep()
         self._climbs: Climbs | None = None
         self._quiet_since: Step | None = None  # a release after which a look found nothing
@@ -35,7 +35,8 @@ class TensorTrend:
             self._updates.add(step)
         if (size := step.end_bytes) is None or step.blocks is None:
             return
-        before, self._latest = self._latest, step
+        before = self._before = self._latest
+        self._latest = step
         same = size == before.end_bytes and step.blocks == before.blocks
         if same and step.batch_bytes == before.batch_bytes:  # as most steps are
             return
@@ -66,6 +67,11 @@ class TensorTrend:
     def released(self) -> bool:
         """Whether the latest step released a climb."""
         return self._climbs is not None and self._climbs.bottom is self._latest
+
+    @property
+    def shrank(self) -> bool:
+        """Whether the latest batch was smaller than the one before it."""
+        return (self._latest.batch_bytes or 0) < (self._before.batch_bytes or 0)
 
     def growth(self, least_rises: int = _LEAST_RISES) -> TensorGrowth | None:
         plain = self._series.growth(self._latest.step, least_rises)

@@ -24,6 +24,7 @@ from minitrain.profiler.analysis.stretches import (
     steady_steps,
     traces_since_restart,
     traces_since_resume,
+    without_short_end,
 )
 from minitrain.profiler.analysis.suspects import best_evidence, confirms, is_proof
 from minitrain.profiler.run.records import Kept, Rank, Step
@@ -85,6 +86,7 @@ def _of_process(rank: Rank, train: list[Step]) -> ProcessGrowth | None:
 
 
 def _confirmed(rank: Rank, steps: list[Step], mode: str) -> tuple[TensorGrowth | None, list[Kept]]:
+    steps = without_short_end(steps)
     # The first step may end with gradients that are still accumulating.
     update = itertools.islice((step for step in steps if "optimizer" in step.phases), 1)
     firsts = [(step.end_bytes or 0, step.blocks or 0) for step in (*steps[:1], *update)]

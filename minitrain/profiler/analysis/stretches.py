@@ -40,3 +40,10 @@ def traces_since_restart(rank: Rank) -> list[Trace]:
     warm = {step.mode: step.step for step in rank.steps if step.warmup}
     warm["train"] = max(warm.get("train", 0), rank.start.resumed_at or 0)
     return [trace for trace in rank.traces if trace.step >= warm.get(trace.mode, 0)]
+
+
+def without_short_end(steps: list[Step]) -> list[Step]:
+    """A loop's variables shrink with an epoch's short last batch, which would end any growth."""
+    sizes = [step.batch_bytes or 0 for step in steps[-4:]]
+    short = len(sizes) == 4 and sizes[0] == sizes[1] == sizes[2] > sizes[3] > 0
+    return steps[:-1] if short else steps

@@ -167,3 +167,14 @@ def test_a_short_leak_at_the_end_is_not_excused_by_a_release_long_before():
             own.kept.clear()
 
     assert ".kept" in holder(findings([64] * 60, 1, each))
+
+
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_a_short_last_batch_does_not_end_a_leak(epochs, capsys):
+    def each(own):
+        own.state = torch.cat([own.state, torch.ones(3000)])
+
+    (finding,) = findings([64] * 59 + [8], epochs, each)
+    assert finding["bytes"] == 3000 * 4 and ".state" in holder([finding])
+    told = capsys.readouterr().err
+    assert "Leak" in told and "had stopped" not in told
