@@ -110,8 +110,9 @@ def _lasts(growth: TensorGrowth, rank: Rank, steps: list[Step]) -> bool:
     last = steps[-1]
     start = next(step for step in steps if step.step >= growth.timing.since)
     grown = (last.end_bytes or 0) - (start.end_bytes or 0)
-    before = [step.end_bytes or 0 for step in steps if 0 < start.step - step.step <= RELEASE]
-    again = max(before, default=0) - (start.end_bytes or 0) > grown / 2
+    before = [step for step in steps if 0 < start.step - step.step <= RELEASE]
+    tops = [step for step in before if (step.blocks or 0) >= (last.blocks or 0)]
+    again = any((step.end_bytes or 0) - (start.end_bytes or 0) > grown / 2 for step in tops)
     if again and last.step - start.step < RELEASE and not growth.in_climbs:
         return False  # a short epoch's list, whose last batches happened to be the longest
     small = not notable(grown, last.peak_bytes or 0)

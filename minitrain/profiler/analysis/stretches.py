@@ -46,4 +46,5 @@ def without_short_end(steps: list[Step]) -> list[Step]:
     """A loop's variables shrink with an epoch's short last batch, which would end any growth."""
     sizes = [step.batch_bytes or 0 for step in steps[-4:]]
     short = len(sizes) == 4 and sizes[0] == sizes[1] == sizes[2] > sizes[3] > 0
-    return steps[:-1] if short else steps
+    # With fewer blocks, that step has also emptied a list.
+    return steps[:-1] if short and (steps[-1].blocks or 0) >= (steps[-2].blocks or 0) else steps

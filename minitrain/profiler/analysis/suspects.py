@@ -93,11 +93,13 @@ def _by_trace(
         # What passes for a jump may only be the return from an epoch's short last batch.
         whole = {k.holder for t in traces for k in t.kept if _has_the_rate(growth, k.bytes)}
         innocent -= whole & _filling_all_along(traces, mode)
+    shrunk = _shrunk(traces)
     for trace in traces:
+        kept = [item for item in trace.kept if not (item.unsure and item.holder in shrunk)]
         if trace.mode == mode:
-            yield trace, _suspects(growth, trace.kept, level | innocent)
+            yield trace, _suspects(growth, kept, level | innocent)
         elif not growth.tentative:
-            yield trace, _suspects(growth, trace.kept, level | emptied, repeats)
+            yield trace, _suspects(growth, kept, level | emptied, repeats)
 
 
 def shows(growth: TensorGrowth, step: int) -> bool:
@@ -131,6 +133,14 @@ def _emptied(traces: Sequence[Trace]) -> Holders:
     """The collections that were seen to be no longer than they had been."""
     seen = _lengths(traces).items()
     return {holder for holder, own in seen if any(b <= a for (_, a), (_, b) in pairwise(own))}
+
+
+def _shrunk(traces: Sequence[Trace]) -> Holders:
+    """The variables that were seen to get smaller, as a masked selection does."""
+    sizes: dict[str | None, list[int]] = {}
+    for item in (item for trace in traces for item in trace.kept if item.holder and item.unsure):
+        sizes.setdefault(item.holder, []).append(item.bytes)
+    return {holder for holder, own in sizes.items() if own != sorted(own)}
 
 
 def _filling_all_along(traces: Sequence[Trace], mode: str) -> Holders:
@@ -169,7 +179,10 @@ def _has_the_rate(growth: TensorGrowth, bytes_per_step: float) -> bool:
 
 
 def _comes_near(growth: TensorGrowth, kept: Sequence[Kept], repeats: float) -> bool:
-    return bool(kept) and 4 * repeats * sum(item.bytes for item in kept) >= _rise(growth)
+    """A variable that only may have grown counts once it has many rises' worth."""
+    rise = _rise(growth)
+    size = sum(item.bytes for item in kept if not item.unsure or item.bytes >= 8 * rise)
+    return bool(kept) and 4 * repeats * size >= rise
 
 
 def _least(growth: TensorGrowth, repeats: float) -> float:

@@ -178,3 +178,34 @@ def test_a_short_last_batch_does_not_end_a_leak(epochs, capsys):
     assert finding["bytes"] == 3000 * 4 and ".state" in holder([finding])
     told = capsys.readouterr().err
     assert "Leak" in told and "had stopped" not in told
+
+
+def test_a_list_that_the_short_last_batch_empties_is_no_leak():
+    def each(own):
+        own.listed.append(own.output.detach())
+        if len(own.output) == 8:
+            own.listed.clear()
+
+    assert "leak" not in [own["kind"] for own in findings([64] * 59 + [8], 1, each)]
+
+
+def test_a_masked_selection_is_not_blamed_for_a_dicts_growing_entry():
+    totals, draw = {"outputs": torch.ones(0, 100), "count": torch.zeros(1)}, random.Random(0)
+
+    def each(own):
+        own.chosen = own.output.detach()[: draw.randint(20, 40)].clone()
+        totals["outputs"] = torch.cat([totals["outputs"], own.chosen])
+
+    (finding,) = findings([64] * 60, 1, each)
+    assert finding["source"].endswith(line_of(each, "torch.cat"))
+
+
+def test_a_short_leak_that_outnumbers_the_list_just_released_is_found():
+    steps = itertools.count()
+
+    def each(own):
+        if (step := next(steps)) > 15:
+            own.kept.append(torch.ones(40_000))
+        own.listed = [*own.listed, torch.ones(50_000)] if 10 < step < 15 else []
+
+    assert ".kept" in holder(findings([64] * 22, 1, each))
