@@ -25,6 +25,7 @@ class Moment(NamedTuple):
 
 class _StepStart(NamedTuple):
     live_bytes: int
+    blocks: int
     with_gradients: set[int]  # ids, since torch cannot swap a tensor that has a weak reference
     states: int  # how many entries the optimizer had
     gathered_bytes: int  # FSDP's root stays gathered after an evaluation
@@ -71,11 +72,17 @@ class LiveAtFailure:
     def note_step_start(self, reading: Reading | None, ended: OpenStep) -> None:
         start = self._step_start
         self._lead_in.next_step(ended, reading.live_bytes if reading else 0)
-        if reading is not None and (start is None or start.live_bytes != reading.live_bytes):
+        if reading is not None and (
+            start is None
+            or start.live_bytes != reading.live_bytes
+            or start.blocks != reading.blocks
+        ):
             graded = {id(w) for w, _ in self._census.parameters() if gradient_of(w) is not None}
             states = sum(map(len, self._census.optimizer_states()))
             gathered = self._census.gathered_bytes()
-            self._step_start = _StepStart(reading.live_bytes, graded, states, gathered)
+            self._step_start = _StepStart(
+                reading.live_bytes, reading.blocks, graded, states, gathered
+            )
 
     def added_to(
         self,

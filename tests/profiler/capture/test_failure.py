@@ -1007,3 +1007,18 @@ def test_gradients_that_the_loop_assigns_take_nothing_from_the_retained():
 
     failure, _ = fails(model, optimizer, run, trace=[])
     assert failure["categories"]["retained"] > 0.99 * data.nbytes
+
+
+def test_a_step_that_ends_with_the_same_bytes_in_other_blocks_is_looked_at_anew():
+    model, kept = nn.Linear(1024, 1024, bias=False), []
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def run(step):
+        model(torch.ones(1024)).sum().backward()
+        torch.empty(2**30 * (step == 3))
+        if step == 2:  # 4 MiB of gradients give way to 4 MiB that are kept
+            optimizer.zero_grad()
+            kept.extend(torch.ones(512, 1024) for _ in range(2))
+
+    failure, _ = fails(model, optimizer, run, trace=[])
+    assert failure["categories"]["retained"] >= 4 * MIB
