@@ -36,9 +36,11 @@ def best_evidence(
     alternates = counts and mode == "train" and 2 * counts["evaluations"] > counts[mode]
     lasting = _filling_all_along(traces, "test") if alternates else set()
     repeats = max(1, pace * growth.timing.interval)  # all of an evaluation's steps make one rise
-    # Among batches of varying size, one trace cannot tell a new entry from one that replaces.
-    level = _level(traces) if growth.bytes_per_step is None else set()
-    cleared = level if any_step else _emptied(traces)  # a build-up's holder does let go
+    if any_step:  # a build-up's holder does let go
+        # Among batches of varying size, one trace cannot tell a new entry from one that replaces.
+        cleared = _level(traces) if growth.bytes_per_step is None else set()
+    else:
+        cleared = _emptied(traces)
     found = [*_by_trace(growth, mode, traces, cleared, repeats)]
     # But placeholders fill up at one length, and each epoch's list may go into a longer one.
     newest = {trace.mode: kept for trace, kept in found if trace.kept}.items()
@@ -82,7 +84,7 @@ def _typical(best: list[Kept], others: list[list[Kept]]) -> list[Kept]:
 
 
 def _by_trace(
-    growth: TensorGrowth, mode: str, traces: Sequence[Trace], level: Holders, repeats: float
+    growth: TensorGrowth, mode: str, traces: Sequence[Trace], cleared: Holders, repeats: float
 ) -> Iterator[tuple[Trace, list[Kept]]]:
     emptied = _emptied(traces)
     innocent = emptied if growth.in_climbs else set()
@@ -97,9 +99,9 @@ def _by_trace(
     for trace in traces:
         kept = [item for item in trace.kept if not (item.unsure and item.holder in shrunk)]
         if trace.mode == mode:
-            yield trace, _suspects(growth, kept, level | innocent)
+            yield trace, _suspects(growth, kept, cleared | innocent)
         elif not growth.tentative:
-            yield trace, _suspects(growth, kept, level | emptied, repeats)
+            yield trace, _suspects(growth, kept, cleared | emptied, repeats)
 
 
 def shows(growth: TensorGrowth, step: int) -> bool:
